@@ -1,0 +1,99 @@
+"""One 3x3x3 convolution in each sparse library's own terms, once for each of its algorithms."""
+
+from __future__ import annotations
+
+import importlib.util
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
+
+from ._run import Run
+
+
+class Convolved(NamedTuple):
+    label: str
+    features: Any
+    # Rows of (batch, d0, d1, d2) on the output grid.
+    sites: Any
+    inputs: Any
+    # The gradient of the layer's weight, in conv3d's layout.
+    weight_gradient: Callable[[], Any]
+    precision: str | None = None
+
+
+def _spconv(
+    run: Run, features: Any, sites: Any, shape: Sequence[int], weight: Any, stride: int, dtype: str
+) -> Iterator[Convolved]:
+    spconv = run.load("spconv")
+    algorithms: dict[str, dict[str, Any]] = {"spconv 1.x": {}}
+    if importlib.util.find_spec("spconv.pytorch"):
+        spconv = run.load("spconv.pytorch")
+        names = ["Native", "MaskImplicitGemm"] if run.on_gpu else ["Native"]
+        algorithms = {f"spconv {name}": {"algo": getattr(spconv.ConvAlgo, name)} for name in names}
+    kind = spconv.SubMConv3d if stride == 1 else spconv.SparseConv3d
+    filters, channels = weight.shape[:2]
+    for label, options in algorithms.items():
+        layer = kind(channels, filters, 3, stride=stride, padding=1, bias=False, **options)
+        layout = _spconv_layout(tuple(layer.weight.shape), filters, channels)
+        layer.weight.data = run.put(weight.permute(layout).contiguous(), dtype)
+        inputs = run.put(features.contiguous(), dtype, requires_grad=True)
+        # Non-contiguous indices give wrong results without an error.
+        indices = run.put(sites, "int32").contiguous()
+        output = layer(spconv.SparseConvTensor(inputs, indices, list(shape[2:]), shape[0]))
+        gradient = _gradient_of(layer.weight, layout, None)
+        yield Convolved(label, output.features, output.indices, inputs, gradient)
+
+
+def _spconv_layout(shape: tuple[int, ...], filters: int, channels: int) -> tuple[int, ...]:
+    """The weight's axes differ between 1.x, 2.0 to 2.1, and later versions, and between algorithms."""
+    layouts = {
+        (3, 3, 3, channels, filters): (2, 3, 4, 1, 0),
+        (3, 3, 3, filters, channels): (2, 3, 4, 0, 1),
+        (filters, 3, 3, 3, channels): (0, 2, 3, 4, 1),
+    }
+    return layouts[shape]
+
+
+def _gradient_of(parameter: Any, layout: tuple[int, ...], shape: Sequence[int] | None) -> Callable[[], Any]:
+    back = [layout.index(axis) for axis in range(len(layout))]
+    return lambda: parameter.grad.reshape(shape or parameter.shape).permute(back)
+
+
+def _torchsparse(
+    run: Run, features: Any, sites: Any, shape: Sequence[int], weight: Any, stride: int, dtype: str
+) -> Iterator[Convolved]:
+    if not run.on_gpu:
+        run.skip("torchsparse needs a GPU even to be imported")
+    torchsparse, nn = run.load("torchsparse"), run.load("torchsparse.nn")
+    filters, channels = weight.shape[:2]
+    layout = (4, 3, 2, 1, 0)
+    kernel = weight.permute(layout)
+    for label, options in _torchsparse_dataflows(run.load("torchsparse.nn.functional")).items():
+        layer = nn.Conv3d(channels, filters, 3, stride=stride, bias=False, **options)
+        layer.kernel.data = run.put(kernel.reshape(27, channels, filters), dtype)
+        inputs = run.put(features.contiguous(), dtype, requires_grad=True)
+        if options:
+            output = layer(torchsparse.SparseTensor(inputs, run.put(sites, "int32")))
+            output_sites = output.coords
+        else:
+            # 2.0 has the batch last, and keeps strided coordinates on the input's grid.
+            output = layer(torchsparse.SparseTensor(inputs, run.put(sites.roll(-1, 1), "int32")))
+            output_sites = output.coords.roll(1, 1)
+            output_sites[:, 1:] //= stride
+        # Its float32 kernels use TF32 wherever the GPU has it.
+        precision = "tf32" if dtype == "float32" else None
+        gradient = _gradient_of(layer.kernel, layout, kernel.shape)
+        yield Convolved(label, output.feats, output_sites, inputs, gradient, precision)
+
+
+def _torchsparse_dataflows(functional: Any) -> dict[str, dict[str, Any]]:
+    if not hasattr(functional, "Dataflow"):
+        return {"torchsparse 2.0": {}}
+    dataflows = {}
+    for name in ("ImplicitGEMM", "GatherScatter", "FetchOnDemand"):
+        default = functional.conv_config.get_default_conv_config()
+        config = type(default)(default)
+        config["dataflow"] = getattr(functional.Dataflow, name)
+        dataflows[f"torchsparse {name}"] = {"padding": 1, "config": config}
+    return dataflows
+
+
+LIBRARIES = {"spconv": _spconv, "torchsparse": _torchsparse}

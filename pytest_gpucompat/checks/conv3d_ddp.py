@@ -1,0 +1,95 @@
+"""Autocast Conv3d under DistributedDataParallel, in spawned ranks."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+from ..registry import check
+from . import _reference
+from ._compare import wrong_result
+from ._precision import autocast, expect_dtype
+from ._run import Run
+
+_FILTERS = 32
+_MOST_POSITIONS = 8192
+
+
+def _variant(dtype: str, benchmark: bool, **extra: Any) -> dict[str, Any]:
+    return {
+        "id": f"{dtype}-{'benchmark' if benchmark else 'heuristic'}",
+        "dtype": dtype,
+        "benchmark": benchmark,
+        **extra,
+    }
+
+
+@check(
+    "conv3d_ddp",
+    params=[
+        _variant("float16", True),
+        _variant("float16", False),
+        _variant("bfloat16", True, requires="bf16"),
+        _variant("bfloat16", False, requires="bf16"),
+        # Old torch has no autocast on the CPU, and DDP should still be proved there.
+        _variant("float32", False, devices="cpu"),
+    ],
+    distributed=True,
+    group="ranks",
+)
+def conv3d_ddp(run: Run, dtype: str, benchmark: bool, shape: Sequence[int] = (2, 1, 18, 18, 18)) -> None:
+    import torch
+
+    mixed_precision = autocast(run, dtype)
+    torch.backends.cudnn.benchmark = benchmark
+    weight, bias = run.randn(_FILTERS, shape[1], 3, 3, 3, dtype=dtype) / 8, run.randn(_FILTERS, dtype=dtype)
+    positions = _positions(shape)
+    base = run.randn(*shape, dtype=dtype)
+    # The loss weighs each output at random. A plain mean underflows to a zero gradient in float16.
+    slopes = run.randn(len(positions), _FILTERS, dtype=dtype)
+
+    def volume_of(rank: int) -> Any:
+        return base.flatten().roll(101 * rank).view(base.shape)
+
+    def slopes_of(rank: int) -> Any:
+        return slopes.roll((7 * rank, rank), dims=(0, 1))
+
+    layer = torch.nn.Conv3d(shape[1], _FILTERS, 3)
+    # Only rank 0 has the right weights, so DDP's broadcast is under test too.
+    layer.load_state_dict({"weight": weight + run.rank, "bias": bias})
+    model = torch.nn.parallel.DistributedDataParallel(
+        layer.to(run.device), device_ids=[torch.device(run.device).index] if run.on_gpu else None
+    )
+    with mixed_precision:
+        output = model(run.put(volume_of(run.rank)))
+    expect_dtype(output, dtype)
+    sampled = _reference.at(output, positions.to(run.device))
+    (sampled.float() * run.put(slopes_of(run.rank))).sum().backward()
+
+    run.details["shape"] = list(shape)
+    windows = _reference.patches(volume_of(run.rank), positions)
+    run.verify(sampled, windows @ weight.flatten(1).T + bias)
+    if not torch.isfinite(output.detach().amax() + output.detach().amin()):
+        raise wrong_result("the output has NaN or infinite values")
+    ranks = range(run.world_size)
+    weight_sum: Any = sum(
+        slopes_of(rank).T @ _reference.patches(volume_of(rank), positions) for rank in ranks
+    )
+    bias_sum: Any = sum(slopes_of(rank).sum(0) for rank in ranks)
+    run.verify(
+        layer.weight.grad.flatten(1), weight_sum / len(ranks), "averaged weight gradient", precision=dtype
+    )
+    run.verify(layer.bias.grad, bias_sum / len(ranks), "averaged bias gradient", precision=dtype)
+
+
+def _positions(shape: Sequence[int]) -> Any:
+    """Every output position, or an even spread of them where float64 for all would take minutes."""
+    import torch
+
+    extents = [shape[0], *(size - 2 for size in shape[2:])]
+    total = extents[0] * extents[1] * extents[2] * extents[3]
+    flat = torch.linspace(0, total - 1, min(total, _MOST_POSITIONS), dtype=torch.float64).round()
+    columns = []
+    for extent in reversed(extents):
+        columns.insert(0, flat % extent)
+        flat = (flat / extent).floor()
+    return torch.stack(columns, dim=1).long()

@@ -1,0 +1,26 @@
+"""torch.inverse. On a GPU, cuBLAS serves the batch and cuSOLVER the single matrix."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+from ..registry import check
+from . import _reference
+from ._run import Run
+
+_SHAPES = {"batched": (64, 3, 3), "single": (64, 64)}
+
+
+@check(
+    "inverse",
+    params=[
+        {"id": f"{dtype}-{name}", "dtype": dtype, "shape": shape}
+        for dtype in ("float32", "float64")
+        for name, shape in _SHAPES.items()
+    ],
+)
+def inverse(run: Run, dtype: str, shape: Sequence[int]) -> None:
+    import torch
+
+    matrices = run.put(_reference.well_conditioned(run.randn(*shape, dtype=dtype)), dtype)
+    run.verify(torch.inverse(matrices), _reference.inverse(matrices.cpu().double()))

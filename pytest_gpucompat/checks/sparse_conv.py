@@ -1,0 +1,73 @@
+"""Submanifold and strided sparse convolution against dense conv3d."""
+
+from __future__ import annotations
+
+from typing import Any, Iterator, Sequence
+
+from ..registry import check
+from . import _reference
+from ._compare import wrong_result
+from ._precision import expect_dtype
+from ._run import Run
+from ._sparse_libraries import LIBRARIES, Convolved
+
+_MODES = {"submanifold": 1, "strided": 2}
+
+
+def _variants() -> Iterator[dict[str, Any]]:
+    for library, requires in (("spconv", "spconv"), ("torchsparse", "torchsparse>=2")):
+        for dtype, devices in (("float32", ("cuda", "cpu")), ("float16", ("cuda",))):
+            for mode in _MODES:
+                yield {
+                    "library": library,
+                    "dtype": dtype,
+                    "mode": mode,
+                    "requires": requires,
+                    "devices": devices,
+                }
+
+
+@check("sparse_conv", params=list(_variants()))
+def sparse_conv(
+    run: Run, library: str, dtype: str, mode: str, shape: Sequence[int] = (2, 16, 11, 13, 15)
+) -> None:
+    problem = Problem(run, dtype, _MODES[mode], shape)
+    run.details["shape"] = list(shape)
+    for result in problem.convolve(library):
+        run.verify(result.features, problem.expected(result), result.label, precision=result.precision)
+
+
+class Problem:
+    def __init__(self, run: Run, dtype: str, stride: int, shape: Sequence[int]) -> None:
+        import torch
+
+        self._run, self._dtype, self._stride, self._shape = run, dtype, stride, shape
+        occupied = run.randn(shape[0], 1, *shape[2:]) > 1
+        # Some libraries take the grid's size from its outermost points.
+        occupied[:, :, 0, 0, 0] = occupied[:, :, -1, -1, -1] = True
+        self.sites = occupied[:, 0].nonzero().contiguous()
+        self.volume = (run.randn(*shape, dtype=dtype) * occupied).requires_grad_()
+        filters = 32 if shape[1] != 32 else 16  # Unequal, so that the weight's shape shows its layout.
+        self.weight = (run.randn(filters, shape[1], 3, 3, 3, dtype=dtype) / 16).requires_grad_()
+        self.dense = torch.nn.functional.conv3d(self.volume, self.weight, stride=stride, padding=1)
+        reached = torch.nn.functional.max_pool3d(
+            torch.nn.functional.pad(occupied.float(), [1] * 6), 3, stride
+        )
+        self._active = (occupied if stride == 1 else reached > 0)[:, 0]
+
+    def convolve(self, library: str) -> Iterator[Convolved]:
+        features = _reference.at(self.volume, self.sites)
+        return LIBRARIES[library](
+            self._run, features, self.sites, self._shape, self.weight, self._stride, self._dtype
+        )
+
+    def expected(self, result: Convolved) -> Any:
+        """The dense result at the library's output sites, which must be exactly the active ones."""
+        expect_dtype(result.features, self._dtype)
+        sites = result.sites.cpu().long()
+        got, wanted = sorted(sites.tolist()), self._active.nonzero().tolist()
+        if got != wanted:
+            raise wrong_result(
+                f"{result.label}: its {len(got)} output sites are not the {len(wanted)} expected"
+            )
+        return _reference.at(self.dense, sites)

@@ -1,0 +1,73 @@
+"""The files through which children report. Unlike a pipe, a file never blocks and survives its writer."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+from pathlib import Path
+from typing import Any
+
+_OUTPUT_HEAD = 8 << 10
+_OUTPUT_TAIL = 24 << 10
+
+
+class Journal:
+    """A folder with a stream of events and the captured output of the processes that write it."""
+
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder)
+        self.output = self.folder / "output"
+        self._events = self.folder / "events"
+        self._position = 0
+
+    def write(self, event: str, **fields: Any) -> None:
+        line = json.dumps({"event": event, **fields}, default=str) + "\n"
+        # One appending write, so that ranks do not interleave.
+        descriptor = os.open(self._events, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        try:
+            os.write(descriptor, line.encode())
+        finally:
+            os.close(descriptor)
+
+    def read(self) -> list[dict[str, Any]]:
+        """The events since the last call."""
+        try:
+            with open(self._events, "rb") as stream:
+                stream.seek(self._position)
+                data = stream.read()
+        except FileNotFoundError:
+            return []
+        whole = data[: data.rfind(b"\n") + 1]
+        self._position += len(whole)
+        return [json.loads(line) for line in whole.splitlines()]
+
+    def output_size(self) -> int:
+        try:
+            return self.output.stat().st_size
+        except FileNotFoundError:
+            return 0
+
+    def read_output(self, start: int = 0) -> str:
+        length = self.output_size() - start
+        if length <= 0:
+            return ""
+        with open(self.output, "rb") as stream:
+            stream.seek(start)
+            omitted = length - _OUTPUT_HEAD - _OUTPUT_TAIL
+            if omitted <= 0:
+                data = stream.read(length)
+            else:
+                data = stream.read(_OUTPUT_HEAD) + b"\n[%d bytes left out]\n" % omitted
+                stream.seek(omitted, os.SEEK_CUR)
+                data += stream.read(_OUTPUT_TAIL)
+        return data.decode(errors="replace")
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code} before it had a result"
+    try:
+        return f"was killed by {signal.Signals(-code).name} ({signal.strsignal(-code)})"
+    except ValueError:
+        return f"was killed by signal {-code}"

@@ -1,0 +1,102 @@
+"""In pytest's process: the fork server of one boot, and the way to start a worker with or without it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+from typing import Any
+
+from . import entry
+from .environment import environment_for
+from .jobs import IMPORT_ALLOWANCE, Boot, Outcome
+from .journal import Journal, describe_exit
+from .workspace import Workspace, dump_stacks, signal_group
+
+
+class Launcher:
+    def __init__(self, boot: Boot, workspace: Workspace, bytecode: Path | None) -> None:
+        self._boot = boot
+        self._workspace = workspace
+        self._journal = workspace.journal()
+        self._module = "Python"
+        self._deadline = time.monotonic() + boot.timeout * IMPORT_ALLOWANCE
+        self.settled = False
+        self.forkable = False
+        # Set if the imports failed. If they only raised, audits can still run.
+        self.failure: Outcome | None = None
+        self.facts: dict[str, Any] = {}
+
+        boot_file = self._journal.folder / "boot"
+        boot_file.write_text(
+            json.dumps({key: getattr(boot, key) for key in ("path", "preload", "statements")})
+        )
+        self._environ = environment_for(boot, self._journal.folder, bytecode)
+        self._environ[entry.BOOT_FILE] = str(boot_file)
+        reading, self._requests = os.pipe()
+        self._server = self._start(self._journal, reading)
+        os.close(reading)
+
+    @property
+    def import_output(self) -> str:
+        return self._journal.read_output()
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._server.poll()
+
+    def poll(self) -> bool:
+        """Whether the imports have ended, well or badly."""
+        if not self.settled:
+            code = self.exit_code
+            for event in self._journal.read():
+                self._handle(event)
+            if not self.settled and code is not None:
+                self._fail("crash" if code < 0 else "exit", describe_exit(code))
+            elif not self.settled and time.monotonic() > self._deadline:
+                dump_stacks([self._server.pid])
+                self._fail("hang", f"hung for {self._boot.timeout * IMPORT_ALLOWANCE:g} s")
+        return self.settled
+
+    def launch(self, journal: Journal) -> subprocess.Popen[bytes] | None:
+        """Start the worker for a journal's batch. Returns its process, unless the server forks it."""
+        if self.forkable and self.exit_code is None:
+            with contextlib.suppress(BrokenPipeError):
+                os.write(self._requests, os.fsencode(journal.folder) + b"\0")
+                return None
+        return self._start(journal)
+
+    def close(self) -> None:
+        os.close(self._requests)
+        if self.exit_code is None:
+            signal_group(self._server.pid, signal.SIGKILL)
+
+    def _start(self, journal: Journal, *pipe: int) -> subprocess.Popen[bytes]:
+        arguments = [entry.__file__, str(journal.folder), *map(str, pipe)]
+        return self._workspace.start(arguments, journal, self._environ, self._boot.cwd, pipe)
+
+    def _handle(self, event: dict[str, Any]) -> None:
+        if event["event"] == "importing":
+            self._module = event["module"]
+            return
+        self.settled, self.forkable = True, event["forkable"]
+        self.facts = {key: event[key] for key in ("loaded", "changes", "brought")}
+        if event["failure"]:
+            facts = {**self.facts, **event["failure"].pop("facts")}
+            self.failure = Outcome(**event["failure"], output=self.import_output, root="import", facts=facts)
+
+    def _fail(self, failure: str, what: str) -> None:
+        signal_group(self._server.pid, signal.SIGKILL)
+        self.settled = True
+        self.failure = Outcome(
+            "failed",
+            f"import {self._module} {what}",
+            failure,
+            output=self.import_output,
+            root="import",
+            facts={"failed_import": self._module},
+        )

@@ -1,0 +1,96 @@
+"""The temporary folder and the processes of one run. Neither outlives it."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Mapping, Sequence
+
+from . import warden
+from .journal import Journal
+
+_DUMP_SECONDS = 0.4
+
+
+class Workspace:
+    def __init__(self) -> None:
+        self.folder = Path(tempfile.mkdtemp(prefix="gpucompat-"))
+        self._numbers = itertools.count()
+        self._children: list[subprocess.Popen[bytes]] = []
+        self._warden = subprocess.Popen(
+            [sys.executable, "-I", "-S", warden.__file__, str(self.folder), str(os.getpid())],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            start_new_session=True,
+        )
+
+    def journal(self) -> Journal:
+        folder = self.folder / str(next(self._numbers))
+        folder.mkdir()
+        return Journal(folder)
+
+    def start(
+        self,
+        arguments: Sequence[str],
+        journal: Journal,
+        environ: Mapping[str, str],
+        cwd: str,
+        pass_fds: Sequence[int] = (),
+    ) -> subprocess.Popen[bytes]:
+        """Start Python in a session of its own, with its output in the journal."""
+        self._forget_ended_sessions()
+        with open(journal.output, "ab") as output:
+            child = subprocess.Popen(
+                [sys.executable, "-u", *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env={**environ, warden.MARK: str(self.folder)},
+                cwd=cwd,
+                pass_fds=pass_fds,
+                start_new_session=True,
+            )
+        self._children.append(child)
+        self._tell(str(child.pid))
+        return child
+
+    def close(self) -> None:
+        self._forget_ended_sessions()
+        self._tell("end")
+        self._warden.communicate()
+        for child in self._children:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(1)
+
+    def _forget_ended_sessions(self) -> None:
+        # Once reaped, a child's number can go to a stranger's session.
+        for child in [child for child in self._children if child.returncode is not None]:
+            self._children.remove(child)
+            self._tell(str(-child.pid))
+
+    def _tell(self, word: str) -> None:
+        assert self._warden.stdin
+        with contextlib.suppress(BrokenPipeError):
+            self._warden.stdin.write(f"{word}\n".encode())
+
+
+def signal_group(leader: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, number)
+
+
+def dump_stacks(pids: Sequence[int]) -> None:
+    """Make children print their threads' stacks, one at a time so that the dumps do not mix."""
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGUSR1)
+            time.sleep(_DUMP_SECONDS / len(pids))

@@ -1,0 +1,186 @@
+"""Conditions: pip requirements in which the hardware facts are virtual packages."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Sequence
+
+from packaging.specifiers import InvalidSpecifier, Specifier
+
+from ..errors import ConditionError, DetectionError
+from . import versions
+from .slips import FACTS, intended_name, intended_value
+
+if TYPE_CHECKING:
+    from .facts import Matrix
+    from .hardware import Gpu
+
+_FIRST_CAPABILITY = {"bf16": (8, 0), "fp8": (8, 9)}
+_NUMBERS = {"gpus": r"\d+", "gpu_memory": r"\d+(\.\d+)?"}
+_GPU_NAME = "gpu"
+_PER_GPU = ("sm", "gpu_memory", _GPU_NAME, *_FIRST_CAPABILITY)
+_SHAPE = re.compile(r"(not\s+)?([a-z0-9](?:[\w.\s-]*[a-z0-9])?)\s*(\(?\s*[<>=!~].*)?", re.S | re.A)
+
+
+@dataclass(frozen=True)
+class Condition:
+    name: str
+    clauses: tuple[tuple[str, str], ...] = ()
+    negated: bool = False
+
+    @property
+    def is_library(self) -> bool:
+        return self.name not in (*FACTS, _GPU_NAME)
+
+    def __str__(self) -> str:
+        return "not " * self.negated + self.name + ",".join(map("".join, self.clauses))
+
+
+def gpu_named(pattern: str) -> Condition:
+    """The condition behind a marker's `gpu="*T4*"`."""
+    if not isinstance(pattern, str) or not pattern.strip():
+        raise ConditionError(f"gpu= takes a name pattern such as '*T4*', not {pattern!r}")
+    return Condition(_GPU_NAME, (("=", pattern),))
+
+
+def parse_condition(text: str, matrix: Matrix) -> Condition:
+    """`matrix` only settles whether a name that looks like a slip is an installed library."""
+    if not isinstance(text, str):
+        raise ConditionError(f"a condition is a string such as 'gpus>=1', not {text!r}")
+    shape = _SHAPE.fullmatch(text.strip().lower())
+    if not shape or shape[2] == "not":
+        raise _error(text, "write a name and optional versions, such as 'gpus>=2' or 'not spconv'")
+    name = re.sub(r"[-_.\s]+", "_", shape[2])
+    rest = re.sub(r"\s", "", shape[3] or "")
+    if rest.startswith("(") and rest.endswith(")"):
+        rest = rest[1:-1]
+    negation = "not " if shape[1] else ""
+
+    if name not in FACTS:
+        meant = intended_name(name)
+        if meant and matrix.library(name) is None:
+            problem = f"{shape[2]!r} is not a fact (the facts are {', '.join(FACTS)})"
+            raise _error(text, problem, negation + meant + ("" if "=" in meant else _respell(meant, rest)))
+        if re.search(r"\s", shape[2]):
+            raise _error(
+                text, "give each condition as a string of its own, with an operator before a version"
+            )
+        name = name.replace("_", "-")
+    if rest and negation:
+        raise _error(text, "'not' tests absence and takes no version; turn the comparison round")
+    if rest and name in _FIRST_CAPABILITY:
+        raise _error(text, f"{name} has no version", name)
+    respelt = _respell(name, rest)
+    if respelt != rest:
+        raise _error(text, f"{rest!r} is not how {name} is compared", name + respelt)
+    clauses = tuple(_clause(text, name, part) for part in rest.split(",")) if rest else ()
+    return Condition(name, clauses, bool(negation))
+
+
+def _respell(name: str, rest: str) -> str:
+    rest = rest.replace("=>", ">=").replace("=<", "<=")
+    rest = re.sub(r"(?<![<>=!~])=(?!=)", "==", rest)
+    if name not in FACTS:
+        return rest
+    rest = re.sub(r"(?<=\d)[gm]i?b?$|(?<=[<>=])sm_?", "", rest)
+    return re.sub(r"(?<=[<>=])\d+(?=,|$)", lambda number: intended_value(name, number[0]) or number[0], rest)
+
+
+def _clause(text: str, name: str, part: str) -> tuple[str, str]:
+    try:
+        specifier = Specifier(part)
+    except InvalidSpecifier:
+        raise _error(text, f"{part!r} is not a comparison such as '>=2.3'") from None
+    comparison, value = specifier.operator, specifier.version
+    if name in _NUMBERS and not (comparison in versions.COMPARISONS and re.fullmatch(_NUMBERS[name], value)):
+        raise _error(text, f"{name} is compared with a plain number")
+    return comparison, value
+
+
+def _error(text: str, problem: str, meant: str | None = None) -> ConditionError:
+    return ConditionError(
+        f"bad condition {text!r}: {problem}." + (f" Did you mean {meant!r}?" if meant else "")
+    )
+
+
+def unmet(conditions: Sequence[Condition], matrix: Matrix, gpus: Sequence[Gpu] = ()) -> list[str]:
+    """Needed against found, for each condition that fails on one of `gpus`: by default, all visible."""
+    problems = []
+    for condition in conditions:
+        for gpu in gpus or _gpus_for([condition], matrix):
+            holds, found = _evaluate(condition, matrix, gpu)
+            if not holds:
+                problems.append(f"needs {condition}, found {found}")
+                break
+    return problems
+
+
+def met_on_any_gpu(conditions: Sequence[Condition], matrix: Matrix) -> str | None:
+    """What was found, if all the conditions hold together on one visible GPU."""
+    for gpu in _gpus_for(conditions, matrix):
+        results = [_evaluate(condition, matrix, gpu) for condition in conditions]
+        if all(holds for holds, _ in results):
+            return "; ".join(f"{c}: found {found}" for c, (_, found) in zip(conditions, results))
+    return None
+
+
+def _gpus_for(conditions: Sequence[Condition], matrix: Matrix) -> Sequence[Gpu | None]:
+    if any(condition.name in _PER_GPU for condition in conditions) and matrix.gpus:
+        return matrix.gpus
+    return [None]
+
+
+def _evaluate(condition: Condition, matrix: Matrix, gpu: Gpu | None) -> tuple[bool, str]:
+    value, found = _look_up(condition, matrix, gpu)
+    if not condition.clauses:
+        return bool(value) != condition.negated, found
+    if value is None:
+        return False, found
+    if condition.name == _GPU_NAME:
+        pattern = condition.clauses[0][1].lower()
+        # A bare word matches a whole word of the name: "A10" is not an A100.
+        return fnmatch.fnmatchcase(str(value).lower(), pattern) or bool(
+            re.search(rf"\b{re.escape(pattern)}\b", str(value).lower())
+        ), found
+    if isinstance(value, int):
+        return all(versions.COMPARISONS[op](value, float(goal)) for op, goal in condition.clauses), found
+    return all(versions.matches(value, op, goal) for op, goal in condition.clauses), found
+
+
+def _look_up(condition: Condition, matrix: Matrix, gpu: Gpu | None) -> tuple[str | int | None, str]:
+    """The value, None if absent, and the words for it."""
+    name = condition.name
+    if name == "gpus":
+        count = matrix.usable_gpus
+        return count, f"gpus={count}" + ("" if count else f" ({_why_no_gpu(matrix)})")
+    if name in _PER_GPU:
+        return _look_up_on_gpu(name, gpu) if gpu else (None, f"no NVIDIA GPU ({_why_no_gpu(matrix)})")
+    if name in FACTS:
+        value = getattr(matrix, name)
+        return value, f"{name} {value}" if value else f"no {name}" + " in torch" * (name != "driver")
+    library = matrix.library(name)
+    if library is None:
+        return None, f"{name} not installed"
+    if condition.clauses and not versions.release(library.version or ""):
+        raise DetectionError(f"{condition}: {library.name} is importable but has no version on record")
+    return library.version or "unknown", f"{library.name} {library.version or '(no version)'}"
+
+
+def _look_up_on_gpu(name: str, gpu: Gpu) -> tuple[str | int | None, str]:
+    where = f"on cuda:{gpu.index} ({gpu.name})"
+    if name == _GPU_NAME:
+        return gpu.name, f"{gpu.name} as cuda:{gpu.index}"
+    if name == "gpu_memory":
+        if gpu.memory is None:
+            raise DetectionError(f"NVML does not report the memory {where}")
+        return gpu.memory, f"{gpu.memory} GiB {where}"
+    supported = gpu.capability >= _FIRST_CAPABILITY.get(name, (0, 0))
+    return gpu.sm if supported else None, f"sm {gpu.sm} {where}"
+
+
+def _why_no_gpu(matrix: Matrix) -> str:
+    if matrix.hardware.gpus:
+        return "torch is a CPU-only build" if matrix.torch_build else "torch is not installed"
+    return "; ".join(matrix.hardware.notes) or "none is visible"

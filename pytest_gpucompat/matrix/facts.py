@@ -1,0 +1,145 @@
+"""The matrix: every fact that a condition can ask about."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import platform
+import re
+import socket
+import sys
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any, Callable
+
+from ..errors import DetectionError
+from .conditions import parse_condition, unmet
+from .hardware import Gpu, Hardware, detect_hardware
+from .libraries import Libraries, Library, normalise
+from .torch_build import TorchBuild, ask_torch, read_torch_build
+
+
+class Matrix:
+    """The GPUs, driver and libraries of this process. Each fact is found when first read, and then kept."""
+
+    def __init__(
+        self,
+        hardware: Callable[[], Hardware] = detect_hardware,
+        torch: Callable[[], TorchBuild | None] = read_torch_build,
+    ) -> None:
+        self._detect_hardware = hardware
+        self._read_torch = torch
+        self._found: dict[str, Library | None] = {}
+        self._path = list(sys.path)
+        self._installed = Libraries()
+
+    @cached_property
+    def hardware(self) -> Hardware:
+        return self._detect_hardware()
+
+    @cached_property
+    def torch_build(self) -> TorchBuild | None:
+        return self._read_torch()
+
+    @property
+    def installed(self) -> Libraries:
+        if self._path != sys.path:  # Conftests and collection add folders.
+            self._path, self._installed, self._found = list(sys.path), Libraries(), {}
+        return self._installed
+
+    @property
+    def gpus(self) -> tuple[Gpu, ...]:
+        """The visible NVIDIA GPUs, in CUDA's order."""
+        if self.hardware.error:
+            raise DetectionError(f"the GPUs could not be detected: {self.hardware.error}")
+        return self.hardware.gpus
+
+    @property
+    def usable_gpus(self) -> int:
+        """How many GPUs this process's torch could use."""
+        if self.torch_build and self.torch_build.hip:
+            return int(self._from_torch["gpus"])
+        visible = len(self.gpus)
+        return visible if visible and self.cuda else 0
+
+    @property
+    def driver(self) -> str | None:
+        if self.hardware.driver is None and (self.hardware.error or self.hardware.gpus):
+            raise DetectionError(f"the driver could not be detected: {'; '.join(self.hardware.notes)}")
+        return self.hardware.driver
+
+    @property
+    def cuda(self) -> str | None:
+        """The CUDA version that torch was built with."""
+        if self.torch_build and self.torch_build.error:
+            raise DetectionError(self.torch_build.error)
+        return self.torch_build.cuda if self.torch_build else None
+
+    @property
+    def cudnn(self) -> str | None:
+        return self.cuda and (self._pinned_by_torch("cudnn") or self._from_torch["cudnn"])
+
+    @property
+    def nccl(self) -> str | None:
+        return self.cuda and (self._pinned_by_torch("nccl") or self._from_torch["nccl"])
+
+    @property
+    def python(self) -> str:
+        return platform.python_version()
+
+    @property
+    def libraries(self) -> dict[str, str]:
+        """The version of every installed distribution."""
+        return self.installed.versions()
+
+    def library(self, name: str) -> Library | None:
+        """A library by its distribution or import name."""
+        installed = self.installed
+        if name not in self._found:
+            self._found[name] = installed.find(name)
+        return self._found[name]
+
+    def satisfies(self, *conditions: str) -> bool:
+        """Whether `gpucompat_requires` would let a test with these conditions run."""
+        return not unmet([parse_condition(text, self) for text in conditions], self)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values for reports. It never raises and never imports torch."""
+        hardware, torch = self.hardware, self.torch_build or TorchBuild(None)
+        return {
+            "gpus": [{**asdict(gpu), "memory": gpu.memory} for gpu in hardware.gpus],
+            "driver": hardware.driver,
+            "driver_cuda": hardware.driver_cuda,
+            "python": self.python,
+            "platform": platform.platform(),
+            "torch": torch.version,
+            "cuda": torch.cuda,
+            "hip": torch.hip,
+            "cudnn": self._pinned_by_torch("cudnn"),
+            "nccl": self._pinned_by_torch("nccl"),
+            "libraries": self.libraries,
+            "notes": [*hardware.notes, *filter(None, [torch.error])],
+            "warnings": list(hardware.warnings),
+        }
+
+    def _pinned_by_torch(self, library: str) -> str | None:
+        distributions = self.installed.distributions
+        if "torch" not in distributions or not (self.torch_build and self.torch_build.cuda):
+            return None
+        text = distributions["torch"][1].read_text("METADATA") or ""
+        pin = re.search(rf"^Requires-Dist: *(nvidia[-_]{library}(?:[-_]cu\d+)?)\b(?![-_])", text, re.M)
+        wheel = distributions.get(normalise(pin[1])) if pin else None
+        return wheel[0] if wheel else None
+
+    @cached_property
+    def _from_torch(self) -> dict[str, Any]:
+        return ask_torch()
+
+
+def host_name() -> str:
+    """This machine and this Python environment, in a form that is safe in a file name."""
+    environment = os.fsencode(f"{sys.prefix}:{sys.version_info[:2]}:{os.environ.get('PYTHONPATH', '')}")
+    parts = [socket.gethostname(), hashlib.sha256(environment).hexdigest()[:4]]
+    if sys.prefix != sys.base_prefix:
+        parts.insert(1, os.path.basename(sys.prefix).lstrip("."))
+    return re.sub(r"[^\w.-]", "_", "-".join(parts))

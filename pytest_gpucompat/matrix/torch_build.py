@@ -1,0 +1,68 @@
+"""How the installed torch was built."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .asking import ask_child
+from .libraries import module_file
+
+_IMPORT_SECONDS = 600
+_ASK_TORCH = """
+import json, sys
+sys.path[:] = json.loads(sys.argv[1])
+import torch
+cudnn = torch.backends.cudnn.version() if torch.version.cuda else None
+nccl = None
+if torch.version.cuda and hasattr(torch._C, "_nccl_version"):
+    nccl = torch.cuda.nccl.version()
+print()
+print(json.dumps({"cudnn": cudnn, "nccl": nccl, "gpus": torch.cuda.device_count()}))
+"""
+
+
+@dataclass(frozen=True)
+class TorchBuild:
+    version: str | None
+    cuda: str | None = None
+    hip: str | None = None
+    folder: str = ""
+    # Why `cuda` and `hip` cannot be trusted.
+    error: str | None = None
+
+
+def read_torch_build() -> TorchBuild | None:
+    origin = module_file("torch")
+    if origin is None:
+        return None
+    folder = Path(origin).parent
+    try:
+        source = (folder / "version.py").read_text(errors="replace")
+    except OSError as error:
+        return TorchBuild(None, folder=str(folder), error=f"torch's build is unknown: {error}")
+
+    def assigned(name: str) -> str | None:
+        match = re.search(rf"""^{name}\b[^=\n]*=\s*['"]([^'"]+)""", source, re.M)
+        return match[1] if match else None
+
+    return TorchBuild(assigned("__version__"), assigned("cuda"), assigned("hip"), str(folder))
+
+
+def ask_torch() -> dict[str, Any]:
+    """The facts that only an imported torch knows. This takes seconds, so it is the last resort."""
+    answer = ask_child("import torch", ["-c", _ASK_TORCH], _IMPORT_SECONDS)
+    cudnn, nccl = answer["cudnn"], answer["nccl"]
+    if cudnn:
+        answer["cudnn"] = _unpack(cudnn, 10000 if cudnn >= 90000 else 1000)
+    if isinstance(nccl, int):
+        answer["nccl"] = _unpack(nccl, 10000 if nccl >= 20000 else 1000)
+    elif nccl:
+        answer["nccl"] = ".".join(map(str, nccl[:3]))
+    return answer
+
+
+def _unpack(number: int, major: int) -> str:
+    return f"{number // major}.{number % major // 100}.{number % 100}"

@@ -1,0 +1,1 @@
+"""All that knows pytest: settings, items, markers, fixtures and xdist."""

@@ -1,0 +1,69 @@
+"""Checks as pytest items."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Any, Callable, Iterable
+
+import pytest
+
+from ..report.model import Row, overall_outcome
+from ..report.terminal import failure_text
+from ..suite.plan import Case
+
+NODE = "gpucompat"
+
+
+class Checks(pytest.Collector):
+    """The parent of all checks. It is no Module, so a project's autouse fixtures do not reach them."""
+
+    make_items: Callable[[Checks], Iterable[CheckItem]]
+
+    def collect(self) -> Iterable[CheckItem]:
+        return self.make_items(self)
+
+
+def _check() -> None:
+    """Stands where plugins expect a test function."""
+
+
+class CheckItem(pytest.Function):
+    """A Function and not a bare Item, because conftests read `item.cls` and `item.module`."""
+
+    case: Case
+    fetch: Callable[[Case], list[Row]]
+    rows: list[Row]
+
+    @classmethod
+    def create(cls, parent: Checks, case: Case, fetch: Callable[[Case], list[Row]]) -> CheckItem:
+        item: CheckItem = cls.from_parent(parent, name=case.name, callobj=_check)
+        item.case, item.fetch, item.rows = case, fetch, []
+        item.fixturenames = []
+        item.add_marker("gpucompat")
+        if parent.config.pluginmanager.hasplugin("timeout"):
+            item.add_marker(pytest.mark.timeout(0))  # Each check has a deadline of its own.
+        return item
+
+    @property
+    def module(self) -> Any:
+        return sys.modules[__name__]
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.config.rootpath / NODE, 0, self.name
+
+    def setup(self) -> None:
+        pass
+
+    def runtest(self) -> None:
+        self.rows = self.fetch(self.case)
+        outcome = overall_outcome(self.rows)
+        reason = next(row.reason or "" for row in self.rows if row.outcome == outcome)
+        if outcome in ("xfailed", "xpassed"):
+            self.add_marker(pytest.mark.xfail(reason=reason, strict=False))
+        if outcome in ("failed", "xfailed"):
+            pytest.fail(failure_text(self.rows), pytrace=False)
+        if outcome == "skipped":
+            skip = pytest.skip.Exception(reason)
+            skip._use_item_location = True  # Otherwise the summary points into this file.
+            raise skip

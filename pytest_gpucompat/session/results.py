@@ -1,0 +1,96 @@
+"""Where items get their rows: from this process's suite, or from the xdist worker that runs it for all."""
+
+from __future__ import annotations
+
+import fcntl
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Generator, Iterable
+
+from ..isolation.journal import Journal
+from ..report.model import Row
+from ..suite.plan import Case
+from ..suite.running import Finished
+from .runtime import Runtime
+
+_POLL_SECONDS = 0.02
+
+
+class Results:
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self.cases: list[Case] = []
+        self.deselected: list[str] = []
+        self.finished: dict[str, list[Row]] = {}
+        self._arrivals: Generator[Finished, None, None] | None = None
+
+    def expect(self, cases: list[Case], deselected: list[str]) -> None:
+        self.cases, self.deselected = cases, deselected
+
+    def rows(self, case: Case) -> list[Row]:
+        if case not in self.cases:
+            self.cases.append(case)
+        self.wait_for_any([case])
+        return self.finished[case.id]
+
+    def wait_for_any(self, cases: Iterable[Case]) -> Case:
+        cases = list(cases)
+        while True:
+            for case in cases:
+                if case.id in self.finished:
+                    return case
+            self._advance()
+
+    def wait_for_all(self) -> None:
+        for case in self.cases:
+            self.wait_for_any([case])
+        self.stop()
+
+    def stop(self) -> None:
+        if self._arrivals:
+            self._arrivals.close()
+            self._arrivals = None
+            self.runtime.engine.retire()
+
+    def _advance(self) -> None:
+        self._arrivals = self._arrivals or self._run_the_rest()
+        try:
+            case, rows = next(self._arrivals)
+        except StopIteration:
+            self._arrivals = None
+        else:
+            self.finished[case.id] = rows
+
+    def _run_the_rest(self) -> Generator[Finished, None, None]:
+        settings = self.runtime.settings
+        suite = replace(self.runtime.suite(), required=settings.required, accepted=settings.accepted)
+        return suite.run([case for case in self.cases if case.id not in self.finished])
+
+
+class SharedResults(Results):
+    """The first worker to need a row runs every check of the host, within one budget. The others read."""
+
+    def __init__(self, runtime: Runtime, folder: Path) -> None:
+        super().__init__(runtime)
+        self._journal = Journal(folder)
+
+    def _advance(self) -> None:
+        if self._read():
+            return
+        with open(self._journal.folder / "lock", "w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Freed if its holder dies.
+            except BlockingIOError:
+                time.sleep(_POLL_SECONDS)
+                return
+            if not self._read():
+                for case, rows in self._run_the_rest():
+                    self._journal.write("rows", id=case.id, rows=[asdict(row) for row in rows])
+                self.runtime.engine.retire()
+
+    def _read(self) -> bool:
+        events = self._journal.read()
+        for event in events:
+            self.finished[event["id"]] = [Row.from_dict(row) for row in event["rows"]]
+        return bool(events)

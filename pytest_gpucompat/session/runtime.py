@@ -1,0 +1,109 @@
+"""What one pytest process shares between checks, markers and fixtures. Each part is made on first use."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import sys
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from ..isolation.jobs import Boot, Job, Outcome
+from ..matrix.facts import Matrix, host_name
+from ..matrix.hardware import PROBE_SECONDS, detect_hardware
+from ..registry import built_in_checks, checks_in, entry_point_checks
+from ..suite.plan import Case, cases_of
+from .settings import DEFAULT_TIMEOUT, read_settings
+
+if TYPE_CHECKING:
+    from ..isolation.engine import Engine
+    from ..suite.running import Suite
+
+UNSUPPORTED = None if sys.platform == "linux" else f"gpucompat's checks run on Linux only, not {sys.platform}"
+_KEY = pytest.StashKey["Runtime"]()
+
+
+def runtime_of(config: pytest.Config) -> Runtime:
+    if _KEY not in config.stash:
+        config.stash[_KEY] = Runtime(config)
+    return config.stash[_KEY]
+
+
+class Runtime:
+    def __init__(self, config: pytest.Config) -> None:
+        self.config = config
+        self.settings = read_settings(config)
+        self.host = host_name()
+        self.outcomes: dict[Job, Outcome] = {}
+        # By mark, so that ten thousand tests with one mark cost one evaluation.
+        self.decisions: dict[Any, Any] = {}
+        self._matrices: dict[str | None, Matrix] = {}
+
+    @property
+    def matrix(self) -> Matrix:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")  # A conftest may yet change it.
+        if visible not in self._matrices:
+            patience = min(PROBE_SECONDS, max(self.settings.timeout, 2))
+            self._matrices[visible] = Matrix(partial(detect_hardware, patience))
+        return self._matrices[visible]
+
+    @property
+    def device(self) -> str:
+        """`cuda` or `cpu`."""
+        if self.settings.device != "auto":
+            return self.settings.device
+        return "cuda" if self.matrix.hardware.expects_gpu else "cpu"
+
+    @property
+    def own_device(self) -> str:
+        if self.device == "cpu":
+            return "cpu"
+        seat = getattr(self.config, "workerinput", {}).get("gpucompat_seat", 0)
+        return f"cuda:{seat % max(len(self.matrix.hardware.gpus), 1)}"
+
+    @cached_property
+    def engine(self) -> Engine:
+        from ..isolation.engine import Engine
+
+        engine = Engine()
+        self.config.add_cleanup(engine.close)
+        return engine
+
+    def boot(self) -> Boot:
+        folder = str(self.config.invocation_params.dir)
+        return Boot.like_this_process(folder, self.settings.preload, self.settings.timeout)
+
+    def cases(self, device: str) -> list[Case]:
+        """Every registered check for that kind of device, at all levels."""
+        try:
+            plugins = [plugin for _, plugin in self.config.pluginmanager.list_name_plugin()]
+            checks = checks_in([*built_in_checks(), *entry_point_checks(self.matrix), *plugins])
+            return cases_of(checks, device, self.matrix)
+        except ValueError as error:
+            raise pytest.UsageError(str(error)) from None
+
+    def describe_host(self) -> dict[str, Any]:
+        return {**self.matrix.to_dict(), "device": self.device, "preload": list(self.settings.preload)}
+
+    def within_level(self, case: Case) -> bool:
+        return self.settings.level == "full" or case.variant is None or case.variant.level == "quick"
+
+    def suite(self) -> Suite:
+        """A suite for the environment as it is now."""
+        from ..suite.running import Suite
+
+        boot = self.boot()
+        self.engine.retire(keep=[boot])
+        return Suite(self.engine, self.matrix, boot, self.host, self._reproduce, outcomes=self.outcomes)
+
+    def _reproduce(self, case: Case) -> str:
+        settings = self.settings
+        if case.check is None:
+            return shlex.join(["pytest", case.id, f"--gpucompat-require={case.conditions[0]}"])
+        words = ["pytest", case.id, f"--gpucompat-device={self.device}"]
+        words += [f"--gpucompat-preload={name}" for name in settings.preload]
+        if settings.timeout != DEFAULT_TIMEOUT:
+            words.append(f"--gpucompat-timeout={settings.timeout:g}")
+        return shlex.join(words)

@@ -1,0 +1,116 @@
+"""The options and ini keys, as one checked value."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Callable, Sequence, TypeVar
+
+import pytest
+
+from ..errors import did_you_mean
+from ..matrix.conditions import Condition, parse_condition
+from ..matrix.facts import Matrix
+from ..registry import LEVELS
+from ..suite.accepted import Accepted
+
+DEFAULT_TIMEOUT = 120.0
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Settings:
+    only: bool
+    device: str
+    level: str
+    timeout: float
+    required: tuple[Condition, ...]
+    preload: tuple[str, ...]
+    reports: tuple[Path, ...]
+    accepted: tuple[Accepted, ...]
+
+
+def read_settings(config: pytest.Config) -> Settings:
+    """Raises UsageError, naming where a bad value came from."""
+    reader, installed = _Reader(config), Matrix()
+    return Settings(
+        only=config.getoption("gpucompat_only"),
+        device=reader.one("device", _choice(("auto", "cuda", "cpu")), "auto"),
+        level=reader.one("level", _choice(LEVELS), "quick"),
+        timeout=reader.one("timeout", _positive_seconds, DEFAULT_TIMEOUT),
+        required=reader.many("require", lambda text: parse_condition(text, installed)),
+        preload=tuple(dict.fromkeys(name for names in reader.many("preload", _modules) for name in names)),
+        reports=reader.paths("report"),
+        accepted=reader.many("xfail", lambda line: Accepted.parse(line, installed)),
+    )
+
+
+class _Reader:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+
+    def one(self, name: str, parse: Callable[[str], T], default: T) -> T:
+        given = self._given(name)
+        return _parse(*given[-1][:2], parse) if given else default
+
+    def many(self, name: str, parse: Callable[[str], T]) -> tuple[T, ...]:
+        return tuple(_parse(origin, text, parse) for origin, text, _ in self._given(name))
+
+    def paths(self, name: str) -> tuple[Path, ...]:
+        return tuple(base / os.path.expanduser(text) for _, text, base in self._given(name))
+
+    def _given(self, name: str) -> list[tuple[str, str, Path]]:
+        """The ini's values and then the command line's, each with its origin and its base for paths."""
+        config, key = self._config, f"gpucompat_{name}"
+        try:
+            ini = config.getini(key) or None
+        except TypeError as error:  # A TOML value of the wrong type.
+            raise pytest.UsageError(str(error)) from None
+        ini_folder = config.inipath.parent if config.inipath else config.rootpath
+        sources = [
+            (f"ini key {key}", ini, ini_folder),
+            (f"--gpucompat-{name}", config.getoption(key, None), config.invocation_params.dir),
+        ]
+        return [
+            (origin, str(text), base)
+            for origin, value, base in sources
+            if value is not None
+            for text in (value if isinstance(value, list) else [value])
+        ]
+
+
+def _parse(origin: str, text: str, parse: Callable[[str], T]) -> T:
+    try:
+        return parse(text.strip())
+    except ValueError as error:
+        raise pytest.UsageError(f"{origin}: {error}") from None
+
+
+def _choice(choices: Sequence[str]) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(f"{text!r} is not one of {', '.join(choices)}.{did_you_mean(text, choices)}")
+        return text.lower()
+
+    return parse
+
+
+def _positive_seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < math.inf:
+        raise ValueError(f"{text!r} is not a positive number of seconds")
+    return seconds
+
+
+def _modules(text: str) -> list[str]:
+    names = re.split(r"[,\s]+", text)
+    for name in names:
+        if not all(part.isidentifier() for part in name.split(".")) or name.endswith(".py"):
+            raise ValueError(f"{name!r} is not a module name; write it as you would after 'import'")
+    return names

@@ -1,0 +1,82 @@
+"""Register the parts of the plugin that this process needs."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from .runtime import UNSUPPORTED, Runtime, runtime_of
+
+
+def start(config: pytest.Config, checks_on: bool) -> None:
+    runtime = runtime_of(config)
+    # Without the checks, device=cuda still must not let marked tests skip their way to green.
+    if not checks_on and (runtime.settings.device != "cuda" or runtime.matrix.hardware.gpus):
+        return
+    if UNSUPPORTED:
+        raise pytest.UsageError(UNSUPPORTED)
+    workerinput = getattr(config, "workerinput", None)
+    listing = any(
+        config.getoption(name, False) for name in ("collectonly", "showfixtures", "markers", "setuponly")
+    )
+    controls_workers = (
+        config.getoption("dist", "no") != "no" and bool(config.getoption("tx", None)) and not listing
+    )
+    if workerinput is None and not listing and not controls_workers:
+        # Importing torch takes longer than all of pytest's start, so it begins now.
+        runtime.engine.launcher(runtime.boot())
+
+    register = config.pluginmanager.register
+    if workerinput is None and not listing:
+        from .reporting import Reporting
+
+        register(Reporting(runtime), "gpucompat-reporting")
+        _treat_sigterm_as_interrupt(config)
+    if controls_workers and workerinput is None:
+        from .workers import Workers
+
+        register(Workers(runtime), "gpucompat-workers")
+    else:
+        _register_runner(runtime, workerinput, checks_on, listing)
+
+
+def _register_runner(
+    runtime: Runtime, workerinput: dict[str, Any] | None, checks_on: bool, listing: bool
+) -> None:
+    from .collection import Collection
+    from .execution import Execution
+    from .results import Results, SharedResults
+
+    shared = (workerinput or {}).get("gpucompat_shared")
+    results = SharedResults(runtime, Path(shared)) if shared else Results(runtime)
+    register = runtime.config.pluginmanager.register
+    register(Collection(runtime, results, checks_on), "gpucompat-collection")
+    if not listing:
+        register(Execution(results, in_worker=workerinput is not None), "gpucompat-execution")
+
+
+def _treat_sigterm_as_interrupt(config: pytest.Config) -> None:
+    """A cancelled job then still leaves its report."""
+    if (
+        threading.current_thread() is not threading.main_thread()
+        or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
+    ):
+        return
+    owner = os.getpid()
+
+    def interrupt(number: int, frame: Any) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if os.getpid() != owner:  # A test's own fork.
+            os.kill(os.getpid(), number)
+        raise KeyboardInterrupt("SIGTERM")
+
+    def restore() -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    signal.signal(signal.SIGTERM, interrupt)
+    config.add_cleanup(restore)

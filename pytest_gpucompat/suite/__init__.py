@@ -1,0 +1,1 @@
+"""From registered checks to report rows: select, run, judge."""

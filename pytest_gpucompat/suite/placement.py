@@ -1,0 +1,106 @@
+"""Where a case runs: its jobs, or why it is skipped on a device."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import Sequence
+
+from ..errors import DetectionError
+from ..isolation.capacity import GPU_MEMORY_PER_PROCESS, free_gib
+from ..isolation.jobs import Boot, Job, Join
+from ..matrix.conditions import Condition, unmet
+from ..matrix.facts import Matrix
+from ..matrix.hardware import Gpu
+from .plan import Case
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The devices that share one outcome, and either the job that gives it or the reason to skip."""
+
+    devices: tuple[str, ...]
+    job: Job | None = None
+    skip: str | None = None
+    # The skip comes from the hardware, so no library is to blame for it.
+    optional: bool = False
+
+
+def place(
+    case: Case,
+    matrix: Matrix,
+    boot: Boot,
+    join: Join | None = None,
+    only: str | None = None,
+    world_size: int | None = None,
+) -> list[Placement]:
+    """`only` names one device in place of every visible GPU."""
+    assert case.check and case.variant
+    on_gpu = case.device == "cuda" and not case.check.discover
+    gpus = matrix.hardware.gpus if on_gpu else ()
+    if case.check.distributed:
+        return [_place_ranks(case, matrix, boot, gpus, join, world_size)]
+    # With no GPU detected, the attempt to open one is what tells why.
+    seats = [(f"cuda:{gpu.index}", [gpu]) for gpu in gpus] or [("cuda:0" if on_gpu else "cpu", [])]
+    return [
+        _skip(case, matrix, (device,), gpu) or Placement((device,), _job(case, boot, (device,)))
+        for device, gpu in seats
+        if only in (None, device)
+    ]
+
+
+def _place_ranks(
+    case: Case, matrix: Matrix, boot: Boot, gpus: Sequence[Gpu], join: Join | None, world_size: int | None
+) -> Placement:
+    assert case.check
+    if join and join.local_members > 1 and gpus:
+        gpus = [gpus[join.local_member % len(gpus)]]
+    devices = tuple(f"cuda:{gpu.index}" for gpu in gpus) or ("cuda:0" if case.device == "cuda" else "cpu",)
+    if world_size is None:
+        shares = not any(gpu.exclusive or free_gib(gpu) < 2.2 * GPU_MEMORY_PER_PROCESS for gpu in gpus)
+        alone = len(devices) == 1 and not (join and join.members > 1)
+        world_size = 2 if alone and shares else len(devices)
+    elif world_size > len(devices) and any(gpu.exclusive for gpu in gpus):
+        reason = f"needs {world_size} ranks, found {len(devices)} exclusive-process GPU(s) of one rank each"
+        return Placement(devices, skip=reason, optional=True)
+    ranks = tuple(devices[rank % len(devices)] for rank in range(world_size))
+    backend = "gloo" if case.device == "cpu" or any(gpu.mig for gpu in gpus) else "nccl"
+    used = devices[:world_size]
+    return _skip(case, matrix, used, gpus) or Placement(used, _job(case, boot, ranks, backend, join))
+
+
+def _skip(case: Case, matrix: Matrix, devices: tuple[str, ...], gpus: Sequence[Gpu]) -> Placement | None:
+    for condition in sorted(case.conditions, key=lambda condition: not condition.is_library):
+        problem = _problem(condition, matrix, gpus)
+        if problem:
+            return Placement(devices, skip=problem, optional=not condition.is_library)
+    return None
+
+
+def _problem(condition: Condition, matrix: Matrix, gpus: Sequence[Gpu]) -> str | None:
+    try:
+        return "; ".join(unmet([condition], matrix, gpus))
+    except DetectionError as error:
+        # A library of unknown version is tried; a GPU of unknown kind might raise a false alarm.
+        return None if condition.is_library else f"needs {condition}, but {error}"
+
+
+def _job(
+    case: Case, boot: Boot, devices: tuple[str, ...], backend: str | None = None, join: Join | None = None
+) -> Job:
+    assert case.check and case.variant
+    check, function = case.check, case.check.function
+    return Job(
+        boot,
+        function.__module__,
+        function.__globals__["__file__"],
+        function.__name__,
+        json.dumps(case.variant.params, sort_keys=True),
+        devices,
+        # Joined hosts must go through their checks in one order, so those share one spawn.
+        group="joined" if join else check.group,
+        backend=backend,
+        join=join,
+        audit=check.audit,
+        gpu_memory=check.gpu_memory,
+    )

@@ -1,0 +1,76 @@
+"""Which checks a run consists of."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Iterable, Sequence
+
+from ..errors import ConditionError
+from ..matrix.conditions import Condition, parse_condition
+from ..matrix.facts import Matrix
+from ..registry import Check, Variant
+from ..report.model import ID_PREFIX
+
+# Run and listed first: a failure that stops every check is reported on the first check it stops.
+_FIRST = ("context",)
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """One pytest item: a variant of a check on one kind of device, or a requirement."""
+
+    name: str
+    device: str
+    check: Check | None = None
+    variant: Variant | None = None
+    conditions: tuple[Condition, ...] = ()
+    required: bool = False
+
+    @property
+    def id(self) -> str:
+        return ID_PREFIX + self.name
+
+    @property
+    def kind(self) -> str:
+        if self.required or self.check is None:
+            return "requirement"
+        return "audit" if self.check.audit else "kernel"
+
+
+def cases_of(checks: Iterable[Check], device: str, matrix: Matrix, targets: Sequence[str] = ()) -> list[Case]:
+    """Raises ValueError for a bad condition or a repeated id."""
+    cases: dict[str, Case] = {}
+    for check in sorted(checks, key=lambda check: (check.family not in _FIRST, check.distributed)):
+        for variant in check.discover(matrix, targets, device) if check.discover else check.variants:
+            if device not in variant.devices:
+                continue
+            case = case_for(check, variant, device, matrix)
+            if cases.setdefault(case.name, case) is not case:
+                raise ValueError(f"two checks have the id {case.id}; give one another family or id")
+    return list(cases.values())
+
+
+def case_for(check: Check, variant: Variant, device: str, matrix: Matrix) -> Case:
+    name = "-".join(filter(None, [check.family, None if check.discover else device, variant.label]))
+    try:
+        conditions = [parse_condition(text, matrix) for text in variant.requires]
+    except ConditionError as error:
+        raise ConditionError(f"check {name}: {error}") from None
+    if device == "cpu":
+        conditions = [
+            condition for condition in conditions if condition.is_library or condition.name == "python"
+        ]
+    return Case(name, device, check, variant, tuple(conditions))
+
+
+def requirement_cases(conditions: Iterable[Condition], needs_gpu: bool) -> list[Case]:
+    cases = {}
+    if needs_gpu:
+        from ..checks._usable import usable
+
+        cases["device"] = Case("require-device-cuda", "cuda", usable, usable.variants[0], required=True)
+    for condition in conditions:
+        name = "require-" + re.sub(r"\s", "-", str(condition))
+        cases[name] = Case(name, "cpu", conditions=(condition,), required=True)
+    return list(cases.values())

@@ -1,0 +1,13 @@
+import pytest
+from hypothesis import settings
+from support.project import Project
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def project(tmp_path):
+    """An empty folder to run the real pytest in, with every real GPU hidden."""
+    with Project(tmp_path, CUDA_VISIBLE_DEVICES="") as project:
+        yield project

@@ -1,0 +1,49 @@
+"""What the machine under the tests has, and real wheels to break it with."""
+
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from pytest_gpucompat import Matrix
+
+MATRIX = Matrix()
+_DEFAULT_CACHE = Path(
+    tempfile.gettempdir(), f"gpucompat_test_wheels_{os.getuid()}_{sys.implementation.cache_tag}"
+)
+_CACHE = Path(os.environ.get("GPUCOMPAT_TEST_WHEELS", _DEFAULT_CACHE))
+
+
+def needs(*conditions):
+    """For what only the current stack has. That environment sets the variable, so it cannot skip."""
+    if os.environ.get("GPUCOMPAT_TEST_FULL_STACK"):
+        return lambda test: test
+    return pytest.mark.gpucompat_requires(*conditions)
+
+
+def wheels(name, *requirements):
+    """A folder with these wheels and none of their dependencies, downloaded once."""
+    folder = _CACHE / name
+    _CACHE.mkdir(parents=True, exist_ok=True)
+    with open(_CACHE / f"{name}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.exists():
+            partial = _CACHE / f"{name}.partial"
+            shutil.rmtree(partial, ignore_errors=True)
+            pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--only-binary=:all:"]
+            subprocess.run([*pip, "--target", str(partial), *requirements], check=True)
+            partial.rename(folder)
+    return folder
+
+
+def compile_library(target, source, *flags, compiler="cc"):
+    target.parent.mkdir(parents=True, exist_ok=True)
+    language = "c++" if compiler == "c++" else "c"
+    command = [compiler, "-shared", "-fPIC", "-w", "-o", str(target), "-x", language, "-", "-x", "none"]
+    subprocess.run([*command, *map(str, flags)], input=source, text=True, check=True)
+    return target

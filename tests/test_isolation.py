@@ -1,0 +1,164 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from support.project import H100, wait_until
+
+MISHAPS = """
+    import ctypes, os, subprocess, sys, time
+    from pytest_gpucompat import check
+
+    def misbehave(run, how):
+        print("about to", how)
+        if how == "segfault": ctypes.string_at(0)
+        if how == "abort": os.abort()
+        if how == "hang": ctypes.PyDLL(None).sleep(600)  # With the GIL held.
+        if how == "exit": os._exit(0)
+        if how == "sysexit": sys.exit(0)
+        if how == "daemon": subprocess.Popen(["sleep", "600"], start_new_session=True)
+        if how == "flood": os.write(1, b"\\xff" * 5_000_000); raise KeyError("after the flood")
+        if how == "unverified": return
+        values = run.randn(3)
+        run.verify(run.put(values), values)
+
+    @check("solo", params={"how": ["segfault", "abort", "hang", "exit", "sysexit", "flood", "unverified", "daemon", "fine"]})
+    def solo(run, how):
+        misbehave(run, how)
+
+    @check("team", params={"how": ["segfault", "exit", "hang", "fine"]}, distributed=True)
+    def team(run, how):
+        import torch
+        misbehave(run, how if run.rank == 1 else "fine")
+        torch.distributed.all_reduce(torch.ones(1))
+
+    @check("stuck", distributed=True)
+    def stuck(run):
+        subprocess.Popen(["sleep", "600"], start_new_session=True)
+        open(f"started-{run.rank}", "w").close()
+        time.sleep(600)
+"""
+
+
+def test_each_mishap_fails_its_own_check_and_the_rest_run(project):
+    project.write("conftest.py", MISHAPS)
+    result = project.checks("gpucompat::solo", "--gpucompat-timeout=5")
+    assert result.named("passed") == ["solo-cpu-daemon", "solo-cpu-fine"]
+    reasons = {"segfault": "SIGSEGV", "abort": "SIGABRT", "hang": "no result within 5 s", "exit": "status 0"}
+    reasons.update(sysexit="SystemExit", flood="after the flood", unverified="proved nothing")
+    for how, words in reasons.items():
+        row = result.rows[f"solo-cpu-{how}"]
+        assert row["outcome"] == "failed" and words in row["reason"]
+        assert f"about to {how}" in row["error"] and len(row["error"]) < 100_000
+    for how in ("segfault", "abort", "hang"):
+        assert "in misbehave" in result.rows[f"solo-cpu-{how}"]["error"]
+    assert project.leftovers() == []
+
+
+def test_one_bad_rank_ends_the_others(project):
+    project.write("conftest.py", MISHAPS)
+    result = project.checks("gpucompat::team", "--gpucompat-timeout=8")
+    assert result.named("passed") == ["team-cpu-fine"]
+    assert "rank 1 was killed by SIGSEGV" in result.rows["team-cpu-segfault"]["reason"]
+    assert "rank 1 exited with status 0" in result.rows["team-cpu-exit"]["reason"]
+    assert all(frame in result.rows["team-cpu-hang"]["error"] for frame in ("in misbehave", "in all_reduce"))
+    assert project.leftovers() == []
+
+
+@pytest.mark.parametrize(
+    "source, why",
+    [
+        ("raise OSError('no such thing')", "import torch failed: OSError: no such thing"),
+        ("import os; os.abort()", "import torch was killed by SIGABRT"),
+        ("import os; os._exit(0)", "import torch exited with status 0"),
+        ("import time; time.sleep(600)", "import torch hung"),
+    ],
+    ids=["error", "abort", "exit", "hang"],
+)
+def test_a_torch_that_will_not_import_is_reported_once(project, source, why):
+    project.write("torch/__init__.py", source)
+    result = project.checks("gpucompat::inverse", "gpucompat::conv3d_ddp", "--gpucompat-timeout=0.5")
+    (failed,) = result.named("failed")
+    assert why in result.rows[failed]["reason"] and result.named("passed") == []
+    assert {result.rows[name]["reason"] for name in result.named("skipped")} == {
+        f"not run: see gpucompat::{failed}"
+    }
+
+
+@pytest.mark.gpucompat_requires("not gpus")
+def test_a_gpu_that_torch_cannot_open_fails_once(project):
+    project.fake_gpus(H100)
+    result = project.checks("gpucompat::inverse", "gpucompat::conv3d_ddp")
+    assert (result.named("failed"), result.named("passed")) == (["inverse-cuda-float32-batched"], [])
+    assert "opening cuda:0" in result.out
+
+
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name
+)
+def test_nothing_outlives_a_signal(project, number):
+    project.write("conftest.py", MISHAPS)
+    restore_sigint = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    process = project.start("gpucompat::stuck", "--gpucompat-report=report.json", **restore_sigint)
+    wait_until((project.folder / "started-1").exists)
+    assert len(project.processes()) > 5
+    process.send_signal(number)
+    process.wait(60)
+    if number == signal.SIGKILL:
+        wait_until(lambda: not project.leftovers())
+    else:
+        assert project.leftovers() == []
+        assert json.loads((project.folder / "report.json").read_text())["verdict"] == "incomplete"
+
+
+def test_children_get_the_conftests_path_and_environment_but_no_launcher_variables(project):
+    project.write("tests/sub/test_it.py", "def test_it(): pass")
+    project.write(
+        "tests/sub/conftest.py", "import os, sys\nos.environ['LATE'] = '1'\nsys.path.append('extra')"
+    )
+    project.write(
+        "extra/first.py", "import os, sys\nassert 'torch' not in sys.modules and 'RANK' not in os.environ"
+    )
+    project.write("extra/second.py", "import os, sys\nassert 'first' in sys.modules and os.environ['LATE']")
+    project.write("pytest.ini", "[pytest]\ngpucompat_preload = first")
+    result = project.checks(
+        "-k", "conv3d_ddp and float32", "--gpucompat-preload=second", RANK="3", WORLD_SIZE="8"
+    )
+    assert result.named("passed") == ["conv3d_ddp-cpu-float32-heuristic"]
+
+
+def test_a_preload_that_starts_a_thread_gets_workers_that_are_not_forks(project):
+    project.write(
+        "busy.py",
+        "import threading, time\nthread = threading.Thread(target=time.sleep, args=[600])\nthread.start()",
+    )
+    project.write(
+        "conftest.py",
+        """
+        from pytest_gpucompat import check
+
+        @check("alive")
+        def alive(run):
+            import busy
+            values = run.randn(3)
+            run.verify(run.put(values) * busy.thread.is_alive(), values)
+        """,
+    )
+    assert project.checks("gpucompat::alive", "--gpucompat-preload=busy").named("passed") == ["alive-cpu"]
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can become another user")
+def test_as_a_stranger_with_only_the_temporary_folder(project):
+    # The interpreter may lie in root's home, so the stranger keeps the right to read, and no other.
+    stranger = ["setpriv", "--reuid=54321", "--regid=54321", "--clear-groups"]
+    stranger += ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
+    project.temp.chmod(0o1777)
+    assert subprocess.run([*stranger, "touch", project.folder / "file"]).returncode != 0
+    for name in ("USER", "LOGNAME"):
+        project.environ.pop(name, None)
+    pytest_command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--gpucompat-only"]
+    result = project.run(*stranger, *pytest_command, HOME="/nonexistent")
+    assert result.code == 0 and "verdict: cpu-only" in result.out
+    assert project.leftovers() == []
