@@ -15,6 +15,7 @@ TOLERANCES = {
     "tf32": 4e-3,
     "float16": 4e-3,
     "bfloat16": 2.5e-2,
+    "statistical": 1e-2,
 }
 # A norm hides one bad element among millions, so each element has a limit too.
 _ELEMENT_FACTOR = 4

@@ -7,9 +7,6 @@ from typing import Any
 from ._compare import dtype_name, wrong_result
 from ._run import Run
 
-# What a dtype needs of the GPU.
-NEEDS = {"bfloat16": ["bf16"], "tf32": ["sm>=8.0"]}
-
 
 def autocast(run: Run, dtype: str) -> Any:
     """An autocast context, or a skip where this torch has none for the device and dtype."""

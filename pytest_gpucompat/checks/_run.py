@@ -33,7 +33,7 @@ class Run:
         self.details: dict[str, Any] = {}
         self.warnings: list[Finding] = []
         self._scratch = scratch
-        self._importing = importing
+        self.importing = importing
         self._draws = 0
 
     @property
@@ -48,7 +48,7 @@ class Run:
 
     def load(self, module: str) -> Any:
         """Import a module under the longer deadline for imports."""
-        with self._importing():
+        with self.importing():
             return importlib.import_module(module)
 
     def randn(self, *shape: int, dtype: str = "float32") -> Any:

@@ -14,8 +14,8 @@ class Convolved(NamedTuple):
     # Rows of (batch, d0, d1, d2) on the output grid.
     sites: Any
     inputs: Any
-    # The gradient of the layer's weight, in conv3d's layout.
-    weight_gradient: Callable[[], Any]
+    # The gradient of the layer's weight, in conv3d's layout. None where there is no backward.
+    weight_gradient: Callable[[], Any] | None
     precision: str | None = None
 
 
@@ -80,7 +80,8 @@ def _torchsparse(
             output_sites[:, 1:] //= stride
         # Its float32 kernels use TF32 wherever the GPU has it.
         precision = "tf32" if dtype == "float32" else None
-        gradient = _gradient_of(layer.kernel, layout, kernel.shape)
+        # FetchOnDemand has no backward of its own, and the one that it borrows is wrong on any stack.
+        gradient = None if "FetchOnDemand" in label else _gradient_of(layer.kernel, layout, kernel.shape)
         yield Convolved(label, output.feats, output_sites, inputs, gradient, precision)
 
 

@@ -93,3 +93,18 @@ def _positions(shape: Sequence[int]) -> Any:
         columns.insert(0, flat % extent)
         flat = (flat / extent).floor()
     return torch.stack(columns, dim=1).long()
+
+
+@check(
+    "conv3d_ddp",
+    params=[{"id": "float16-benchmark-192"}],
+    requires=["gpu_memory>=16"],
+    devices=["cuda"],
+    level="full",
+    distributed=True,
+    group="large volume",
+    gpu_memory=5,
+)
+def conv3d_ddp_at_full_size(run: Run) -> None:
+    """cuDNN picks other engines for a volume of the size that medical imaging uses."""
+    conv3d_ddp.function(run, "float16", True, (1, 1, 192, 192, 192))

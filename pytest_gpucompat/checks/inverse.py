@@ -18,6 +18,7 @@ _SHAPES = {"batched": (64, 3, 3), "single": (64, 64)}
         for dtype in ("float32", "float64")
         for name, shape in _SHAPES.items()
     ],
+    group="solvers",
 )
 def inverse(run: Run, dtype: str, shape: Sequence[int]) -> None:
     import torch

@@ -11,6 +11,7 @@ from ._precision import expect_dtype
 from ._run import Run
 from ._sparse_libraries import LIBRARIES, Convolved
 
+_SHAPE = (2, 16, 11, 13, 15)
 _MODES = {"submanifold": 1, "strided": 2}
 
 
@@ -28,13 +29,41 @@ def _variants() -> Iterator[dict[str, Any]]:
 
 
 @check("sparse_conv", params=list(_variants()))
-def sparse_conv(
-    run: Run, library: str, dtype: str, mode: str, shape: Sequence[int] = (2, 16, 11, 13, 15)
-) -> None:
+def sparse_conv(run: Run, library: str, dtype: str, mode: str, shape: Sequence[int] = _SHAPE) -> None:
     problem = Problem(run, dtype, _MODES[mode], shape)
     run.details["shape"] = list(shape)
     for result in problem.convolve(library):
         run.verify(result.features, problem.expected(result), result.label, precision=result.precision)
+
+
+@check(
+    "sparse_conv",
+    params=[
+        {**entry, "devices": "cuda", "id": "{library}-{dtype}-{mode}-backward".format(**entry)}
+        for entry in _variants()
+    ],
+    level="full",
+)
+def sparse_conv_backward(run: Run, library: str, dtype: str, mode: str) -> None:
+    import torch
+
+    problem = Problem(run, dtype, _MODES[mode], _SHAPE)
+    for result in problem.convolve(library):
+        if result.weight_gradient is None:
+            continue
+        expected = problem.expected(result)
+        slopes = run.randn(*expected.shape, dtype=dtype)
+        volume, weight = torch.autograd.grad(
+            expected, [problem.volume, problem.weight], slopes, retain_graph=True
+        )
+        result.features.backward(run.put(slopes, dtype))
+        features = _reference.at(volume, problem.sites)
+        run.verify(
+            result.inputs.grad, features, f"{result.label}: input gradient", precision=result.precision
+        )
+        run.verify(
+            result.weight_gradient(), weight, f"{result.label}: weight gradient", precision=result.precision
+        )
 
 
 class Problem:

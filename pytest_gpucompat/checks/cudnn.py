@@ -1,0 +1,100 @@
+"""cuDNN's layers, forward and backward."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from typing import Any, Callable, Iterator
+
+from ..errors import CheckFailed
+from ..registry import check
+from ._autograd import verify_both_ways
+from ._run import Run
+
+
+@contextlib.contextmanager
+def _enabled(run: Run) -> Iterator[None]:
+    import torch
+
+    if run.on_gpu and not torch.backends.cudnn.is_available():
+        run.skip("this torch was built without cuDNN")
+    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, True
+    yield
+    torch.backends.cudnn.enabled = before
+
+
+def _from_cudnn(output: Any) -> Any:
+    """torch falls back to its own kernels without a word."""
+    if output.is_cuda and "Cudnn" not in type(output.grad_fn).__name__:
+        raise CheckFailed(f"torch did not use cuDNN, but {type(output.grad_fn).__name__}")
+    return output
+
+
+@check(
+    "cudnn",
+    params=[
+        {"id": f"conv{rank}d-{dtype}", "rank": rank, "dtype": dtype, "devices": devices}
+        for rank in (2, 3)
+        for dtype, devices in (("float32", ("cuda", "cpu")), ("float16", "cuda"))
+    ],
+)
+def cudnn_convolution(run: Run, rank: int, dtype: str) -> None:
+    import torch
+
+    def convolve(x: Any, weight: Any) -> Any:
+        if x.is_cuda:
+            return torch.cudnn_convolution(
+                x, weight, [1] * rank, [1] * rank, [1] * rank, 1, False, False, False
+            )
+        return getattr(torch.nn.functional, f"conv{rank}d")(x, weight, padding=1)
+
+    x, weight = run.randn(2, 8, *[10] * rank, dtype=dtype), run.randn(16, 8, *[3] * rank, dtype=dtype)
+    with _enabled(run):
+        verify_both_ways(run, convolve, {"input": x, "weight": weight}, dtype)
+
+
+@check("cudnn", params=[{"id": "batch_norm"}])
+def cudnn_batch_norm(run: Run) -> None:
+    import torch
+
+    def normalise(x: Any, scale: Any, shift: Any) -> Any:
+        return _from_cudnn(torch.nn.functional.batch_norm(x, None, None, scale, shift, training=True))
+
+    inputs = {"input": run.randn(8, 16, 12, 12), "scale": run.randn(16), "shift": run.randn(16)}
+    with _enabled(run):
+        verify_both_ways(run, normalise, inputs, "float32")
+
+
+@check("cudnn", params=[{"id": "rnn"}])
+def cudnn_rnn(run: Run) -> None:
+    import torch
+
+    exact = torch.nn.LSTM(16, 32, num_layers=2).double()
+    for parameter in exact.parameters():
+        parameter.data = run.randn(*parameter.shape) / 4
+    with _enabled(run):
+        # In float64, since cuDNN's float32 activations are approximations that use half of the tolerance.
+        layer = copy.deepcopy(exact).to(run.device)
+        inputs = {"input": run.randn(6, 4, 16)}
+        verify_both_ways(run, lambda x: _from_cudnn(layer(x)[0]), inputs, "float64", _by_definition(exact))
+    for (name, parameter), reference in zip(layer.named_parameters(), exact.parameters()):
+        run.verify(parameter.grad, reference.grad, f"gradient of {name}")
+
+
+def _by_definition(lstm: Any) -> Callable[[Any], Any]:
+    import torch
+
+    def run_layers(steps: Any) -> Any:
+        for input_weight, hidden_weight, *biases in lstm.all_weights:
+            hidden = cell = steps.new_zeros(steps.shape[1], lstm.hidden_size)
+            outputs = []
+            for step in steps:
+                gates = step @ input_weight.T + hidden @ hidden_weight.T + sum(biases)
+                admit, keep, update, emit = gates.chunk(4, 1)
+                cell = keep.sigmoid() * cell + admit.sigmoid() * update.tanh()
+                hidden = emit.sigmoid() * cell.tanh()
+                outputs.append(hidden)
+            steps = torch.stack(outputs)
+        return steps
+
+    return run_layers

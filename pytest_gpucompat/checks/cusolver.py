@@ -1,0 +1,77 @@
+"""cuSOLVER's factorisations, of matrices that are built from their answers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..registry import check
+from . import _reference
+from ._run import Run
+
+_SIZE = 48
+
+
+def _solve(run: Run, linalg: Any) -> None:
+    matrix, answer = _reference.well_conditioned(run.randn(_SIZE, _SIZE)), run.randn(_SIZE, 4)
+    run.verify(linalg.solve(run.put(matrix), run.put(matrix @ answer)), answer)
+
+
+def _cholesky(run: Run, linalg: Any) -> None:
+    factor = _reference.well_conditioned(run.randn(_SIZE, _SIZE)).roll(-1, 0).tril()
+    run.verify(linalg.cholesky(run.put(factor @ factor.T)), factor)
+
+
+def _svd(run: Run, linalg: Any) -> None:
+    values = _spectrum().flip(0)
+    matrix = _orthogonal(run) * values @ _orthogonal(run)
+    left, found, right = linalg.svd(run.put(matrix, "float64"))
+    run.verify(found, values, "the singular values")
+    run.verify(_product(left * found, right), matrix, "the product of the factors")
+
+
+def _eigh(run: Run, linalg: Any) -> None:
+    basis, values = _orthogonal(run), _spectrum()
+    matrix = basis * values @ basis.T
+    found, vectors = linalg.eigh(run.put(matrix, "float64"))
+    run.verify(found, values, "the eigenvalues")
+    run.verify(_product(vectors * found, vectors.T), matrix, "the product of the factors")
+
+
+def _product(left: Any, right: Any) -> Any:
+    """On the CPU, so that a fault in cuBLAS is not laid at cuSOLVER's door."""
+    return (left.cpu() @ right.cpu()).to(left.device)
+
+
+def _spectrum() -> Any:
+    import torch
+
+    return torch.linspace(1, 4, _SIZE, dtype=torch.float64)
+
+
+def _orthogonal(run: Run) -> Any:
+    """A product of reflections."""
+    import torch
+
+    matrix = torch.eye(_SIZE, dtype=torch.float64)
+    for normal in run.randn(8, _SIZE, 1):
+        matrix = matrix - 2 * (matrix @ normal) @ normal.T / (normal.T @ normal)
+    return matrix
+
+
+_ROUTINES = {"solve": _solve, "cholesky": _cholesky, "svd": _svd, "eigh": _eigh}
+
+
+@check("cusolver", params={"routine": list(_ROUTINES)}, group="solvers")
+def cusolver(run: Run, routine: str) -> None:
+    import torch
+
+    if not run.on_gpu:
+        _ROUTINES[routine](run, torch.linalg)
+        return
+    prefer = getattr(torch.backends.cuda, "preferred_linalg_library", None)
+    if prefer is None:
+        run.skip(f"needs torch>=1.11 to choose cuSOLVER over MAGMA, found {torch.__version__}")
+    before = prefer()
+    prefer("cusolver")
+    _ROUTINES[routine](run, torch.linalg)
+    prefer(before)
