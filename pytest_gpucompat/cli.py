@@ -4,9 +4,15 @@ from __future__ import annotations
 
 import argparse
 import json
+import sys
+from dataclasses import asdict
 from typing import Sequence
 
 from . import __version__
+
+
+class _BadInput(Exception):
+    pass
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -18,8 +24,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     matrix.add_argument("--json", action="store_true", help="print JSON")
     matrix.set_defaults(run=_matrix)
 
+    explain = commands.add_parser("explain", help="name the cause of the errors in a log")
+    explain.add_argument("file", metavar="FILE|-", help="a log, plain or gzipped, or - for standard input")
+    explain.add_argument("--here", action="store_true", help="the log is from this machine, so use its facts")
+    explain.add_argument("--json", action="store_true", help="print JSON")
+    explain.set_defaults(run=_explain)
+
     options = parser.parse_args(arguments)
-    return options.run(options)
+    try:
+        return options.run(options)
+    except _BadInput as error:
+        print(f"gpucompat: {error}", file=sys.stderr)
+        return 2
 
 
 def _matrix(options: argparse.Namespace) -> int:
@@ -32,4 +48,27 @@ def _matrix(options: argparse.Namespace) -> int:
         if options.json
         else "\n".join([*matrix_lines(host), f"Python {host['python']}"])
     )
+    return 0
+
+
+def _explain(options: argparse.Namespace) -> int:
+    from .diagnosis.facts import Host
+    from .diagnosis.logs import read_blocks
+    from .diagnosis.matching import hits_in
+    from .diagnosis.reasoning import explain
+    from .matrix.facts import Matrix
+    from .report.terminal import finding_lines
+
+    try:
+        with sys.stdin.buffer if options.file == "-" else open(options.file, "rb") as stream:
+            hits = hits_in(read_blocks(stream))
+    except OSError as error:
+        raise _BadInput(f"cannot read {options.file}: {error.strerror or error}") from None
+    findings = explain(hits, Host(Matrix()).facts() if options.here else None)
+    if options.json:
+        print(json.dumps({"findings": [asdict(finding) for finding in findings]}, indent=1))
+    elif findings:
+        print("\n\n".join("\n".join(finding_lines(finding)) for finding in findings))
+    else:
+        print("  cause:     unknown: nothing in this log matches a known cause")
     return 0

@@ -24,10 +24,16 @@ _OPTIONS = {
     "require": ("CONDITION", True, "fail unless this holds, such as 'gpus>=2' or 'spconv>=2.3'"),
     "preload": ("MODULE", True, "import this before torch wherever a check runs, as your entry point does"),
     "level": ("quick|full", False, "quick for pre-merge, full for nightly runs (default quick)"),
+    "target": ("sm_89,sm_120", False, "audit the binaries for these GPUs too, present or not"),
     "timeout": ("SECONDS", False, "deadline for one check; imports get five times as long (default 120)"),
+    "diagnose": (
+        "SECONDS",
+        False,
+        "time for experiments on failed checks; 0 switches them off (default 180)",
+    ),
     "report": ("PATH", True, "write a report, in the format of the suffix; {host} expands"),
 }
-_SWITCHES = ("gpucompat", "gpucompat_only", "gpucompat_require", "gpucompat_report")
+_SWITCHES = ("gpucompat", "gpucompat_only", "gpucompat_require", "gpucompat_report", "gpucompat_target")
 _MARKERS = (
     "gpucompat: one of pytest-gpucompat's checks",
     "gpucompat_requires(*conditions, gpu=None, check=None, reason=None): skip unless all conditions hold",

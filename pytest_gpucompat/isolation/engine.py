@@ -6,10 +6,13 @@ import math
 import re
 import time
 from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
 from typing import Any, Generator, Iterable, Iterator, Sequence
 
 from ..matrix.hardware import Gpu
 from .batch import Batch
+from .bytecode import prepare_bytecode
 from .capacity import Capacity, available_ram, usable_cores
 from .jobs import Boot, Job, Outcome
 from .launcher import Launcher
@@ -26,17 +29,24 @@ class Engine:
         self._launchers: dict[Boot, Launcher] = {}
         self._leaving: list[Batch] = []
 
+    @cached_property
+    def _bytecode(self) -> Path | None:
+        return prepare_bytecode(self.workspace)
+
     def launcher(self, boot: Boot) -> Launcher:
         """Calling this early overlaps the imports with whatever comes next."""
         if boot not in self._launchers:
-            self._launchers[boot] = Launcher(boot, self.workspace, None)
+            self._launchers[boot] = Launcher(boot, self.workspace, self._bytecode)
         return self._launchers[boot]
 
     def retire(self, keep: Iterable[Boot] = ()) -> None:
         """End the fork servers, each of which holds a copy of torch in memory."""
         self._see_off()
         for boot in set(self._launchers) - set(keep):
-            self._launchers.pop(boot).close()
+            self.drop(boot)
+
+    def drop(self, boot: Boot) -> None:
+        self._launchers.pop(boot).close()
 
     def run(
         self, jobs: Sequence[Job], gpus: Sequence[Gpu], seconds: float = math.inf
@@ -106,7 +116,7 @@ class _Schedule:
         if not launcher.poll():
             return
         roots = [self._roots.get((job.boot, device)) for device in job.devices]
-        if launcher.failure and not (job.audit and launcher.failure.failure == "error"):
+        if launcher.failure and not (job.audit and launcher.has_torch):
             roots.append(launcher.failure)
         root = next(filter(None, roots), None)
         if root:
@@ -138,6 +148,9 @@ class _Schedule:
             self._waiting.insert(0, Batch(again + rest, alone=bool(again)))
         if batch.gone:
             self.running.remove(batch)
+            boot = batch.jobs[0].boot
+            if boot.trial and all(other.jobs[0].boot != boot for other in (*self.running, *self._waiting)):
+                self._engine.drop(boot)
 
 
 def _short_of_room(outcome: Outcome) -> bool:

@@ -36,6 +36,13 @@ class Boot:
         return cls(environ, tuple(map(str, sys.path)), cwd, tuple(preload), timeout)
 
 
+def startup_environ() -> dict[str, str]:
+    """The environment before any conftest ran, which the kernel keeps apart from later changes."""
+    with open("/proc/self/environ", "rb") as stream:
+        pairs = [os.fsdecode(entry).partition("=") for entry in stream.read().split(b"\0") if entry]
+    return child_environ((name, value) for name, _, value in pairs)
+
+
 def child_environ(variables: Iterable[tuple[str, str]]) -> dict[str, str]:
     return {
         name: value

@@ -27,7 +27,8 @@ class Launcher:
         self._deadline = time.monotonic() + boot.timeout * IMPORT_ALLOWANCE
         self.settled = False
         self.forkable = False
-        # Set if the imports failed. If they only raised, audits can still run.
+        # If a preload failed but torch imported, audits can still run.
+        self.has_torch = False
         self.failure: Outcome | None = None
         self.facts: dict[str, Any] = {}
 
@@ -83,7 +84,7 @@ class Launcher:
         if event["event"] == "importing":
             self._module = event["module"]
             return
-        self.settled, self.forkable = True, event["forkable"]
+        self.settled, self.forkable, self.has_torch = True, event["forkable"], event["has_torch"]
         self.facts = {key: event[key] for key in ("loaded", "changes", "brought")}
         if event["failure"]:
             facts = {**self.facts, **event["failure"].pop("facts")}

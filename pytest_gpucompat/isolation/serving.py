@@ -27,7 +27,13 @@ def main(boot: dict[str, Any], folder: str, requests: str | None = None) -> NoRe
     if requests is None:
         _work(journal)
     forkable = _forkable()
-    journal.write("imported", forkable=forkable, loaded=loaded_cuda_libraries(), **imports.record)
+    journal.write(
+        "imported",
+        forkable=forkable,
+        loaded=loaded_cuda_libraries(),
+        has_torch="torch" in sys.modules,
+        **imports.record,
+    )
     if forkable:
         _serve(int(requests))
     os._exit(0)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import time
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Generator, Iterable
 
@@ -64,8 +65,18 @@ class Results:
 
     def _run_the_rest(self) -> Generator[Finished, None, None]:
         settings = self.runtime.settings
-        suite = replace(self.runtime.suite(), required=settings.required, accepted=settings.accepted)
+        suite = self.runtime.suite()
+        suite.required, suite.accepted = settings.required, settings.accepted
+        suite.experiment_seconds, suite.announce = settings.diagnose, self._announce
         return suite.run([case for case in self.cases if case.id not in self.finished])
+
+    def _announce(self, text: str) -> None:
+        plugins = self.runtime.config.pluginmanager
+        terminal, capture = plugins.get_plugin("terminalreporter"), plugins.get_plugin("capturemanager")
+        if terminal:
+            with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+                terminal.write_line(f"gpucompat: {text}")
+                terminal.flush()
 
 
 class SharedResults(Results):

@@ -80,7 +80,7 @@ class Runtime:
         try:
             plugins = [plugin for _, plugin in self.config.pluginmanager.list_name_plugin()]
             checks = checks_in([*built_in_checks(), *entry_point_checks(self.matrix), *plugins])
-            return cases_of(checks, device, self.matrix)
+            return cases_of(checks, device, self.matrix, self.settings.targets)
         except ValueError as error:
             raise pytest.UsageError(str(error)) from None
 
@@ -104,6 +104,8 @@ class Runtime:
             return shlex.join(["pytest", case.id, f"--gpucompat-require={case.conditions[0]}"])
         words = ["pytest", case.id, f"--gpucompat-device={self.device}"]
         words += [f"--gpucompat-preload={name}" for name in settings.preload]
+        if settings.targets and case.kind == "audit":
+            words.append(f"--gpucompat-target={','.join(settings.targets)}")
         if settings.timeout != DEFAULT_TIMEOUT:
             words.append(f"--gpucompat-timeout={settings.timeout:g}")
         return shlex.join(words)

@@ -11,6 +11,7 @@ from typing import Callable, Sequence, TypeVar
 
 import pytest
 
+from ..binaries.architectures import parse_targets
 from ..errors import did_you_mean
 from ..matrix.conditions import Condition, parse_condition
 from ..matrix.facts import Matrix
@@ -26,7 +27,9 @@ class Settings:
     only: bool
     device: str
     level: str
+    targets: tuple[str, ...]
     timeout: float
+    diagnose: float
     required: tuple[Condition, ...]
     preload: tuple[str, ...]
     reports: tuple[Path, ...]
@@ -40,7 +43,9 @@ def read_settings(config: pytest.Config) -> Settings:
         only=config.getoption("gpucompat_only"),
         device=reader.one("device", _choice(("auto", "cuda", "cpu")), "auto"),
         level=reader.one("level", _choice(LEVELS), "quick"),
+        targets=reader.one("target", parse_targets, ()),
         timeout=reader.one("timeout", _positive_seconds, DEFAULT_TIMEOUT),
+        diagnose=reader.one("diagnose", lambda text: 0.0 if text == "0" else _positive_seconds(text), 180.0),
         required=reader.many("require", lambda text: parse_condition(text, installed)),
         preload=tuple(dict.fromkeys(name for names in reader.many("preload", _modules) for name in names)),
         reports=reader.paths("report"),

@@ -50,6 +50,7 @@ def _register_runner(
 ) -> None:
     from .collection import Collection
     from .execution import Execution
+    from .own_tests import OwnTests
     from .results import Results, SharedResults
 
     shared = (workerinput or {}).get("gpucompat_shared")
@@ -58,6 +59,8 @@ def _register_runner(
     register(Collection(runtime, results, checks_on), "gpucompat-collection")
     if not listing:
         register(Execution(results, in_worker=workerinput is not None), "gpucompat-execution")
+    if checks_on:
+        register(OwnTests(), "gpucompat-own-tests")
 
 
 def _treat_sigterm_as_interrupt(config: pytest.Config) -> None:

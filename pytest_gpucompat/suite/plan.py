@@ -13,7 +13,7 @@ from ..registry import Check, Variant
 from ..report.model import ID_PREFIX
 
 # Run and listed first: a failure that stops every check is reported on the first check it stops.
-_FIRST = ("context",)
+_FIRST = ("binary", "context")
 
 
 @dataclass(frozen=True, eq=False)

@@ -97,8 +97,12 @@ class Project:
     def pytest(self, *arguments, **environ):
         return self.run(sys.executable, "-m", "pytest", "-ra", *arguments, **environ)
 
-    def checks(self, *arguments, **environ):
+    def diagnosed(self, *arguments, **environ):
         return self.pytest("--gpucompat-report=report.json", *arguments, **environ)
+
+    def checks(self, *arguments, **environ):
+        """Without the experiments, which take most of a failing run's time."""
+        return self.pytest("--gpucompat-report=report.json", "--gpucompat-diagnose=0", *arguments, **environ)
 
     def cli(self, *arguments, **options):
         return self.run(sys.executable, "-m", "pytest_gpucompat", *arguments, **options)

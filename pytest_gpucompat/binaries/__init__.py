@@ -1,0 +1,1 @@
+"""The audit of installed binaries: ELF symbols, the loader's view, fatbin architectures."""

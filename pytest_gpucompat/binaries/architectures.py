@@ -1,0 +1,90 @@
+"""NVIDIA's rules for which device code runs on which GPU."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple, Tuple
+
+from ..matrix.versions import release
+
+Version = Tuple[int, ...]
+
+_NAMED = {
+    "maxwell": "5.0 5.2",
+    "pascal": "6.0 6.1",
+    "volta": "7.0",
+    "turing": "7.5",
+    "ampere": "8.0 8.6",
+    "ada": "8.9",
+    "hopper": "9.0",
+    "blackwell": "10.0 12.0",
+}
+_FIRST_CUDA = {
+    (7, 0): "9.0",
+    (7, 5): "10.0",
+    (8, 0): "11.0",
+    (8, 6): "11.1",
+    (8, 7): "11.4",
+    (8, 9): "11.8",
+    (9, 0): "11.8",
+    (10, 0): "12.8",
+    (10, 3): "12.9",
+    (11, 0): "13.0",
+    (12, 0): "12.8",
+    (12, 1): "12.9",
+}
+# Where PTX ISA x.y did not come with CUDA (x+4).y.
+_CUDA_OF_ISA = {
+    (6, 0): (9, 0),
+    (6, 1): (9, 1),
+    (6, 2): (9, 2),
+    (6, 3): (10, 0),
+    (6, 4): (10, 1),
+    (6, 5): (10, 2),
+}
+_CUDA_OF_ISA.update({(8, 6): (12, 7), (8, 7): (12, 8), (8, 8): (12, 9)})
+
+
+class Code(NamedTuple):
+    capability: Version
+    suffix: str = ""
+    # The ISA version of PTX; None for machine code.
+    isa: Version | None = None
+
+    def __str__(self) -> str:
+        return "{}_{}{}{}".format("compute" if self.isa else "sm", *self.capability, self.suffix)
+
+    def runs_on(self, gpu: Version, driver_cuda: str | None = None) -> bool:
+        """With no driver to ask, PTX is taken to be known to it."""
+        if self.isa and driver_cuda and self.needs_cuda > release(driver_cuda):
+            return False
+        if self.suffix == "a":
+            return gpu == self.capability
+        forward = self.isa is not None and self.suffix != "f"
+        return self.capability <= gpu and (forward or self.capability[0] == gpu[0])
+
+    @property
+    def needs_cuda(self) -> Version:
+        """The first CUDA whose driver can compile this PTX."""
+        major, minor = self.isa or (0, 0)
+        return _CUDA_OF_ISA.get((major, minor), (major + 4, minor))
+
+
+def parse_targets(text: str) -> tuple[str, ...]:
+    """Capabilities such as "8.9", from any of the usual spellings. Raises ValueError."""
+    targets = []
+    for word in re.findall(r"""[^,;\s'"]+""", text.lower().replace("+ptx", "")) or [text]:
+        number = re.fullmatch(r"(?:sm|compute)?[_-]?(\d{1,2}?)\.?(\d)[af]?", word)
+        if word in _NAMED:
+            targets += _NAMED[word].split()
+        elif number and int(number[1]) >= 3:
+            targets.append(f"{int(number[1])}.{number[2]}")
+        else:
+            raise ValueError(f"{word!r} is not a GPU architecture; write it as sm_89, 8.9 or 89")
+    return tuple(dict.fromkeys(targets))
+
+
+def first_cuda_if_newer(capability: str, cuda: str | None) -> str | None:
+    """The first CUDA that knew this GPU, if `cuda` is older."""
+    first = _FIRST_CUDA.get(release(capability)[:2])  # type: ignore[arg-type]
+    return first if first and cuda and release(cuda) < release(first) else None

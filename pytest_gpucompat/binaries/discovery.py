@@ -1,0 +1,96 @@
+"""Which packages to audit, and what each audit is told."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import re
+from typing import Any, Iterator, Sequence
+
+from ..matrix.facts import Matrix
+from ..matrix.libraries import normalise
+from ..registry import Variant
+from . import names
+from .elf import BadBinary, Elf
+from .gpu_libraries import UNRECORDED, cuda_build_fix
+from .packages import Package, installed_packages
+
+_NEEDS_TORCH = re.compile(r"^(Requires-Dist: *)?torch\b(?![-_])(?!.*extra)", re.M)
+_LINK_TABLE_BYTES = 4 << 20
+
+
+def discover(matrix: Matrix, targets: Sequence[str], device: str) -> Iterator[Variant]:
+    packages = installed_packages(matrix.installed, UNRECORDED)
+    audited = [package for package in packages if _belongs_to_the_gpu_stack(package)]
+    hardware = matrix.hardware
+    # A target is some other host's GPU, whose driver is unknown.
+    gpus: dict[str, str | None] = dict.fromkeys(targets)
+    if device == "cuda":
+        gpus.update(dict.fromkeys((gpu.sm for gpu in hardware.gpus), hardware.driver_cuda))
+    overlaps = _overlaps(packages, {package.name for package in audited})
+    for package in sorted(audited, key=lambda package: (package.name != "torch", package.name)):
+        params: dict[str, Any] = {
+            key: getattr(package, key) for key in ("name", "version", "files", "modules")
+        }
+        params.update(
+            gpus=gpus, wants_gpu=bool(gpus) or device == "cuda", overlaps=overlaps.get(package.name, [])
+        )
+        params["pinned"] = pinned_libraries(packages, matrix) if package.name == "torch" else {}
+        yield Variant(params, package.name)
+
+
+def _belongs_to_the_gpu_stack(package: Package) -> bool:
+    return bool(cuda_build_fix(package.name)) or any(
+        _uses_the_gpu_stack(file, package) for file in package.files
+    )
+
+
+def _uses_the_gpu_stack(file: str, package: Package) -> bool:
+    if names.NVIDIA.match(os.path.basename(file)):
+        return True
+    try:
+        elf = Elf(file)
+    except BadBinary:
+        return bool(_NEEDS_TORCH.search(package.metadata)) or _mentions_the_gpu_stack(file)
+    return bool(elf.device_code) or any(map(names.concerns_the_gpu_stack, elf.needed))
+
+
+def _mentions_the_gpu_stack(file: str) -> bool:
+    """A damaged file often still has the names of the libraries that it needs."""
+    if os.path.isfile(file):
+        with contextlib.suppress(OSError), open(file, "rb") as stream:
+            return bool(re.search(rb"\0lib(c10|torch|cudart)\w*\.so", stream.read(_LINK_TABLE_BYTES)))
+    return False
+
+
+def _overlaps(packages: Sequence[Package], audited: set[str]) -> dict[str, list[list[str]]]:
+    """By the audit that reports it: two packages and a file that both own."""
+    owners: dict[str, list[Package]] = {}
+    for package in packages:
+        for file in package.files:
+            owners.setdefault(file, []).append(package)
+    shared = {pair: file for file, found in owners.items() for pair in itertools.combinations(found, 2)}
+    reports: dict[str, list[list[str]]] = {}
+    for pair, file in shared.items():
+        reporter = min((package.name for package in pair if package.name in audited), default="torch")
+        reports.setdefault(reporter, []).append(
+            [*sorted(f"{each.name} {each.version}" for each in pair), file]
+        )
+    return reports
+
+
+def pinned_libraries(packages: Sequence[Package], matrix: Matrix) -> dict[str, list[str]]:
+    """By file name: the path and the wheel of each CUDA library that torch ships or pins."""
+    wanted = {"torch"}
+    for name in ("torch", "cuda-toolkit"):
+        entry = matrix.installed.distributions.get(name)
+        text = (entry[1].read_text("METADATA") or "") if entry and name in wanted else ""
+        wanted.update(map(normalise, re.findall(r"^Requires-Dist: *([\w.-]+)", text, re.M)))
+    return {
+        os.path.basename(file): [file, f"{package.name} {package.version}"]
+        for package in packages
+        if package.name == "torch" or (package.name in wanted and package.name.startswith("nvidia-"))
+        for file in package.files
+        if names.NVIDIA.match(os.path.basename(file))
+    }

@@ -1,0 +1,185 @@
+"""The little of ELF that the audit needs. General readers take seconds on libtorch; this takes a tenth of one."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+import stat
+import struct
+from functools import cached_property
+from typing import Iterator, NamedTuple
+
+_MACHINES = {3: "i386", 21: "ppc64le", 22: "s390x", 40: "arm", 62: "x86_64", 183: "aarch64", 243: "riscv64"}
+_DYNAMIC, _DYNSYM, _VERDEF, _VERNEED = 6, 11, 0x6FFFFFFD, 0x6FFFFFFE
+_NEEDED, _SONAME, _RPATH, _RUNPATH = 1, 14, 15, 29
+_LOAD, _LOCAL, _GLOBAL, _WEAK_VERSION = 1, 0, 1, 2
+_LARGEST_TABLE = 128 << 20
+_MOST_VERSIONS = 4096
+
+
+class BadBinary(Exception):
+    """The message completes the sentence "FILE ..."."""
+
+
+class ForeignBinary(BadBinary):
+    pass
+
+
+class Section(NamedTuple):
+    name: int
+    type: int
+    offset: int
+    size: int
+    link: int
+
+
+class _Strings:
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        # Names can share their tails, so a bad table could expand far beyond its size.
+        self._allowance = 8 * len(data) + (1 << 20)
+
+    def __getitem__(self, offset: int) -> bytes:
+        end = self._data.find(b"\0", offset) if offset < len(self._data) else -1
+        self._allowance -= end - offset
+        if end < 0 or self._allowance < 0:
+            raise BadBinary("is malformed: a name runs past its table")
+        return self._data[offset:end]
+
+
+class Elf:
+    """A 64-bit little-endian shared object for this processor. Every read can raise BadBinary."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        with self.opened() as descriptor:
+            self.size = os.fstat(descriptor).st_size
+            self._read_headers(descriptor)
+            self._read_dynamic(descriptor)
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[int]:
+        try:
+            descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
+            try:
+                if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+                    raise BadBinary("is not a regular file")
+                yield descriptor
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            raise BadBinary(f"cannot be read: {error.strerror}") from None
+        except struct.error:
+            raise BadBinary("is malformed: a record runs past its table") from None
+
+    def read(self, descriptor: int, offset: int, size: int) -> bytes:
+        self._require(offset + size)
+        if size > _LARGEST_TABLE:
+            raise BadBinary(f"is malformed: it claims a table of {size} bytes")
+        return os.pread(descriptor, size, offset)
+
+    def _require(self, end: int) -> None:
+        if end > self.size:
+            raise BadBinary(f"is truncated: it has {self.size} bytes, and its headers point to byte {end}")
+
+    def _read_headers(self, descriptor: int) -> None:
+        if not b"\x7fELF".startswith(os.pread(descriptor, 4, 0)):
+            raise BadBinary("is not an ELF shared library")
+        header = self.read(descriptor, 0, 64)
+        number = int.from_bytes(header[18:20], "little" if header[5] == 1 else "big")
+        machine = _MACHINES.get(number, f"machine {number}")
+        if header[4:6] != b"\2\1" or (
+            machine != platform.machine() and platform.machine() in _MACHINES.values()
+        ):
+            width = "32-bit " * (header[4] == 1)
+            raise ForeignBinary(f"is built for {width}{machine}, and this host is {platform.machine()}")
+        segments_at, sections_at, segments, sections, names = struct.unpack_from("<QQ8xH2xHH", header, 32)
+        for kind, offset, size in struct.iter_unpack(
+            "<I4xQ16xQ16x", self.read(descriptor, segments_at, segments * 56)
+        ):
+            if kind == _LOAD:
+                self._require(offset + size)
+        table = self.read(descriptor, sections_at, sections * 64)
+        self._sections = [Section(*fields) for fields in struct.iter_unpack("<II16xQQI20x", table)]
+        if not self._sections:
+            raise BadBinary("has no section headers, so it cannot be audited")
+        titles = self._strings(descriptor, names)
+        self.device_code = [
+            section
+            for section in self._sections
+            if titles[section.name] in (b".nv_fatbin", b"__nv_relfatbin")
+        ]
+
+    def _read_dynamic(self, descriptor: int) -> None:
+        values: dict[int, list[str]] = {_NEEDED: [], _SONAME: [], _RPATH: [], _RUNPATH: []}
+        for data, strings in self._tables(descriptor, _DYNAMIC):
+            for tag, value in struct.iter_unpack("<qQ", data[: len(data) // 16 * 16]):
+                if tag == 0:
+                    break
+                if tag in values:
+                    values[tag].append(os.fsdecode(strings[value]))
+        self.needed = values[_NEEDED]
+        self.soname = next(iter(values[_SONAME]), None)
+        self.runpath = [folder for entry in values[_RUNPATH] for folder in entry.split(":")]
+        # The loader ignores RPATH where there is a RUNPATH.
+        self.rpath = (
+            [] if self.runpath else [folder for entry in values[_RPATH] for folder in entry.split(":")]
+        )
+
+    def _strings(self, descriptor: int, index: int) -> _Strings:
+        if index >= len(self._sections):
+            raise BadBinary("is malformed: it refers to a section that it does not have")
+        return _Strings(self.read(descriptor, self._sections[index].offset, self._sections[index].size))
+
+    def _tables(self, descriptor: int, kind: int) -> list[tuple[bytes, _Strings]]:
+        return [
+            (self.read(descriptor, section.offset, section.size), self._strings(descriptor, section.link))
+            for section in [section for section in self._sections if section.type == kind][:1]
+        ]
+
+    @cached_property
+    def symbols(self) -> tuple[set[bytes], list[bytes]]:
+        """What it exports, and what it cannot load without."""
+        exported, wanted = set(), []
+        with self.opened() as descriptor:
+            for data, strings in self._tables(descriptor, _DYNSYM):
+                for name, info, section in struct.iter_unpack("<IBxH16x", data):
+                    if section and info >> 4 != _LOCAL:
+                        exported.add(strings[name])
+                    elif not section and info >> 4 == _GLOBAL:
+                        wanted.append(strings[name])
+        return exported, wanted
+
+    @cached_property
+    def versions_defined(self) -> set[str]:
+        found = set()
+        with self.opened() as descriptor:
+            for data, strings in self._tables(descriptor, _VERDEF):
+                for at, (first, _) in _chain(data, 0, "<12xII"):
+                    found.add(os.fsdecode(strings[struct.unpack_from("<I", data, at + first)[0]]))
+        return found
+
+    @cached_property
+    def versions_needed(self) -> list[tuple[str, str]]:
+        """Pairs of a library and a symbol version, such as GLIBC_2.34, that it must define."""
+        found = []
+        with self.opened() as descriptor:
+            for data, strings in self._tables(descriptor, _VERNEED):
+                for at, (library, first, _) in _chain(data, 0, "<4xIII"):
+                    for _, (flags, name, _) in _chain(data, at + first, "<4xH2xII"):
+                        if not flags & _WEAK_VERSION:
+                            found.append((os.fsdecode(strings[library]), os.fsdecode(strings[name])))
+                    if len(found) > _MOST_VERSIONS:
+                        raise BadBinary("is malformed: its list of symbol versions does not end")
+        return found
+
+
+def _chain(data: bytes, at: int, layout: str) -> Iterator[tuple[int, tuple[int, ...]]]:
+    """Records whose last field is the distance to the next."""
+    for _ in range(_MOST_VERSIONS):
+        fields = struct.unpack_from(layout, data, at)
+        yield at, fields
+        if not fields[-1]:
+            return
+        at += fields[-1]

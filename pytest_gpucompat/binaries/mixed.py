@@ -1,0 +1,66 @@
+"""Is the stack mixed? These only warn, since system libraries are normal in NGC and conda images."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import Iterable, Iterator, Mapping, Sequence
+
+from ..diagnosis.catalogue import finding
+from ..isolation.loaded import loaded_libraries
+from ..report.model import Finding
+from .elf import BadBinary
+from .loader import Loader, read_elf
+
+Pinned = Mapping[str, Sequence[str]]
+
+
+def overlap_findings(overlaps: Iterable[Sequence[str]]) -> Iterator[Finding]:
+    for one, other, file in overlaps:
+        first, second = one.split()[0], other.split()[0]
+        evidence = [
+            f"{one} and {other} both own {file}, and the one installed last has overwritten the other"
+        ]
+        fix = f"Run pip uninstall {first} {second}, then install the one that you need."
+        yield finding(
+            "library-shadowed", f"{first}, {second}", evidence, fix, severity="warning", confidence="likely"
+        )
+
+
+def strays(paths: Iterable[str], pinned: Pinned) -> dict[str, str]:
+    """The libraries among `paths` that stand in for one of torch's pinned ones, each with that wheel."""
+    found = {}
+    for path in paths:
+        name = os.path.basename(path)
+        # /proc shows the file behind a link: libcudnn.so.9.1.0 for libcudnn.so.9.
+        pin = next((pinned[known] for known in pinned if f"{name}.".startswith(f"{known}.")), None)
+        if pin and os.path.realpath(path) != os.path.realpath(pin[0]):
+            found[os.path.realpath(path)] = pin[1]
+    return found
+
+
+def stray_findings(files: Sequence[str], pinned: Pinned) -> Iterator[Finding]:
+    """For this process, and for one spawned with the environment as the imports left it."""
+    paths = loaded_libraries()
+    spawned = Loader((), os.environ.get("LD_LIBRARY_PATH", ""))
+    for file in files:
+        if os.path.basename(file) in (
+            "libtorch_global_deps.so",
+            "libtorch_cuda.so",
+            "libtorch_cuda_linalg.so",
+        ):
+            with contextlib.suppress(BadBinary):
+                closure = spawned.closure(read_elf(file), {})
+                paths += [elf.path for elf in closure.values()]
+                # cuDNN opens its parts by name, when it first needs them.
+                for cudnn in (elf for name, elf in closure.items() if name.startswith("libcudnn.so")):
+                    parts = [name for name in pinned if name.startswith("libcudnn_") and not cudnn.rpath]
+                    paths += [part.path for name in parts if (part := spawned.search(name, cudnn, ()))]
+    by_folder: dict[str, list[str]] = {}
+    for path, wheel in strays(paths, pinned).items():
+        by_folder.setdefault(os.path.dirname(path), []).append(
+            f"{path} would be loaded in place of the copy in {wheel}"
+        )
+    for folder, evidence in by_folder.items():
+        fix = f"If checks fail, take {folder} off LD_LIBRARY_PATH, so that torch's own libraries load."
+        yield finding("library-shadowed", folder, evidence[:4], fix, severity="warning", confidence="likely")

@@ -1,0 +1,146 @@
+"""Will it load? The loader's view names suspects, and a real import decides which of them matter."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from importlib.machinery import EXTENSION_SUFFIXES
+from pathlib import Path
+from typing import Iterator
+
+from ..diagnosis.catalogue import finding
+from ..isolation.loaded import loaded_libraries
+from ..report.model import Finding
+from . import names
+from .elf import ForeignBinary
+from .loader import Loader, Obstacles, read_elf
+from .packages import Package
+from .real_import import Attempts, try_import
+from .symbols import TORCH_SYMBOL, explain_symbols
+
+# Packages probe for these and do without: media codecs, MPI and fabrics.
+_OPTIONAL = re.compile(
+    r"lib(av[a-z]+|sw(scale|resample)|sox|mpi|pmi|ibverbs|rdmacm|mlx|fabric|uc[pstx]|nvinfer|nvonnx)"
+)
+_SYSTEM_VERSION = ("GLIBC", "CXXABI", "GCC_", "GOMP_", "OMP_")
+
+
+def load_findings(package: Package, library_path: str, scratch: Path) -> Iterator[Finding]:
+    loader = Loader(loaded_libraries(), library_path)
+    suspects = {
+        file: found
+        for file in package.files
+        if (found := loader.obstacles(file) or _for_another_python(file))
+    }
+    if not suspects:
+        return
+    attempts = Attempts()
+    if package.name != "torch" and package.modules:  # torch is in, so whatever it lacks is optional.
+        of_another_torch = [
+            file for file, found in suspects.items() if any(map(TORCH_SYMBOL.match, found.symbols))
+        ]
+        linked = [file for file, found in suspects.items() if found.links_torch]
+        attempts = try_import(package.modules, of_another_torch, linked, scratch)
+        # The package may itself load what its files need.
+        loader = Loader(attempts.loaded or loaded_libraries(), library_path)
+    broken = {os.path.basename(file) for file in suspects}
+    for file in suspects:
+        obstacles = loader.obstacles(file) or _for_another_python(file)
+        if obstacles.libraries and broken.issuperset(obstacles.libraries):
+            continue  # The package would have loaded these first, and they have findings of their own.
+        severity = _severity(file, obstacles, attempts, package) if obstacles else None
+        if severity:
+            found = _describe(package, file, obstacles)
+            found.severity = severity
+            found.evidence += _what_happened(file, attempts, severity)
+            yield found
+
+
+def _for_another_python(file: str) -> Obstacles:
+    tag = re.search(r"\.(cpython[^./]*)\.so$", file)
+    if tag and not file.endswith(EXTENSION_SUFFIXES[0]):
+        return Obstacles(
+            ForeignBinary(f"is built for {tag[1]}, and this Python loads *{EXTENSION_SUFFIXES[0]}")
+        )
+    return Obstacles()
+
+
+def _severity(file: str, obstacles: Obstacles, attempts: Attempts, package: Package) -> str | None:
+    real = os.path.realpath(file)
+    if real not in attempts.loads:
+        if obstacles.damage:
+            # Python does not even try a module that it cannot open.
+            blocks = attempts.import_error and os.path.basename(file).split(".")[0] in attempts.import_error
+            return "error" if blocks else "warning"
+        worth_a_word = obstacles.links_torch and package.name != "torch" and not _only_optional(obstacles)
+        return "warning" if worth_a_word else None
+    if attempts.loads[real] is None or (_only_optional(obstacles) and not attempts.import_error):
+        return None
+    # Numbered files are alternatives, such as one for each FFmpeg version.
+    rivals = [
+        error
+        for path, error in attempts.loads.items()
+        if path != real and _unnumbered(path) == _unnumbered(real)
+    ]
+    return None if None in rivals and not attempts.import_error else "error"
+
+
+def _only_optional(obstacles: Obstacles) -> bool:
+    return bool(obstacles.libraries) and all(map(_OPTIONAL.match, obstacles.libraries))
+
+
+def _unnumbered(path: str) -> str:
+    return re.sub(r"\d+", "", path)
+
+
+def _what_happened(file: str, attempts: Attempts, severity: str) -> list[str]:
+    if severity == "warning":
+        return ["importing the package does not load this file"]
+    error = attempts.loads.get(os.path.realpath(file)) or attempts.import_error or ""
+    lines = [f"a real load fails: {error.replace(file + ': ', '')[:300]}"]
+    return lines + ["the package imports all the same, and fails when its operators are used"] * (
+        not attempts.import_error
+    )
+
+
+def _describe(package: Package, file: str, obstacles: Obstacles) -> Finding:
+    torch = sys.modules["torch"]
+    stack = f"torch {torch.__version__}"
+    if obstacles.damage:
+        cause = "system-abi" if isinstance(obstacles.damage, ForeignBinary) else "corrupt-binary"
+        fix = f"Reinstall {package.name} for this platform and Python: pip install --force-reinstall --no-deps --no-cache-dir {package.name}"
+        return finding(cause, package.name, [f"{file} {obstacles.damage}"], fix)
+    if obstacles.libraries:
+        evidence = [f"{file} needs {', '.join(obstacles.libraries)}, which the loader cannot find"]
+        evidence += [
+            f"{name} is needed through {by}" for name, by in obstacles.libraries.items() if by != file
+        ][:3]
+        if not any(map(names.concerns_the_gpu_stack, obstacles.libraries)):
+            return finding("missing-library", package.name, evidence)
+        build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is a CPU-only build"
+        evidence.append(f"{package.name} {package.version} is a CUDA build, and {stack} {build}")
+        fix = f"Install the build of {package.name} that was made for {stack}, or the torch that it was made for."
+        return finding("missing-library", package.name, evidence, fix)
+    if obstacles.versions:
+        evidence = [
+            f"{file} needs {version}, which {path} does not define"
+            for version, path in obstacles.versions.items()
+        ]
+        system = any(version.startswith(_SYSTEM_VERSION) for version in obstacles.versions)
+        return finding("system-abi" if system else "library-shadowed", package.name, evidence[-3:])
+    missing = list(obstacles.symbols)
+    count = f"{len(missing)} undefined symbol{'s' * (len(missing) > 1)}"
+    libraries = [path for path in loaded_libraries() if names.TORCH.match(os.path.basename(path))]
+    exports = {symbol for path in libraries for symbol in read_elf(path).symbols[0]}
+    evidence = [
+        f"{obstacles.symbols[missing[0]]} has {count} beside {stack}",
+        *explain_symbols(missing, exports),
+    ]
+    if all(map(names.CUDA_SYMBOL.match, missing)):
+        return finding("library-shadowed", package.name, evidence)
+    fix = (
+        f"Install the build of {package.name} that was made for {stack}, or compile it here: "
+        f"pip install --force-reinstall --no-deps --no-cache-dir --no-build-isolation --no-binary :all: {package.name}"
+    )
+    return finding("abi-mismatch", package.name, evidence, fix)

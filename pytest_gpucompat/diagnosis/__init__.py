@@ -1,0 +1,1 @@
+"""Why something failed: causes as data, matching, facts and follow-up experiments."""

@@ -1,0 +1,155 @@
+"""Try failed jobs again in fresh processes: does it repeat, which import does it, and what mends it?"""
+
+from __future__ import annotations
+
+import itertools
+import time
+from dataclasses import dataclass, field, replace
+from typing import Callable, Hashable, Mapping, Sequence
+
+from ..isolation.engine import Engine
+from ..isolation.jobs import Job, Outcome
+from ..matrix.hardware import Gpu
+from .remedies import Remedy, remedies_for
+
+# A check that hung for minutes need not be given as long to hang again.
+_HANG_SECONDS = 30.0
+
+
+@dataclass
+class Lesson:
+    """What the experiments showed about one job."""
+
+    intermittent: bool = False
+    # The import that makes it fail, and the preload that leads to that import.
+    culprit: str | None = None
+    through: str | None = None
+    remedy: Remedy | None = None
+    verified: bool = False
+    notes: list[str] = field(default_factory=list)
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+class Laboratory:
+    def __init__(
+        self, engine: Engine, gpus: Sequence[Gpu], seconds: float, startup: Mapping[str, str]
+    ) -> None:
+        self._engine, self._gpus, self._seconds, self._startup = engine, gpus, seconds, startup
+        self._deadline = time.monotonic() + seconds
+        self._numbers = itertools.count(1)
+        self._shortened: set[Job] = set()
+
+    def investigate(
+        self, failures: Mapping[Job, Outcome], kind: Callable[[Job], Hashable]
+    ) -> dict[Job, Lesson]:
+        """Jobs of one `kind` share one search, but each earns its own `verified`."""
+        lessons = {job: Lesson() for job in failures}
+        self._shortened = {job for job, outcome in failures.items() if outcome.failure == "hang"}
+        unfinished = list(failures)
+        try:
+            (again,) = self._try([(None, unfinished)])
+            for job, passed in zip(failures, again):
+                lessons[job].intermittent = passed
+            unfinished = [job for job in failures if not lessons[job].intermittent]
+            while unfinished:
+                alike = [job for job in unfinished if kind(job) == kind(unfinished[0])]
+                settled = self._solve(alike, failures[alike[0]], lessons)
+                unfinished = [job for job in unfinished if job not in settled]
+        except _OutOfTime:
+            for job in unfinished:
+                lessons[job].notes.append(
+                    f"the experiments ran out of their {self._seconds:g} s (--gpucompat-diagnose)"
+                )
+        return lessons
+
+    def _solve(self, alike: list[Job], outcome: Outcome, lessons: dict[Job, Lesson]) -> list[Job]:
+        """Returns the jobs that need no further search."""
+        job, lesson = alike[0], lessons[alike[0]]
+        remedies = list(remedies_for(job, outcome, self._startup))
+        preload = job.boot.preload
+        bare = [Remedy("", preload=())] * bool(preload)
+        passed = [all(each) for each in self._try([(remedy, [job]) for remedy in (*remedies, *bare)])]
+        lesson.remedy = next((remedy for remedy, works in zip(remedies, passed) if works), None)
+        if bare and passed[-1]:
+            self._find_guilty_import(job, outcome, lesson)
+            lesson.remedy = lesson.remedy or self._rearrange(job, lesson, outcome)
+        if lesson.remedy is None:
+            for other in alike:
+                lessons[other].notes += [
+                    f"it fails again, and none of {len(remedies)} remedies helps"
+                ] * bool(remedies)
+            return alike
+        mended, unmended = self._try([(lesson.remedy, alike), (None, alike)])
+        for other, with_it, without_it in zip(alike, mended, unmended):
+            if without_it or (other is job and not with_it):
+                lessons[other] = Lesson(intermittent=True)  # Then the search proved nothing.
+            elif with_it:
+                lessons[other] = replace(lesson, verified=True, notes=[])
+        return [other for other in alike if lessons[other].verified or lessons[other].intermittent]
+
+    def _find_guilty_import(self, job: Job, outcome: Outcome, lesson: Lesson) -> None:
+        preload = job.boot.preload
+        # An import that changed the environment, or that raised, is the first suspect.
+        chains = [change["by"] for change in outcome.facts.get("changes", {}).values()]
+        suspects = {*(name for chain in chains for name in chain), outcome.facts.get("failed_import")}
+        position = self._first_guilty(job, (), preload, suspects)
+        lesson.culprit = lesson.through = guilty = preload[position]
+        brought = outcome.facts.get("brought", {}).get(guilty, [])
+        nested = (*(name for name in brought if name != guilty.partition(".")[0]), guilty)
+        innermost = {chain[-1].partition(".")[0] for chain in chains if chain} | {guilty}
+        lesson.culprit = nested[self._first_guilty(job, preload[:position], nested, innermost)]
+
+    def _first_guilty(
+        self, job: Job, base: tuple[str, ...], modules: Sequence[str], suspects: set[str]
+    ) -> int:
+        """Bisect for the shortest run of `modules` that fails after `base`; all of them do, and none does not."""
+        passing, failing = 0, len(modules)
+        hunches = [index for index, name in enumerate(modules) if name in suspects][:2]
+        lengths = sorted({length for index in hunches for length in (index, index + 1)})
+        while failing - passing > 1:
+            lengths = [length for length in lengths if passing < length < failing] or [
+                (passing + failing) // 2
+            ]
+            trials = [(Remedy("", preload=(*base, *modules[:length])), [job]) for length in lengths]
+            for length, (passed,) in zip(lengths, self._try(trials)):
+                if length < failing:
+                    passing, failing = (length, failing) if passed else (passing, length)
+        return failing - 1
+
+    def _rearrange(self, job: Job, lesson: Lesson, outcome: Outcome) -> Remedy | None:
+        guilty = lesson.through or ""
+        others = tuple(name for name in job.boot.preload if name != guilty)
+        remedies = [
+            Remedy(f"Import {guilty} before the other preloads.", preload=(guilty, *others)),
+            Remedy(f"Import {guilty} after the other preloads.", preload=(*others, guilty)),
+        ]
+        remedies = [remedy for remedy in remedies if remedy.preload != job.boot.preload]
+        if outcome.root != "import":  # Not importing a module that will not import mends nothing.
+            reason = f", or keep {lesson.culprit} out of its imports" * (lesson.culprit != guilty)
+            remedies.append(
+                Remedy(f"Do not import {guilty} in the process that starts the work{reason}.", preload=others)
+            )
+        passed = self._try([(remedy, [job]) for remedy in remedies])
+        return next((remedy for remedy, (works,) in zip(remedies, passed) if works), None)
+
+    def _try(self, trials: Sequence[tuple[Remedy | None, Sequence[Job]]]) -> list[list[bool]]:
+        """For each trial, whether each of its jobs passed. Trials run side by side, each from a fresh start."""
+        planned = []
+        for remedy, jobs in trials:
+            number = next(self._numbers)
+            planned.append([self._copy(job, remedy, number, place) for place, job in enumerate(jobs)])
+        everything = [job for jobs in planned for job in jobs]
+        outcomes = dict(self._engine.run(everything, self._gpus, self._deadline - time.monotonic()))
+        self._engine.retire()
+        if len(outcomes) < len(everything):
+            raise _OutOfTime
+        return [[outcomes[job].status == "passed" for job in jobs] for jobs in planned]
+
+    def _copy(self, job: Job, remedy: Remedy | None, number: int, place: int) -> Job:
+        copy = remedy.applied_to(job) if remedy else job
+        boot = replace(copy.boot, trial=number)
+        timeout = min(boot.timeout, _HANG_SECONDS) if job in self._shortened else None
+        return replace(copy, boot=boot, group=str(place), timeout=timeout)

@@ -1,0 +1,89 @@
+"""From matched signatures and known facts to findings, most likely first."""
+
+from __future__ import annotations
+
+import re
+from typing import Sequence
+
+from ..report.model import CONFIDENCES, Finding
+from .catalogue import catalogue, finding
+from .facts import Facts
+from .matching import Hit
+
+_MOST_QUOTES = 2
+_PACKAGE = re.compile(r"(?:site|dist)-packages/(?:[^/\s]+\.egg/)?([A-Za-z_]\w*)")
+
+
+def explain(hits: Sequence[Hit], facts: Facts | None = None) -> list[Finding]:
+    facts = facts or Facts()
+    hits = sorted(
+        hits, key=lambda hit: (CONFIDENCES.index(hit.signature.confidence), hit.position, hit.signature.rank)
+    )
+    errors = [hit for hit in hits if not hit.warning]
+    warnings = [hit for hit in hits if hit.warning]
+    decisive, vague = _split(errors)
+    warned, hinted = _split(warnings)
+    if decisive:
+        # A vague error beside a decisive one is most often its consequence.
+        causes = {hit.signature.cause for hit in decisive}
+        found = _findings([*decisive, *(hit for hit in warned if hit.signature.cause in causes)], facts)
+        return found + _findings(
+            [hit for hit in warned if hit.signature.cause not in causes], facts, "possible"
+        )
+    if vague:
+        # A warning can choose among the candidates, but it did not stop the program by itself.
+        chosen = [hit for hit in warned if hit.signature.cause in {each.signature.cause for each in vague}]
+        if chosen:
+            return _findings(chosen, facts, "likely")
+        return _candidates(vague, facts) + _findings(warned, facts, "possible")
+    return _findings(warned, facts, "likely") or _candidates(hinted, facts)
+
+
+def _split(hits: Sequence[Hit]) -> tuple[list[Hit], list[Hit]]:
+    vague = [hit for hit in hits if hit.signature.confidence == "possible"]
+    return [hit for hit in hits if hit not in vague], vague
+
+
+def _candidates(hits: Sequence[Hit], facts: Facts) -> list[Finding]:
+    def any_holds(names: Sequence[str]) -> bool:
+        return any(name in facts.holding for name in names)
+
+    causes = catalogue()
+    standing = [hit for hit in hits if not any_holds(causes[hit.signature.cause].ruled_out_by)]
+    confirmed = [hit for hit in standing if any_holds(causes[hit.signature.cause].confirmed_by)]
+    if confirmed:
+        return _findings(confirmed, facts, "likely")
+    candidates = _findings(standing, facts)
+    for candidate in candidates:
+        test = causes[candidate.cause].test
+        candidate.evidence += [f"to tell: {test}"] * bool(test)
+    return candidates
+
+
+def _findings(hits: Sequence[Hit], facts: Facts, confidence: str | None = None) -> list[Finding]:
+    by_cause: dict[str, list[Hit]] = {}
+    for hit in hits:
+        by_cause.setdefault(hit.signature.cause, []).append(hit)
+    return [_finding(cause, own, facts, confidence) for cause, own in by_cause.items()]
+
+
+def _finding(cause: str, hits: Sequence[Hit], facts: Facts, confidence: str | None) -> Finding:
+    texts = list(dict.fromkeys(hit.text for hit in hits))
+    quotes = [text for text in texts if not any(text != other and text in other for other in texts)][
+        :_MOST_QUOTES
+    ]
+    evidence = [f'the error says "{quote}"' for quote in quotes]
+    package = _PACKAGE.search(" ".join(quotes))
+    culprit = hits[0].signature.culprit or (package[1] if package else None)
+    for name in catalogue()[cause].confirmed_by:
+        evidence += facts.holding.get(name, [])[:3]
+        culprit = facts.culprits.get(name) or culprit
+    if cause == "arch-unsupported" and "kernel image" in quotes[0] and facts.torch_kernel_ran is not None:
+        own_kernels = (
+            "runs, so the code at fault is another library's" if facts.torch_kernel_ran else "fails too"
+        )
+        evidence.append(f"a plain torch kernel {own_kernels}")
+        culprit = culprit if facts.torch_kernel_ran else "torch"
+    return finding(
+        cause, culprit, evidence, hits[0].signature.fix, confidence=confidence or hits[0].signature.confidence
+    )

@@ -1,0 +1,117 @@
+"""The changes worth trying on a failed job, each with the words for it."""
+
+from __future__ import annotations
+
+import glob
+import json
+import os
+import re
+from dataclasses import dataclass, field, replace
+from typing import Any, Iterator, Mapping
+
+from ..isolation.jobs import Job, Outcome
+from ..report.environment import is_recorded
+
+_MOST_OF_A_KIND = 6
+_LINEAR_ALGEBRA = re.compile(r"cusolver|magma|getr[fs]|linalg|inverse", re.I)
+_NOT_A_CONFTESTS = ("PYTEST_", "COLUMNS", "LINES", "LC_CTYPE")
+
+
+@dataclass(frozen=True)
+class Remedy:
+    fix: str
+    # What its success shows, where that is one cause.
+    cause: str | None = None
+    culprit: str | None = None
+    blame: str | None = None
+    environ: Mapping[str, str | None] = field(default_factory=dict)
+    statement: str | None = None
+    preload: tuple[str, ...] | None = None
+    # Replaces those of a job's parameters that it has.
+    params: Mapping[str, Any] = field(default_factory=dict)
+
+    def applied_to(self, job: Job) -> Job:
+        boot = job.boot
+        environ = {**dict(boot.environ), **self.environ}
+        boot = replace(
+            boot,
+            environ=tuple((name, value) for name, value in sorted(environ.items()) if value is not None),
+            statements=(*boot.statements, *filter(None, [self.statement])),
+            preload=boot.preload if self.preload is None else self.preload,
+        )
+        params = {name: self.params.get(name, value) for name, value in json.loads(job.params).items()}
+        return replace(job, boot=boot, params=json.dumps(params, sort_keys=True))
+
+
+def remedies_for(job: Job, outcome: Outcome, startup: Mapping[str, str]) -> Iterator[Remedy]:
+    """Those that mend the cause come before those that step around it. `startup`: pytest's first environment."""
+    environ = dict(job.boot.environ)
+    yield from _undo_imports(outcome.facts.get("changes", {}))
+    yield from _undo_conftests(environ, startup)
+    yield from _shorten_loader_path(environ)
+    preload = job.boot.preload
+    if preload and preload[0] != "torch":
+        yield Remedy(f"Import torch before {preload[0]}.", preload=("torch", *preload))
+    if len(preload) > 1:
+        yield Remedy(f"Import in this order: {', '.join(preload[::-1])}.", preload=preload[::-1])
+    if outcome.root == "import":
+        return
+    text = f"{job.function} {outcome.message} {outcome.traceback}"
+    if json.loads(job.params).get("benchmark") or (preload and re.search("cudnn|engine", text, re.I)):
+        statement = "torch.backends.cudnn.benchmark = False"
+        yield Remedy(f"Set {statement}.", statement=statement, params={"benchmark": False})
+    if job.devices[0] != "cpu" and _LINEAR_ALGEBRA.search(text):
+        for library in ("magma", "cusolver"):
+            statement = f"torch.backends.cuda.preferred_linalg_library({library!r})"
+            yield Remedy(f"Call {statement}.", statement=statement)
+    if job.backend == "nccl":
+        for name in ("NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE"):
+            if environ.get(name) != "1":
+                yield Remedy(f"Set {name}=1, at some cost in speed.", "nccl-transport", environ={name: "1"})
+    for name in ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"):
+        if job.backend and environ.get(name, "lo") != "lo":
+            fix = f"Unset {name}, or name an interface that works; it is {environ[name]!r}."
+            yield Remedy(fix, "nccl-transport", name, environ={name: None})
+
+
+def _undo_imports(changes: Mapping[str, Mapping[str, Any]]) -> Iterator[Remedy]:
+    names = [name for name, change in changes.items() if change["by"][:1] != ["torch"]]
+    for name in sorted(names, key=lambda name: (not is_recorded(name), name))[:_MOST_OF_A_KIND]:
+        before, by = changes[name]["before"], changes[name]["by"]
+        statement = (
+            f"os.environ.pop({name!r}, None)" if before is None else f"os.environ[{name!r}] = {before!r}"
+        )
+        shown = statement if is_recorded(name) or before is None else f"restore {name}"
+        fix = f"Undo what importing {by[-1] if by else 'the preloads'} does to {name}, right after the imports: {shown}"
+        cause = "library-shadowed" if name.startswith("LD_") else None
+        yield Remedy(fix, cause, by[-1].partition(".")[0] if by else None, statement=statement)
+
+
+def _undo_conftests(environ: Mapping[str, str], startup: Mapping[str, str]) -> Iterator[Remedy]:
+    changed = [name for name in {*environ, *startup} if environ.get(name) != startup.get(name)]
+    changed = sorted(
+        (name for name in changed if not name.startswith(_NOT_A_CONFTESTS)),
+        key=lambda name: (not is_recorded(name), name),
+    )
+    singles = [[name] for name in changed[:_MOST_OF_A_KIND]]
+    for names in singles + [changed] * (len(changed) > 1):
+        listed = ", ".join(names)
+        cause = "library-shadowed" if all(name.startswith("LD_") for name in names) else None
+        fix = f"Leave {listed} as it was when pytest started: a conftest, a test module or one of their imports changes it."
+        yield Remedy(fix, cause, listed, "project", environ={name: startup.get(name) for name in names})
+
+
+def _shorten_loader_path(environ: Mapping[str, str]) -> Iterator[Remedy]:
+    for library in re.findall(r"[^: ]+", environ.get("LD_PRELOAD", ""))[:_MOST_OF_A_KIND]:
+        rest = " ".join(each for each in re.findall(r"[^: ]+", environ["LD_PRELOAD"]) if each != library)
+        yield Remedy(
+            f"Take {library} out of LD_PRELOAD.", None, library, "image", environ={"LD_PRELOAD": rest or None}
+        )
+    folders = list(filter(None, environ.get("LD_LIBRARY_PATH", "").split(":")))
+    holding = [
+        folder for folder in dict.fromkeys(folders) if glob.glob(os.path.join(glob.escape(folder), "*.so*"))
+    ]
+    for dropped in [[folder] for folder in holding[:_MOST_OF_A_KIND]] + [holding] * (len(holding) > 1):
+        rest = ":".join(folder for folder in folders if folder not in dropped)
+        fix = f"Take {' and '.join(dropped)} off LD_LIBRARY_PATH."
+        yield Remedy(fix, "library-shadowed", ":".join(dropped), environ={"LD_LIBRARY_PATH": rest or None})
