@@ -28,9 +28,7 @@ AGAINST = {"quick": "bare ddp", "full": "bare ddp", "-k inverse": "bare inverse"
 
 def timed(name: str, folder: str, environ: dict) -> float:
     start = time.perf_counter()
-    done = subprocess.run(
-        [sys.executable, *COMMANDS[name]], cwd=folder, env=environ, capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, *COMMANDS[name]], cwd=folder, env=environ, capture_output=True, text=True)
     seconds = time.perf_counter() - start
     if done.returncode:
         sys.exit(f"{name} failed:\n{done.stdout}{done.stderr}")
@@ -41,9 +39,7 @@ def timed(name: str, folder: str, environ: dict) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument(
-        "--cache", choices=["installed", "warm"], default="installed", help="state of the bytecode"
-    )
+    parser.add_argument("--cache", choices=["installed", "warm"], default="installed", help="state of the bytecode")
     parser.add_argument("--only", nargs="+", choices=list(AGAINST), default=list(AGAINST))
     options = parser.parse_args()
     names = [name for name in COMMANDS if name in options.only or name in map(AGAINST.get, options.only)]

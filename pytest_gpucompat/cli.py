@@ -6,9 +6,11 @@ import argparse
 import json
 import sys
 from dataclasses import asdict
+from pathlib import Path
 from typing import Sequence
 
 from . import __version__
+from .report.reading import ReportError, merge, read_report
 
 
 class _BadInput(Exception):
@@ -30,10 +32,29 @@ def main(arguments: Sequence[str] | None = None) -> int:
     explain.add_argument("--json", action="store_true", help="print JSON")
     explain.set_defaults(run=_explain)
 
+    diff = commands.add_parser("diff", help="what changed between two JSON reports; exits 1 on a regression")
+    diff.add_argument("old", metavar="OLD")
+    diff.add_argument("new", metavar="NEW")
+    diff.add_argument("--json", action="store_true", help="print JSON")
+    diff.set_defaults(run=_diff)
+
+    joining = commands.add_parser("merge", help="join the JSON reports of several hosts, or convert one")
+    joining.add_argument("reports", metavar="REPORT", nargs="+")
+    joining.add_argument(
+        "-o",
+        "--output",
+        metavar="PATH",
+        action="append",
+        required=True,
+        type=Path,
+        help=".json, .md or .html; repeatable",
+    )
+    joining.set_defaults(run=_merge)
+
     options = parser.parse_args(arguments)
     try:
         return options.run(options)
-    except _BadInput as error:
+    except (_BadInput, ReportError) as error:
         print(f"gpucompat: {error}", file=sys.stderr)
         return 2
 
@@ -43,11 +64,7 @@ def _matrix(options: argparse.Namespace) -> int:
     from .report.terminal import matrix_lines
 
     host = Matrix().to_dict()
-    print(
-        json.dumps(host, indent=1)
-        if options.json
-        else "\n".join([*matrix_lines(host), f"Python {host['python']}"])
-    )
+    print(json.dumps(host, indent=1) if options.json else "\n".join([*matrix_lines(host), f"Python {host['python']}"]))
     return 0
 
 
@@ -71,4 +88,38 @@ def _explain(options: argparse.Namespace) -> int:
         print("\n\n".join("\n".join(finding_lines(finding)) for finding in findings))
     else:
         print("  cause:     unknown: nothing in this log matches a known cause")
+    return 0
+
+
+def _diff(options: argparse.Namespace) -> int:
+    from .report.diff import compare
+    from .report.terminal import printable
+
+    difference = compare(read_report(options.old), read_report(options.new))
+    if options.json:
+        print(json.dumps({"regression": difference.regression, **asdict(difference)}, indent=1))
+    else:
+        print(printable("\n".join(difference.lines())))
+    return int(difference.regression)
+
+
+def _merge(options: argparse.Namespace) -> int:
+    import gc
+
+    from .report.files import check_writable, write_report
+    from .report.terminal import summary_lines, verdict_line
+
+    try:
+        for path in options.output:
+            check_writable(path)
+    except ValueError as error:
+        raise _BadInput(str(error)) from None
+    gc.disable()  # A fleet's rows are many and none is garbage.
+    report = merge(map(read_report, dict.fromkeys(options.reports)))
+    for path in options.output:
+        try:
+            write_report(report, path)
+        except OSError as error:
+            raise _BadInput(f"cannot write {path}: {error.strerror}") from None
+    print("\n".join([*summary_lines(report), verdict_line(report)]))
     return 0

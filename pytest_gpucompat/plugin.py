@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 _FLAGS = {
     "gpucompat": "run the GPU stack checks, ahead of the project's tests",
     "gpucompat-only": "run the checks alone, without collecting the project's tests",
+    "gpucompat-join": "run the distributed checks across the torchrun job that started pytest",
+    "gpucompat-gpu-per-worker": "under xdist, put each worker's own GPU first in its CUDA_VISIBLE_DEVICES",
 }
 # Name: (metavar, repeatable, help). Each has an ini key of the same name.
 _OPTIONS = {
@@ -31,16 +33,26 @@ _OPTIONS = {
         False,
         "time for experiments on failed checks; 0 switches them off (default 180)",
     ),
+    "baseline": ("PATH", False, "an earlier JSON report to compare with; lost coverage fails the run"),
     "report": ("PATH", True, "write a report, in the format of the suffix; {host} expands"),
 }
-_SWITCHES = ("gpucompat", "gpucompat_only", "gpucompat_require", "gpucompat_report", "gpucompat_target")
+_SWITCHES = (
+    "gpucompat",
+    "gpucompat_only",
+    "gpucompat_require",
+    "gpucompat_report",
+    "gpucompat_target",
+    "gpucompat_baseline",
+)
 _MARKERS = (
     "gpucompat: one of pytest-gpucompat's checks",
     "gpucompat_requires(*conditions, gpu=None, check=None, reason=None): skip unless all conditions hold",
     "gpucompat_skipif(*conditions, gpu=None, reason=None): skip if all conditions hold",
     "gpucompat_xfail(*conditions, gpu=None, reason=None, raises=None, strict=None, run=True): "
     "expect a failure if all conditions hold",
+    "gpucompat_isolated(timeout=None): run the test in a process of its own, under a deadline",
 )
+_TEST_MARKERS = ("gpucompat_requires", "gpucompat_skipif", "gpucompat_xfail", "gpucompat_isolated")
 _KERNEL_FIXTURES = (
     "gpucompat_conv3d_ddp",
     "gpucompat_inverse",
@@ -54,13 +66,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     for name, text in _FLAGS.items():
         group.addoption(f"--{name}", action="store_true", help=text)
     for name, (metavar, repeatable, text) in _OPTIONS.items():
-        group.addoption(
-            f"--gpucompat-{name}", action="append" if repeatable else "store", metavar=metavar, help=text
-        )
+        group.addoption(f"--gpucompat-{name}", action="append" if repeatable else "store", metavar=metavar, help=text)
         parser.addini(f"gpucompat_{name}", text, type="linelist" if repeatable else None)
-    parser.addini(
-        "gpucompat_xfail", "accepted failures of checks: ID-PATTERN | CONDITION | ... | REASON", "linelist"
-    )
+    parser.addini("gpucompat_xfail", "accepted failures of checks: ID-PATTERN | CONDITION | ... | REASON", "linelist")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -68,7 +76,8 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", line)
     pasted = any(str(argument).startswith("gpucompat::") for argument in getattr(config, "args", ()))
     checks_on = pasted or any(config.getoption(name) for name in _SWITCHES)
-    if (checks_on or config.getoption("gpucompat_device")) and not config.getoption("help"):
+    idle = config.getoption("help") or "gpucompat_isolated_seat" in config.option
+    if (checks_on or config.getoption("gpucompat_device")) and not idle:
         from .session.start import start
 
         start(config, checks_on)
@@ -90,6 +99,51 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
         from .session.markers import apply_marks
 
         apply_marks(item, marks)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
+    mark = item.get_closest_marker("gpucompat_isolated")
+    if mark is None or "gpucompat_isolated_seat" in item.config.option or item.get_closest_marker("skip"):
+        return None
+    from .session.isolated import run_isolated
+
+    run_isolated(item, nextitem, mark)
+    return True
+
+
+def is_marked(report: object) -> bool:
+    keywords = getattr(report, "keywords", ())
+    return isinstance(report, pytest.TestReport) and any(name in keywords for name in _TEST_MARKERS)
+
+
+def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+    if config.pluginmanager.hasplugin("gpucompat-reporting"):
+        return
+    if any(is_marked(report) for reports in terminalreporter.stats.values() for report in reports):
+        from .report.terminal import marked_test_lines
+        from .session.marked_tests import count_marked_tests
+
+        terminalreporter.section("gpucompat")
+        terminalreporter.line("\n".join(marked_test_lines(count_marked_tests(terminalreporter))))
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(config: pytest.Config, specs: Any) -> None:
+    # On the spec, because a crashed worker's replacement inherits that but not its number.
+    for position, spec in enumerate(specs):
+        spec.gpucompat = {"seat": sum(other.ssh == spec.ssh for other in specs[:position])}
+    if config.getoption("gpucompat_gpu_per_worker"):
+        from .session.runtime import runtime_of
+        from .session.workers import give_each_its_gpu
+
+        give_each_its_gpu(runtime_of(config), specs)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node: Any) -> None:
+    for name, value in (node.gateway.spec.gpucompat or {}).items():
+        node.workerinput[f"gpucompat_{name}"] = value
 
 
 @pytest.fixture(scope="session")

@@ -42,9 +42,7 @@ class Check:
     # The rest is for built-in checks. An audit reads state and runs no kernel, so it needs no context.
     audit: bool = False
     # Variants that depend on what is installed. Their ids name no device, and they run once for each host.
-    discover: Callable[[Matrix, Sequence[str], str], Iterable[Variant]] | None = field(
-        default=None, repr=False
-    )
+    discover: Callable[[Matrix, Sequence[str], str], Iterable[Variant]] | None = field(default=None, repr=False)
 
 
 def check(
@@ -71,9 +69,7 @@ def check(
 
     def declare(function: Callable[..., None]) -> Check:
         if "<" in function.__qualname__ or "." in function.__qualname__:
-            raise ValueError(
-                f"check {family!r} must be a module-level function, so that a child can import it"
-            )
+            raise ValueError(f"check {family!r} must be a module-level function, so that a child can import it")
         for variant in variants:
             try:
                 inspect.signature(function).bind(None, **variant.params)
@@ -143,7 +139,5 @@ def entry_point_checks(matrix: Matrix) -> list[Check]:
                 try:
                     loaded.append(entry.load())
                 except Exception as error:
-                    raise ValueError(
-                        f"the checks of {name} ({entry.value}) do not load: {error!r}"
-                    ) from error
+                    raise ValueError(f"the checks of {name} ({entry.value}) do not load: {error!r}") from error
     return checks_in(loaded)

@@ -170,9 +170,7 @@ def test_requires_needs_every_gpu_and_skipif_one_gpu_with_all_conditions():
 
 def test_conditions_on_something_absent_are_false():
     matrix = host(cuda=None)
-    assert not any(
-        map(matrix.satisfies, ["sm<19", "gpu_memory<999", "cuda<19", "cudnn<99", "nccl!=1", "gpus"])
-    )
+    assert not any(map(matrix.satisfies, ["sm<19", "gpu_memory<999", "cuda<19", "cudnn<99", "nccl!=1", "gpus"]))
     assert matrix.satisfies("not cuda", "not bf16", "gpus==0")
 
 

@@ -42,9 +42,7 @@ def test_ddp_that_does_not_communicate_fails(project, sabotage, why):
 
 @needs("torch>=2.2")
 def test_autocast_that_does_nothing_fails(project):
-    project.write(
-        "sabotage.py", "import torch\ntorch.autocast.__enter__ = torch.autocast.__exit__ = lambda *_: None"
-    )
+    project.write("sabotage.py", "import torch\ntorch.autocast.__enter__ = torch.autocast.__exit__ = lambda *_: None")
     result = project.checks("gpucompat::conv3d_ddp-cpu-bfloat16-heuristic", "--gpucompat-preload=sabotage")
     assert result.code == 1 and "the output is float32" in result.out
 
@@ -61,16 +59,12 @@ def test_wrong_numbers_from_the_optional_libraries_fail(project):
         """,
     )
     result = project.checks(*FOUNDING[1:], "--gpucompat-preload=sabotage")
-    assert [name.split("-")[0] for name in result.named("failed")] == ["dali_reader"] * 2 + [
-        "sparse_conv"
-    ] * 2
+    assert [name.split("-")[0] for name in result.named("failed")] == ["dali_reader"] * 2 + ["sparse_conv"] * 2
     assert {result.finding(name)["cause"] for name in result.named("failed")} == {"wrong-result"}
 
 
 def test_installed_but_broken_library_fails(project):
     project.write("spconv/__init__.py", "import ctypes\nctypes.CDLL('libspconv_gone.so')")
     result = project.checks("gpucompat::sparse_conv")
-    assert result.named("failed") == [
-        f"sparse_conv-cpu-spconv-float32-{mode}" for mode in ("strided", "submanifold")
-    ]
+    assert result.named("failed") == [f"sparse_conv-cpu-spconv-float32-{mode}" for mode in ("strided", "submanifold")]
     assert "libspconv_gone.so" in result.out

@@ -87,9 +87,7 @@ def test_matrix_command(project):
 )
 def test_sick_nvml_is_reported_and_never_skips_a_test(project, fault, words):
     project.fake_gpus(T4, init=fault, cuda_torch=True)
-    project.write(
-        "test_it.py", "import pytest\n@pytest.mark.gpucompat_requires('gpus>=1')\ndef test_it(): pass"
-    )
+    project.write("test_it.py", "import pytest\n@pytest.mark.gpucompat_requires('gpus>=1')\ndef test_it(): pass")
     result = project.pytest("--gpucompat-timeout=2")
     assert result.tally == "1 error" and words in result.out
     assert project.processes() == []

@@ -82,9 +82,7 @@ def test_a_torch_that_will_not_import_is_reported_once(project, source, why):
     result = project.checks("gpucompat::inverse", "gpucompat::conv3d_ddp", "--gpucompat-timeout=0.5")
     (failed,) = result.named("failed")
     assert why in result.rows[failed]["reason"] and result.named("passed") == []
-    assert {result.rows[name]["reason"] for name in result.named("skipped")} == {
-        f"not run: see gpucompat::{failed}"
-    }
+    assert {result.rows[name]["reason"] for name in result.named("skipped")} == {f"not run: see gpucompat::{failed}"}
 
 
 @pytest.mark.gpucompat_requires("not gpus")
@@ -95,9 +93,7 @@ def test_a_gpu_that_torch_cannot_open_fails_once(project):
     assert "opening cuda:0" in result.out
 
 
-@pytest.mark.parametrize(
-    "number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name
-)
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 def test_nothing_outlives_a_signal(project, number):
     project.write("conftest.py", MISHAPS)
     restore_sigint = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
@@ -115,17 +111,11 @@ def test_nothing_outlives_a_signal(project, number):
 
 def test_children_get_the_conftests_path_and_environment_but_no_launcher_variables(project):
     project.write("tests/sub/test_it.py", "def test_it(): pass")
-    project.write(
-        "tests/sub/conftest.py", "import os, sys\nos.environ['LATE'] = '1'\nsys.path.append('extra')"
-    )
-    project.write(
-        "extra/first.py", "import os, sys\nassert 'torch' not in sys.modules and 'RANK' not in os.environ"
-    )
+    project.write("tests/sub/conftest.py", "import os, sys\nos.environ['LATE'] = '1'\nsys.path.append('extra')")
+    project.write("extra/first.py", "import os, sys\nassert 'torch' not in sys.modules and 'RANK' not in os.environ")
     project.write("extra/second.py", "import os, sys\nassert 'first' in sys.modules and os.environ['LATE']")
     project.write("pytest.ini", "[pytest]\ngpucompat_preload = first")
-    result = project.checks(
-        "-k", "conv3d_ddp and float32", "--gpucompat-preload=second", RANK="3", WORLD_SIZE="8"
-    )
+    result = project.checks("-k", "conv3d_ddp and float32", "--gpucompat-preload=second", RANK="3", WORLD_SIZE="8")
     assert result.named("passed") == ["conv3d_ddp-cpu-float32-heuristic"]
 
 

@@ -63,9 +63,7 @@ def test_xdist_runs_each_check_once(project):
     project.write("count.py", "open('imports', 'a').write('x')")
     project.write("test_it.py", "def test_inverse(): pass")
     result = project.checks("-n", "2", "-k", "inverse", "--gpucompat-preload=count", "-W", "error")
-    assert (
-        result.tally == "5 passed" and len(result.report["checks"]) == 4 and len(result.report["hosts"]) == 1
-    )
+    assert result.tally == "5 passed" and len(result.report["checks"]) == 4 and len(result.report["hosts"]) == 1
     assert (project.folder / "imports").read_text() == "x"
     assert project.leftovers() == []
 
@@ -90,9 +88,7 @@ def test_a_projects_hooks_and_autouse_fixtures_do_not_break_or_drop_checks(proje
     "deselect", [["-k", "nothing"], ["-m", "nothing"], ["--deselect=gpucompat"], ["--lf", "--lfnf=none"]]
 )
 def test_requirements_survive_deselection(project, deselect):
-    project.write(
-        "conftest.py", "import pytest\ndef pytest_itemcollected(item): item.add_marker(pytest.mark.skip)"
-    )
+    project.write("conftest.py", "import pytest\ndef pytest_itemcollected(item): item.add_marker(pytest.mark.skip)")
     result = project.checks("--gpucompat-require=gpus>=1", "--gpucompat-require=pytest", *deselect)
     assert (result.code, result.named("failed"), result.named("passed")) == (
         1,

@@ -30,20 +30,14 @@ def discover(matrix: Matrix, targets: Sequence[str], device: str) -> Iterator[Va
         gpus.update(dict.fromkeys((gpu.sm for gpu in hardware.gpus), hardware.driver_cuda))
     overlaps = _overlaps(packages, {package.name for package in audited})
     for package in sorted(audited, key=lambda package: (package.name != "torch", package.name)):
-        params: dict[str, Any] = {
-            key: getattr(package, key) for key in ("name", "version", "files", "modules")
-        }
-        params.update(
-            gpus=gpus, wants_gpu=bool(gpus) or device == "cuda", overlaps=overlaps.get(package.name, [])
-        )
+        params: dict[str, Any] = {key: getattr(package, key) for key in ("name", "version", "files", "modules")}
+        params.update(gpus=gpus, wants_gpu=bool(gpus) or device == "cuda", overlaps=overlaps.get(package.name, []))
         params["pinned"] = pinned_libraries(packages, matrix) if package.name == "torch" else {}
         yield Variant(params, package.name)
 
 
 def _belongs_to_the_gpu_stack(package: Package) -> bool:
-    return bool(cuda_build_fix(package.name)) or any(
-        _uses_the_gpu_stack(file, package) for file in package.files
-    )
+    return bool(cuda_build_fix(package.name)) or any(_uses_the_gpu_stack(file, package) for file in package.files)
 
 
 def _uses_the_gpu_stack(file: str, package: Package) -> bool:
@@ -74,9 +68,7 @@ def _overlaps(packages: Sequence[Package], audited: set[str]) -> dict[str, list[
     reports: dict[str, list[list[str]]] = {}
     for pair, file in shared.items():
         reporter = min((package.name for package in pair if package.name in audited), default="torch")
-        reports.setdefault(reporter, []).append(
-            [*sorted(f"{each.name} {each.version}" for each in pair), file]
-        )
+        reports.setdefault(reporter, []).append([*sorted(f"{each.name} {each.version}" for each in pair), file])
     return reports
 
 

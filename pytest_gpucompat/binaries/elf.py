@@ -89,15 +89,11 @@ class Elf:
         header = self.read(descriptor, 0, 64)
         number = int.from_bytes(header[18:20], "little" if header[5] == 1 else "big")
         machine = _MACHINES.get(number, f"machine {number}")
-        if header[4:6] != b"\2\1" or (
-            machine != platform.machine() and platform.machine() in _MACHINES.values()
-        ):
+        if header[4:6] != b"\2\1" or (machine != platform.machine() and platform.machine() in _MACHINES.values()):
             width = "32-bit " * (header[4] == 1)
             raise ForeignBinary(f"is built for {width}{machine}, and this host is {platform.machine()}")
         segments_at, sections_at, segments, sections, names = struct.unpack_from("<QQ8xH2xHH", header, 32)
-        for kind, offset, size in struct.iter_unpack(
-            "<I4xQ16xQ16x", self.read(descriptor, segments_at, segments * 56)
-        ):
+        for kind, offset, size in struct.iter_unpack("<I4xQ16xQ16x", self.read(descriptor, segments_at, segments * 56)):
             if kind == _LOAD:
                 self._require(offset + size)
         table = self.read(descriptor, sections_at, sections * 64)
@@ -106,9 +102,7 @@ class Elf:
             raise BadBinary("has no section headers, so it cannot be audited")
         titles = self._strings(descriptor, names)
         self.device_code = [
-            section
-            for section in self._sections
-            if titles[section.name] in (b".nv_fatbin", b"__nv_relfatbin")
+            section for section in self._sections if titles[section.name] in (b".nv_fatbin", b"__nv_relfatbin")
         ]
 
     def _read_dynamic(self, descriptor: int) -> None:
@@ -123,9 +117,7 @@ class Elf:
         self.soname = next(iter(values[_SONAME]), None)
         self.runpath = [folder for entry in values[_RUNPATH] for folder in entry.split(":")]
         # The loader ignores RPATH where there is a RUNPATH.
-        self.rpath = (
-            [] if self.runpath else [folder for entry in values[_RPATH] for folder in entry.split(":")]
-        )
+        self.rpath = [] if self.runpath else [folder for entry in values[_RPATH] for folder in entry.split(":")]
 
     def _strings(self, descriptor: int, index: int) -> _Strings:
         if index >= len(self._sections):

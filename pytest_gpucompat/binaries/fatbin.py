@@ -22,9 +22,7 @@ def read_device_code(elf: Elf) -> Counter[frozenset[Code]]:
     found: Counter[frozenset[Code]] = Counter()
     with elf.opened() as descriptor:
         for section in elf.device_code:
-            found.update(
-                containers(lambda at, size: elf.read(descriptor, at, size), section.offset, section.size)
-            )
+            found.update(containers(lambda at, size: elf.read(descriptor, at, size), section.offset, section.size))
     return found
 
 

@@ -12,11 +12,9 @@ _FIXES = {
     "torch": "Install a CUDA build of torch, such as PyPI's or a +cuXXX wheel; from source, build with USE_CUDA=1.",
     "spconv": "Uninstall spconv and cumm, then install spconv-cuXXX for your CUDA; "
     "build spconv 1.x with SPCONV_FORCE_BUILD_CUDA=1" + _WHY,
-    "torchvision": "Install the torchvision wheel for torch's CUDA version, or build it with FORCE_CUDA=1"
-    + _WHY,
+    "torchvision": "Install the torchvision wheel for torch's CUDA version, or build it with FORCE_CUDA=1" + _WHY,
     "torchaudio": "Install the torchaudio wheel for torch's CUDA version, or build it with USE_CUDA=1" + _WHY,
-    "mmcv": "Install the mmcv wheel for your torch and CUDA, or build it with MMCV_WITH_OPS=1 FORCE_CUDA=1"
-    + _WHY,
+    "mmcv": "Install the mmcv wheel for your torch and CUDA, or build it with MMCV_WITH_OPS=1 FORCE_CUDA=1" + _WHY,
     "minkowskiengine": "Rebuild it with setup.py's --force_cuda option" + _WHY,
     **dict.fromkeys(
         "torchsparse detectron2 pytorch3d kaolin xformers mmdet3d maskrcnn-benchmark torch-scatter torch-sparse "

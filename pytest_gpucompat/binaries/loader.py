@@ -46,9 +46,7 @@ def read_elf(path: str) -> Elf:
 class Loader:
     def __init__(self, loaded: Iterable[str], library_path: str) -> None:
         """`loaded`: what the process holds already. The loader reuses those by name before it searches."""
-        self._library_path = (
-            [folder or "." for folder in re.split("[:;]", library_path)] if library_path else []
-        )
+        self._library_path = [folder or "." for folder in re.split("[:;]", library_path)] if library_path else []
         self._loaded: dict[str, Elf] = {}
         for path in loaded:
             with contextlib.suppress(BadBinary):
@@ -65,9 +63,7 @@ class Loader:
         try:
             closure = self.closure(read_elf(path), found.libraries)
             found.links_torch = any(map(names.TORCH.match, [*closure, *found.libraries]))
-            no_driver = [
-                found.libraries.pop(name) for name in list(found.libraries) if names.DRIVER.match(name)
-            ]
+            no_driver = [found.libraries.pop(name) for name in list(found.libraries) if names.DRIVER.match(name)]
             if not found.libraries:  # A missing library explains any missing symbol.
                 self._check_symbols(closure, found, bool(no_driver))
         except BadBinary as damage:

@@ -18,13 +18,9 @@ Pinned = Mapping[str, Sequence[str]]
 def overlap_findings(overlaps: Iterable[Sequence[str]]) -> Iterator[Finding]:
     for one, other, file in overlaps:
         first, second = one.split()[0], other.split()[0]
-        evidence = [
-            f"{one} and {other} both own {file}, and the one installed last has overwritten the other"
-        ]
+        evidence = [f"{one} and {other} both own {file}, and the one installed last has overwritten the other"]
         fix = f"Run pip uninstall {first} {second}, then install the one that you need."
-        yield finding(
-            "library-shadowed", f"{first}, {second}", evidence, fix, severity="warning", confidence="likely"
-        )
+        yield finding("library-shadowed", f"{first}, {second}", evidence, fix, severity="warning", confidence="likely")
 
 
 def strays(paths: Iterable[str], pinned: Pinned) -> dict[str, str]:

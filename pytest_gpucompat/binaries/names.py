@@ -12,9 +12,7 @@ NVIDIA = re.compile(
     r"lib(cudart|cublas|cudnn|cufft|cufile|curand|cusolver|cusparse|cupti|cutensor|cuinj|nccl|npp|nvrtc|nvJitLink"
     r"|nvjpeg|nvblas|nvcomp|nvgraph|nvinfer|nvperf|nvshmem|nvToolsExt|nvvm|checkpoint|pcsamplingutil)"
 )
-CUDA_SYMBOL = re.compile(
-    rb"_*(nccl|cudnn|cublas|cusparse|cusolver|cufft|cupti|cuda|nvJitLink|nvrtc)|_ZN5cudnn"
-)
+CUDA_SYMBOL = re.compile(rb"_*(nccl|cudnn|cublas|cusparse|cusolver|cufft|cupti|cuda|nvJitLink|nvrtc)|_ZN5cudnn")
 
 
 def concerns_the_gpu_stack(library: str) -> bool:

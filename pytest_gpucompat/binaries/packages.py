@@ -18,9 +18,7 @@ from ..matrix.libraries import Libraries, import_names, module_file, normalise
 from .names import SHARED_OBJECT
 
 _NOT_THE_PACKAGE = re.compile(r"\..*|__pycache__|build|dist|site-packages|node_modules|third_?party|v?env")
-_NOT_TO_IMPORT = frozenset(
-    "test tests testing benchmark benchmarks example examples docs scripts setup tools".split()
-)
+_NOT_TO_IMPORT = frozenset("test tests testing benchmark benchmarks example examples docs scripts setup tools".split())
 _PYTHON_TAG = re.compile(r"\.(cpython|pypy)[^./]*\.so$")
 
 
@@ -43,9 +41,7 @@ def installed_packages(libraries: Libraries, unrecorded: Iterable[str] = ()) -> 
             packages.append(Package(normalise(module), "", _usable(_files_of_module(module)), (module,)))
     packages = [package for package in packages if package.files]
     owned, names = {file for each in packages for file in each.files}, {each.name for each in packages}
-    return packages + [
-        each for each in _conda_packages() if each.name not in names and owned.isdisjoint(each.files)
-    ]
+    return packages + [each for each in _conda_packages() if each.name not in names and owned.isdisjoint(each.files)]
 
 
 def _from_distribution(name: str, version: str, distribution: metadata.Distribution) -> Package:
@@ -83,18 +79,14 @@ def _usable(files: Iterable[str]) -> tuple[str, ...]:
     """Some wheels carry a module for every Python version."""
     objects = [file for file in dict.fromkeys(files) if SHARED_OBJECT.search(file)]
     own = {file for file in objects if file.endswith(EXTENSION_SUFFIXES[0])}
-    return tuple(
-        file for file in objects if file in own or _PYTHON_TAG.sub(EXTENSION_SUFFIXES[0], file) not in own
-    )
+    return tuple(file for file in objects if file in own or _PYTHON_TAG.sub(EXTENSION_SUFFIXES[0], file) not in own)
 
 
 def _modules(paths: Iterable[str]) -> list[str]:
     """The outermost importable names, looking inside namespace packages."""
     paths = list(paths)
     packages = {os.path.dirname(path) for path in paths if path.endswith("/__init__.py")} - {"nvidia"}
-    outermost = [
-        each for each in packages if not any(each[: at.start()] in packages for at in re.finditer("/", each))
-    ]
+    outermost = [each for each in packages if not any(each[: at.start()] in packages for at in re.finditer("/", each))]
     loose = [path for path in paths if "/" not in path and not re.fullmatch(r"lib[^.]*\.so", path)]
     names = [each.replace("/", ".") for each in outermost] + [path.split(".")[0] for path in loose]
     return sorted({name for name in names if all(map(str.isidentifier, name.split(".")))})
@@ -130,12 +122,8 @@ def _conda_packages() -> Iterator[Package]:
         except (OSError, ValueError, KeyError, TypeError):
             continue
         files = [
-            file
-            for file in _usable(os.path.join(sys.prefix, each) for each in entries)
-            if not os.path.islink(file)
+            file for file in _usable(os.path.join(sys.prefix, each) for each in entries) if not os.path.islink(file)
         ]
         if files:
-            modules = _modules(
-                each.partition("site-packages/")[2] for each in entries if "site-packages/" in each
-            )
+            modules = _modules(each.partition("site-packages/")[2] for each in entries if "site-packages/" in each)
             yield Package(name, version, tuple(files), tuple(modules))

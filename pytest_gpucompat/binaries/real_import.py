@@ -31,9 +31,7 @@ class Attempts:
     loaded: list[str] = field(default_factory=list)
 
 
-def try_import(
-    modules: Sequence[str], wanted: Sequence[str], then_load: Sequence[str], folder: Path
-) -> Attempts:
+def try_import(modules: Sequence[str], wanted: Sequence[str], then_load: Sequence[str], folder: Path) -> Attempts:
     """`wanted`: files whose importers count as operators. `then_load`: files to load if the import fails."""
     journal = Journal(folder)
     pid = os.fork()
@@ -56,9 +54,7 @@ def try_import(
     return attempts
 
 
-def _in_the_fork(
-    journal: Journal, modules: Sequence[str], wanted: Sequence[str], then_load: Sequence[str]
-) -> None:
+def _in_the_fork(journal: Journal, modules: Sequence[str], wanted: Sequence[str], then_load: Sequence[str]) -> None:
     def watched(load: Callable[..., Any], path_of: Callable[..., Any]) -> Callable[..., Any]:
         def attempt(*arguments: Any, **options: Any) -> Any:
             path = os.fsdecode(path_of(*arguments, **options) or "")
@@ -102,9 +98,7 @@ def _importers(package: Any, files: Sequence[str]) -> Iterator[str]:
         for root in map(Path, getattr(package, "__path__", ())):
             sources = sorted(root.rglob("*.py"), key=lambda source: (len(source.parts), source))
             public = (
-                source
-                for source in sources
-                if not re.search(r"test|setup|__main__", str(source.relative_to(root)))
+                source for source in sources if not re.search(r"test|setup|__main__", str(source.relative_to(root)))
             )
             naming = [source for source in public if source.is_file() and mention.search(source.read_bytes())]
             for source in naming[:_MOST_IMPORTERS]:

@@ -83,9 +83,7 @@ def explain_symbols(missing: Sequence[bytes], exports: Collection[bytes]) -> lis
             explained += [lines[0] for lines in examples[:_MOST_SHOWN]]
     if len(missing) > 1:
         short = list(dict.fromkeys(demangle(symbol).partition("(")[0][:80] for symbol in missing[:200]))
-        explained.append(
-            "undefined: " + ", ".join(short[:_MOST_NAMED]) + ", ..." * (len(short) > _MOST_NAMED)
-        )
+        explained.append("undefined: " + ", ".join(short[:_MOST_NAMED]) + ", ..." * (len(short) > _MOST_NAMED))
     return explained
 
 

@@ -23,23 +23,18 @@ from .symbols import TORCH_SYMBOL, explain_symbols
 _OPTIONAL = re.compile(
     r"lib(av[a-z]+|sw(scale|resample)|sox|mpi|pmi|ibverbs|rdmacm|mlx|fabric|uc[pstx]|nvinfer|nvonnx)"
 )
+_REINSTALL = "pip install --force-reinstall --no-deps --no-cache-dir"
 _SYSTEM_VERSION = ("GLIBC", "CXXABI", "GCC_", "GOMP_", "OMP_")
 
 
 def load_findings(package: Package, library_path: str, scratch: Path) -> Iterator[Finding]:
     loader = Loader(loaded_libraries(), library_path)
-    suspects = {
-        file: found
-        for file in package.files
-        if (found := loader.obstacles(file) or _for_another_python(file))
-    }
+    suspects = {file: found for file in package.files if (found := loader.obstacles(file) or _for_another_python(file))}
     if not suspects:
         return
     attempts = Attempts()
     if package.name != "torch" and package.modules:  # torch is in, so whatever it lacks is optional.
-        of_another_torch = [
-            file for file, found in suspects.items() if any(map(TORCH_SYMBOL.match, found.symbols))
-        ]
+        of_another_torch = [file for file, found in suspects.items() if any(map(TORCH_SYMBOL.match, found.symbols))]
         linked = [file for file, found in suspects.items() if found.links_torch]
         attempts = try_import(package.modules, of_another_torch, linked, scratch)
         # The package may itself load what its files need.
@@ -51,18 +46,16 @@ def load_findings(package: Package, library_path: str, scratch: Path) -> Iterato
             continue  # The package would have loaded these first, and they have findings of their own.
         severity = _severity(file, obstacles, attempts, package) if obstacles else None
         if severity:
-            found = _describe(package, file, obstacles)
-            found.severity = severity
-            found.evidence += _what_happened(file, attempts, severity)
-            yield found
+            described = _describe(package, file, obstacles)
+            described.severity = severity
+            described.evidence += _what_happened(file, attempts, severity)
+            yield described
 
 
 def _for_another_python(file: str) -> Obstacles:
     tag = re.search(r"\.(cpython[^./]*)\.so$", file)
     if tag and not file.endswith(EXTENSION_SUFFIXES[0]):
-        return Obstacles(
-            ForeignBinary(f"is built for {tag[1]}, and this Python loads *{EXTENSION_SUFFIXES[0]}")
-        )
+        return Obstacles(ForeignBinary(f"is built for {tag[1]}, and this Python loads *{EXTENSION_SUFFIXES[0]}"))
     return Obstacles()
 
 
@@ -79,9 +72,7 @@ def _severity(file: str, obstacles: Obstacles, attempts: Attempts, package: Pack
         return None
     # Numbered files are alternatives, such as one for each FFmpeg version.
     rivals = [
-        error
-        for path, error in attempts.loads.items()
-        if path != real and _unnumbered(path) == _unnumbered(real)
+        error for path, error in attempts.loads.items() if path != real and _unnumbered(path) == _unnumbered(real)
     ]
     return None if None in rivals and not attempts.import_error else "error"
 
@@ -109,13 +100,11 @@ def _describe(package: Package, file: str, obstacles: Obstacles) -> Finding:
     stack = f"torch {torch.__version__}"
     if obstacles.damage:
         cause = "system-abi" if isinstance(obstacles.damage, ForeignBinary) else "corrupt-binary"
-        fix = f"Reinstall {package.name} for this platform and Python: pip install --force-reinstall --no-deps --no-cache-dir {package.name}"
+        fix = f"Reinstall it for this platform and Python: {_REINSTALL} {package.name}"
         return finding(cause, package.name, [f"{file} {obstacles.damage}"], fix)
     if obstacles.libraries:
         evidence = [f"{file} needs {', '.join(obstacles.libraries)}, which the loader cannot find"]
-        evidence += [
-            f"{name} is needed through {by}" for name, by in obstacles.libraries.items() if by != file
-        ][:3]
+        evidence += [f"{name} is needed through {by}" for name, by in obstacles.libraries.items() if by != file][:3]
         if not any(map(names.concerns_the_gpu_stack, obstacles.libraries)):
             return finding("missing-library", package.name, evidence)
         build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is a CPU-only build"
@@ -124,8 +113,7 @@ def _describe(package: Package, file: str, obstacles: Obstacles) -> Finding:
         return finding("missing-library", package.name, evidence, fix)
     if obstacles.versions:
         evidence = [
-            f"{file} needs {version}, which {path} does not define"
-            for version, path in obstacles.versions.items()
+            f"{file} needs {version}, which {path} does not define" for version, path in obstacles.versions.items()
         ]
         system = any(version.startswith(_SYSTEM_VERSION) for version in obstacles.versions)
         return finding("system-abi" if system else "library-shadowed", package.name, evidence[-3:])
@@ -141,6 +129,6 @@ def _describe(package: Package, file: str, obstacles: Obstacles) -> Finding:
         return finding("library-shadowed", package.name, evidence)
     fix = (
         f"Install the build of {package.name} that was made for {stack}, or compile it here: "
-        f"pip install --force-reinstall --no-deps --no-cache-dir --no-build-isolation --no-binary :all: {package.name}"
+        f"{_REINSTALL} --no-build-isolation --no-binary :all: {package.name}"
     )
     return finding("abi-mismatch", package.name, evidence, fix)

@@ -31,17 +31,13 @@ def cpu_build_findings(package: Package) -> Iterator[Finding]:
     fix = cuda_build_fix(package.name)
     if package.name == "torch":
         if not torch.version.cuda:
-            yield finding(
-                "cpu-only-build", "torch", [f"torch {torch.__version__} was built without CUDA"], fix
-            )
+            yield finding("cpu-only-build", "torch", [f"torch {torch.__version__} was built without CUDA"], fix)
         return
     binaries = [elf for elf in _readable(package) if not _is_nvidias(elf)]
     links_cuda = any(names.NVIDIA.match(name) for elf in binaries for name in elf.needed)
     if not binaries or links_cuda or any(elf.device_code for elf in binaries):
         return
-    evidence = [
-        f"{package.name} {package.version} has no CUDA code in {', '.join(elf.path for elf in binaries[:3])}"
-    ]
+    evidence = [f"{package.name} {package.version} has no CUDA code in {', '.join(elf.path for elf in binaries[:3])}"]
     admission = None if fix else next(filter(None, map(_admits_cpu_build, binaries)), None)
     if fix or admission:
         evidence += [f"its binary says {admission!r}"] * bool(admission)
@@ -57,16 +53,12 @@ def architecture_findings(package: Package, gpus: Mapping[str, str | None]) -> I
                 code[elf] = read_device_code(elf)
             except BadBinary as damage:
                 evidence = [f"{elf.path} {damage}, so its architectures are unknown"]
-                yield finding(
-                    "corrupt-binary", package.name, evidence, severity="warning", confidence="possible"
-                )
+                yield finding("corrupt-binary", package.name, evidence, severity="warning", confidence="possible")
     code = {elf: containers for elf, containers in code.items() if containers}
     own = [elf for elf in code if not _is_nvidias(elf) and not package.name.startswith("nvidia-")]
     torch_cuda = sys.modules["torch"].version.cuda
     for capability, driver_cuda in gpus.items():
-        shares = {
-            elf: _runnable_share(containers, capability, driver_cuda) for elf, containers in code.items()
-        }
+        shares = {elf: _runnable_share(containers, capability, driver_cuda) for elf, containers in code.items()}
         # Many libraries keep some source files for one architecture, and choose among them at run time.
         gaps = [elf for elf, share in shares.items() if share == 0 or (elf in own and share < 0.5)]
         if package.name == "torch":
@@ -78,16 +70,10 @@ def architecture_findings(package: Package, gpus: Mapping[str, str | None]) -> I
             yield _gap(package, worst, gpus, capability, "error" if fatal else "warning", bool(own))
         first = first_cuda_if_newer(capability, torch_cuda) if package.name == "torch" and not fatal else None
         if first:
-            evidence = [
-                f"torch was built with CUDA {torch_cuda}, and {_sm(capability)} came with CUDA {first}"
-            ]
-            evidence.append(
-                "its own kernels can run, but cuSOLVER, cuSPARSE, cuFFT and NVRTC may refuse this GPU"
-            )
+            evidence = [f"torch was built with CUDA {torch_cuda}, and {_sm(capability)} came with CUDA {first}"]
+            evidence.append("its own kernels can run, but cuSOLVER, cuSPARSE, cuFFT and NVRTC may refuse this GPU")
             fix = f"Install a torch built with CUDA {first} or later."
-            yield finding(
-                "arch-unsupported", "torch", evidence, fix, severity="warning", confidence="possible"
-            )
+            yield finding("arch-unsupported", "torch", evidence, fix, severity="warning", confidence="possible")
 
 
 def _gap(
@@ -103,37 +89,27 @@ def _gap(
         total = sum(containers.values())
         counts = Counter(entry for entries, count in containers.items() for entry in list(entries) * count)
         usual = [entry for entry, count in counts.items() if count * 20 >= total] or list(counts)
-        listed = ", ".join(
-            dict.fromkeys(map(str, sorted(usual, key=lambda entry: (bool(entry.isa), entry[:2]))))
-        )
+        listed = ", ".join(dict.fromkeys(map(str, sorted(usual, key=lambda entry: (bool(entry.isa), entry[:2])))))
         share = _runnable_share(containers, capability, driver_cuda)
         amount = f"only {share:.0%} of it runs" if share else "none of it runs"
         evidence.append(f"{elf.path} has device code for {listed}; {amount} on {_sm(capability)}")
-    too_new = [
-        entry.needs_cuda for entry in usual if entry.runs_on(gpu) and not entry.runs_on(gpu, driver_cuda)
-    ]
+    too_new = [entry.needs_cuda for entry in usual if entry.runs_on(gpu) and not entry.runs_on(gpu, driver_cuda)]
     architectures = ";".join(sorted(gpus, key=release))
-    fix = f'Rebuild {package.name} with TORCH_CUDA_ARCH_LIST="{architectures}", or install a build that lists {_sm(capability)}.'
+    fix = f'Rebuild {package.name} with TORCH_CUDA_ARCH_LIST="{architectures}", or install a build that has them.'
     if not rebuildable or package.name == "torch":
         fix = f"Install a build of {package.name} for a CUDA version that supports {_sm(capability)}"
         fix += f', or build it with TORCH_CUDA_ARCH_LIST="{architectures}".' if rebuildable else "."
     if too_new:
         needed = ".".join(map(str, min(too_new)))
-        evidence.append(
-            f"its PTX needs a driver for CUDA {needed}, and this driver is for CUDA {driver_cuda}"
-        )
+        evidence.append(f"its PTX needs a driver for CUDA {needed}, and this driver is for CUDA {driver_cuda}")
         fix = f"Update the driver to one for CUDA {needed}. Or: {fix}"
-    return finding(
-        "driver-too-old" if too_new else "arch-unsupported", package.name, evidence, fix, severity=severity
-    )
+    return finding("driver-too-old" if too_new else "arch-unsupported", package.name, evidence, fix, severity=severity)
 
 
 def _runnable_share(containers: Counter[frozenset[Code]], capability: str, driver_cuda: str | None) -> float:
     gpu = release(capability)
     runnable = (
-        count
-        for entries, count in containers.items()
-        if any(each.runs_on(gpu, driver_cuda) for each in entries)
+        count for entries, count in containers.items() if any(each.runs_on(gpu, driver_cuda) for each in entries)
     )
     return sum(runnable) / sum(containers.values())
 

@@ -47,9 +47,7 @@ def relative_error(actual: Any, reference: Any, precision: str, what: str) -> fl
     wide = torch.complex128 if reference.is_complex() or actual.is_complex() else torch.float64
     got, want = actual.detach().cpu().to(wide).flatten(), reference.detach().to(wide).flatten()
     if not (want.numel() and torch.isfinite(want).all() and (want != 0).any()):
-        raise CheckFailed(
-            f"{what}: the reference is empty, all zero or not finite, so a match would prove nothing"
-        )
+        raise CheckFailed(f"{what}: the reference is empty, all zero or not finite, so a match would prove nothing")
     not_finite = int((~torch.isfinite(got)).sum())
     if not_finite:
         raise wrong_result(f"{what}: {not_finite} of {got.numel()} values are NaN or infinite")
@@ -59,14 +57,10 @@ def relative_error(actual: Any, reference: Any, precision: str, what: str) -> fl
     error = float(difference.norm() / (want.abs() / scale).norm())
     tolerance = TOLERANCES[precision]
     if not error <= tolerance:
-        raise wrong_result(
-            f"{what}: relative error {error:.2g}, above the {precision} limit of {tolerance:g}"
-        )
+        raise wrong_result(f"{what}: relative error {error:.2g}, above the {precision} limit of {tolerance:g}")
     if difference.max() > tolerance * _ELEMENT_FACTOR:
         worst = int(difference.argmax())
-        raise wrong_result(
-            f"{what}: element {worst} is {got[worst].item():.6g}, expected {want[worst].item():.6g}"
-        )
+        raise wrong_result(f"{what}: element {worst} is {got[worst].item():.6g}, expected {want[worst].item():.6g}")
     return error
 
 

@@ -45,9 +45,7 @@ def readable_files(files: Any) -> list[str]:
             elif kind[1] != rank:
                 problems[position] = f"has rank {kind[1]} among files of rank {rank}; DALI cannot mix ranks"
     if problems:
-        lines = [
-            f"files[{at}] = {_show(entries[at])} {problems[at]}" for at in sorted(problems)[:_MOST_LISTED]
-        ]
+        lines = [f"files[{at}] = {_show(entries[at])} {problems[at]}" for at in sorted(problems)[:_MOST_LISTED]]
         lines += [f"and {len(problems) - _MOST_LISTED} more"] * (len(problems) > _MOST_LISTED)
         raise _bad_input(lines, f"DALI would refuse {len(problems)} of the {len(entries)} entries in files")
     return list(paths.values())
@@ -67,16 +65,12 @@ def _show(entry: Any) -> str:
 
 def _path(entry: Any) -> str:
     if not isinstance(entry, (str, bytes, os.PathLike)):
-        raise _Refused(
-            f"is a value ({type(entry).__name__}), not a path: labels were passed in place of files?"
-        )
+        raise _Refused(f"is a value ({type(entry).__name__}), not a path: labels were passed in place of files?")
     path = str(os.fsdecode(entry))
     if re.fullmatch(r"[-+]?\d+(\.\d*)?(e[-+]?\d+)?", path) and not os.path.exists(path):
         raise _Refused("is a number, not a path: labels were passed in place of files?")
     if not os.path.exists(path):
-        raise _Refused(
-            "does not exist" + (", but does without its outer spaces" * os.path.exists(path.strip()))
-        )
+        raise _Refused("does not exist" + (", but does without its outer spaces" * os.path.exists(path.strip())))
     if not os.path.isfile(path):
         raise _Refused("is not a regular file")
     return os.path.abspath(path)

@@ -17,9 +17,7 @@ def autocast(run: Run, dtype: str) -> Any:
     first = (1, 10) if dtype == "bfloat16" else (1, 6) if run.on_gpu else (2, 2)
     if dtype != "float32" and release(torch.__version__) < first:
         where = "GPU" if run.on_gpu else "CPU"
-        run.skip(
-            f"needs torch>={first[0]}.{first[1]} for {dtype} autocast on the {where}, found {torch.__version__}"
-        )
+        run.skip(f"needs torch>={first[0]}.{first[1]} for {dtype} autocast on the {where}, found {torch.__version__}")
     if dtype == "float32":
         return torch.enable_grad()
     if not hasattr(torch, "autocast"):

@@ -69,9 +69,7 @@ class Run:
         converted = tensor.detach().to(getattr(torch, dtype))
         return converted.to(self.device, copy=True).requires_grad_(requires_grad)
 
-    def verify(
-        self, actual: Any, reference: Any, what: str = "output", *, precision: str | None = None
-    ) -> None:
+    def verify(self, actual: Any, reference: Any, what: str = "output", *, precision: str | None = None) -> None:
         """Fail unless `actual`, on the device under test, matches the float64 CPU `reference`.
 
         `precision` names the tolerance where it is not that of `actual`'s dtype.

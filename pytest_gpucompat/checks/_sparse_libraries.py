@@ -44,7 +44,7 @@ def _spconv(
 
 def _spconv_layout(shape: tuple[int, ...], filters: int, channels: int) -> tuple[int, ...]:
     """The weight's axes differ between 1.x, 2.0 to 2.1, and later versions, and between algorithms."""
-    layouts = {
+    layouts: dict[tuple[int, ...], tuple[int, ...]] = {
         (3, 3, 3, channels, filters): (2, 3, 4, 1, 0),
         (3, 3, 3, filters, channels): (2, 3, 4, 0, 1),
         (filters, 3, 3, 3, channels): (0, 2, 3, 4, 1),

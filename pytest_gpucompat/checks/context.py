@@ -59,9 +59,7 @@ def memory_pattern(run: Run) -> None:
             block.copy_((offsets + index * step) ^ pattern)
         bad = sum(((block ^ pattern) - index * step != offsets).sum() for index, block in enumerate(memory))
         if int(bad):
-            raise wrong_result(
-                f"{int(bad)} words of memory did not keep the pattern {pattern & 0xFFFFFFFF:#010x}"
-            )
+            raise wrong_result(f"{int(bad)} words of memory did not keep the pattern {pattern & 0xFFFFFFFF:#010x}")
         # The device judged itself above, so the host reads a sample too.
         addresses = torch.arange(len(memory))[:, None] * step + torch.arange(0, step, 4099)
         run.verify(memory[:, ::4099], addresses ^ pattern, "a sample of the memory")

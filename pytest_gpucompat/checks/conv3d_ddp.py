@@ -71,13 +71,9 @@ def conv3d_ddp(run: Run, dtype: str, benchmark: bool, shape: Sequence[int] = (2,
     if not torch.isfinite(output.detach().amax() + output.detach().amin()):
         raise wrong_result("the output has NaN or infinite values")
     ranks = range(run.world_size)
-    weight_sum: Any = sum(
-        slopes_of(rank).T @ _reference.patches(volume_of(rank), positions) for rank in ranks
-    )
+    weight_sum: Any = sum(slopes_of(rank).T @ _reference.patches(volume_of(rank), positions) for rank in ranks)
     bias_sum: Any = sum(slopes_of(rank).sum(0) for rank in ranks)
-    run.verify(
-        layer.weight.grad.flatten(1), weight_sum / len(ranks), "averaged weight gradient", precision=dtype
-    )
+    run.verify(layer.weight.grad.flatten(1), weight_sum / len(ranks), "averaged weight gradient", precision=dtype)
     run.verify(layer.bias.grad, bias_sum / len(ranks), "averaged bias gradient", precision=dtype)
 
 
@@ -88,7 +84,7 @@ def _positions(shape: Sequence[int]) -> Any:
     extents = [shape[0], *(size - 2 for size in shape[2:])]
     total = extents[0] * extents[1] * extents[2] * extents[3]
     flat = torch.linspace(0, total - 1, min(total, _MOST_POSITIONS), dtype=torch.float64).round()
-    columns = []
+    columns: list[Any] = []
     for extent in reversed(extents):
         columns.insert(0, flat % extent)
         flat = (flat / extent).floor()

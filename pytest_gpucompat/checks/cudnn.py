@@ -43,9 +43,7 @@ def cudnn_convolution(run: Run, rank: int, dtype: str) -> None:
 
     def convolve(x: Any, weight: Any) -> Any:
         if x.is_cuda:
-            return torch.cudnn_convolution(
-                x, weight, [1] * rank, [1] * rank, [1] * rank, 1, False, False, False
-            )
+            return torch.cudnn_convolution(x, weight, [1] * rank, [1] * rank, [1] * rank, 1, False, False, False)
         return getattr(torch.nn.functional, f"conv{rank}d")(x, weight, padding=1)
 
     x, weight = run.randn(2, 8, *[10] * rank, dtype=dtype), run.randn(16, 8, *[3] * rank, dtype=dtype)

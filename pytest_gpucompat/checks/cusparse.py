@@ -19,9 +19,7 @@ def cusparse(run: Run, layout: str, operand: str) -> None:
     import torch
 
     matrix = run.randn(96, 128) * (run.randn(96, 128) > 1)
-    sparse = (matrix.float().to_sparse() if layout == "coo" else matrix.float().to_sparse_csr()).to(
-        run.device
-    )
+    sparse = (matrix.float().to_sparse() if layout == "coo" else matrix.float().to_sparse_csr()).to(run.device)
     dense = run.randn(128, 32) if operand == "matrix" else run.randn(128)
     multiply = torch.sparse.mm if operand == "matrix" else torch.mv
     run.verify(multiply(sparse, run.put(dense)), matrix @ dense)

@@ -35,9 +35,7 @@ def dali_reader(
     files = files or _write_samples(run, numpy, dtype, shape)
     try:
         # One file to a batch, since the iterator cannot stack different shapes.
-        batches = plugin.DALIGenericIterator(
-            [_pipeline(run, files, gpudirect)], ["data"], reader_name="reader"
-        )
+        batches = plugin.DALIGenericIterator([_pipeline(run, files, gpudirect)], ["data"], reader_name="reader")
         count = 0
         for count, (file, batch) in enumerate(zip(files, batches), 1):  # noqa: B007
             _compare(run, batch[0]["data"][0], numpy.load(file), file)
@@ -79,9 +77,7 @@ def _compare(run: Run, tensor: Any, array: Any, file: str) -> None:
     name = os.path.basename(file)
     got = tensor.cpu().numpy()
     if (got.dtype, got.shape) != (array.dtype, array.shape):
-        raise wrong_result(
-            f"{name}: read as {got.dtype}{got.shape}, but np.load gives {array.dtype}{array.shape}"
-        )
+        raise wrong_result(f"{name}: read as {got.dtype}{got.shape}, but np.load gives {array.dtype}{array.shape}")
     if got.tobytes() != array.tobytes():
         raise wrong_result(f"{name}: the values differ from np.load's")
     # Real data can have empty masks and NaN holes. The bytes matched, but only the rest counts as proof.

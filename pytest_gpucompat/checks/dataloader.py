@@ -19,9 +19,7 @@ def dataloader(run: Run) -> None:
     tempfile.tempdir = f"/proc/{os.getpid()}/fd/{os.open(run.tmp_path, os.O_RDONLY)}"
     samples = run.randn(32, 3, 64, 64)
     dataset = TensorDataset(samples.float())
-    loader = DataLoader(
-        dataset, batch_size=8, num_workers=2, pin_memory=run.on_gpu, multiprocessing_context="fork"
-    )
+    loader = DataLoader(dataset, batch_size=8, num_workers=2, pin_memory=run.on_gpu, multiprocessing_context="fork")
     batches = [batch for (batch,) in loader]
     if not all(batch.is_pinned() if run.on_gpu else batch.is_shared() for batch in batches):
         raise wrong_result("the batches did not come through shared or pinned memory")

@@ -76,6 +76,4 @@ def _ask(nvml: Any, function: str, *arguments: Any) -> Any:
         raise
 
 
-nvml_health = Check(
-    "nvml_health", read_health, (Variant({}, "", devices=("cuda",)),), group="nvml", audit=True
-)
+nvml_health = Check("nvml_health", read_health, (Variant({}, "", devices=("cuda",)),), group="nvml", audit=True)

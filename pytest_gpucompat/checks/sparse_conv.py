@@ -39,8 +39,7 @@ def sparse_conv(run: Run, library: str, dtype: str, mode: str, shape: Sequence[i
 @check(
     "sparse_conv",
     params=[
-        {**entry, "devices": "cuda", "id": "{library}-{dtype}-{mode}-backward".format(**entry)}
-        for entry in _variants()
+        {**entry, "devices": "cuda", "id": "{library}-{dtype}-{mode}-backward".format(**entry)} for entry in _variants()
     ],
     level="full",
 )
@@ -53,17 +52,11 @@ def sparse_conv_backward(run: Run, library: str, dtype: str, mode: str) -> None:
             continue
         expected = problem.expected(result)
         slopes = run.randn(*expected.shape, dtype=dtype)
-        volume, weight = torch.autograd.grad(
-            expected, [problem.volume, problem.weight], slopes, retain_graph=True
-        )
+        volume, weight = torch.autograd.grad(expected, [problem.volume, problem.weight], slopes, retain_graph=True)
         result.features.backward(run.put(slopes, dtype))
         features = _reference.at(volume, problem.sites)
-        run.verify(
-            result.inputs.grad, features, f"{result.label}: input gradient", precision=result.precision
-        )
-        run.verify(
-            result.weight_gradient(), weight, f"{result.label}: weight gradient", precision=result.precision
-        )
+        run.verify(result.inputs.grad, features, f"{result.label}: input gradient", precision=result.precision)
+        run.verify(result.weight_gradient(), weight, f"{result.label}: weight gradient", precision=result.precision)
 
 
 class Problem:
@@ -79,16 +72,12 @@ class Problem:
         filters = 32 if shape[1] != 32 else 16  # Unequal, so that the weight's shape shows its layout.
         self.weight = (run.randn(filters, shape[1], 3, 3, 3, dtype=dtype) / 16).requires_grad_()
         self.dense = torch.nn.functional.conv3d(self.volume, self.weight, stride=stride, padding=1)
-        reached = torch.nn.functional.max_pool3d(
-            torch.nn.functional.pad(occupied.float(), [1] * 6), 3, stride
-        )
+        reached = torch.nn.functional.max_pool3d(torch.nn.functional.pad(occupied.float(), [1] * 6), 3, stride)
         self._active = (occupied if stride == 1 else reached > 0)[:, 0]
 
     def convolve(self, library: str) -> Iterator[Convolved]:
         features = _reference.at(self.volume, self.sites)
-        return LIBRARIES[library](
-            self._run, features, self.sites, self._shape, self.weight, self._stride, self._dtype
-        )
+        return LIBRARIES[library](self._run, features, self.sites, self._shape, self.weight, self._stride, self._dtype)
 
     def expected(self, result: Convolved) -> Any:
         """The dense result at the library's output sites, which must be exactly the active ones."""
@@ -96,7 +85,5 @@ class Problem:
         sites = result.sites.cpu().long()
         got, wanted = sorted(sites.tolist()), self._active.nonzero().tolist()
         if got != wanted:
-            raise wrong_result(
-                f"{result.label}: its {len(got)} output sites are not the {len(wanted)} expected"
-            )
+            raise wrong_result(f"{result.label}: its {len(got)} output sites are not the {len(wanted)} expected")
         return _reference.at(self.dense, sites)

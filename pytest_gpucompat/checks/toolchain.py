@@ -98,17 +98,13 @@ def _build_and_run(run: Run, command: list[str], name: str, source: str, device:
 
 def _execute(command: Sequence[str]) -> str:
     try:
-        done = subprocess.run(
-            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
-        )
+        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
         output, failed = done.stdout, done.returncode != 0
     except OSError as error:
         output, failed = str(error), True
     if failed:
         print(" ".join(command), output, sep="\n")
-        errors = [line for line in output.splitlines() if re.search(r"error|fatal", line, re.I)] or [
-            output.strip()
-        ]
+        errors = [line for line in output.splitlines() if re.search(r"error|fatal", line, re.I)] or [output.strip()]
         fix = "Install what the error names: Python's headers (python3-dev), or a compiler that nvcc and torch support."
         finding = Finding(
             "toolchain", blame="image", culprit=os.path.basename(command[0]), evidence=errors[:3], fix=fix

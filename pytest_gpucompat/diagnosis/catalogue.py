@@ -50,9 +50,7 @@ def catalogue() -> dict[str, Cause]:
         for signature in _signatures(**group):
             signatures[signature.cause].append(signature)
     return {
-        name: Cause(
-            name, signatures=tuple(signatures[name]), **{key: _frozen(value) for key, value in fields.items()}
-        )
+        name: Cause(name, signatures=tuple(signatures[name]), **{key: _frozen(value) for key, value in fields.items()})
         for name, fields in causes.items()
     }
 
@@ -68,11 +66,7 @@ def _signatures(
     if options["confidence"] not in CONFIDENCES:
         raise ValueError(f"signatures.toml: bad confidence {options['confidence']!r}")
     phrases = [Phrase(text, unless, unless_after) for text in texts]
-    return [
-        Signature(cause, phrase, rank=rank, **options)
-        for phrase in phrases
-        for rank, cause in enumerate(causes)
-    ]
+    return [Signature(cause, phrase, rank=rank, **options) for phrase in phrases for rank, cause in enumerate(causes)]
 
 
 def _read(name: str) -> dict[str, Any]:

@@ -101,9 +101,7 @@ def _learn(diagnosis: Diagnosis, lesson: Lesson) -> None:
             # The experiment has chosen among the candidates.
             agreeing = next((each for each in diagnosis.findings if each.cause == remedy.cause), first)
             evidence = [
-                line
-                for line in dict.fromkeys(agreeing.evidence + first.evidence)
-                if not line.startswith("to tell")
+                line for line in dict.fromkeys(agreeing.evidence + first.evidence) if not line.startswith("to tell")
             ]
             first = finding(remedy.cause, agreeing.culprit, evidence)
             diagnosis.findings = [first, *(each for each in diagnosis.findings if each.severity != "error")]
@@ -113,7 +111,5 @@ def _learn(diagnosis: Diagnosis, lesson: Lesson) -> None:
     if lesson.culprit:
         first.culprit = lesson.culprit
         through = f", which {lesson.through} imports" * (lesson.through != lesson.culprit)
-        first.evidence.append(
-            f"it passes without the preloads, and fails from the import of {lesson.culprit}{through}"
-        )
+        first.evidence.append(f"it passes without the preloads, and fails from the import of {lesson.culprit}{through}")
     first.evidence += lesson.notes

@@ -34,17 +34,13 @@ class _OutOfTime(Exception):
 
 
 class Laboratory:
-    def __init__(
-        self, engine: Engine, gpus: Sequence[Gpu], seconds: float, startup: Mapping[str, str]
-    ) -> None:
+    def __init__(self, engine: Engine, gpus: Sequence[Gpu], seconds: float, startup: Mapping[str, str]) -> None:
         self._engine, self._gpus, self._seconds, self._startup = engine, gpus, seconds, startup
         self._deadline = time.monotonic() + seconds
         self._numbers = itertools.count(1)
         self._shortened: set[Job] = set()
 
-    def investigate(
-        self, failures: Mapping[Job, Outcome], kind: Callable[[Job], Hashable]
-    ) -> dict[Job, Lesson]:
+    def investigate(self, failures: Mapping[Job, Outcome], kind: Callable[[Job], Hashable]) -> dict[Job, Lesson]:
         """Jobs of one `kind` share one search, but each earns its own `verified`."""
         lessons = {job: Lesson() for job in failures}
         self._shortened = {job for job, outcome in failures.items() if outcome.failure == "hang"}
@@ -78,9 +74,7 @@ class Laboratory:
             lesson.remedy = lesson.remedy or self._rearrange(job, lesson, outcome)
         if lesson.remedy is None:
             for other in alike:
-                lessons[other].notes += [
-                    f"it fails again, and none of {len(remedies)} remedies helps"
-                ] * bool(remedies)
+                lessons[other].notes += [f"it fails again, and none of {len(remedies)} remedies helps"] * bool(remedies)
             return alike
         mended, unmended = self._try([(lesson.remedy, alike), (None, alike)])
         for other, with_it, without_it in zip(alike, mended, unmended):
@@ -94,7 +88,7 @@ class Laboratory:
         preload = job.boot.preload
         # An import that changed the environment, or that raised, is the first suspect.
         chains = [change["by"] for change in outcome.facts.get("changes", {}).values()]
-        suspects = {*(name for chain in chains for name in chain), outcome.facts.get("failed_import")}
+        suspects = {*(name for chain in chains for name in chain), outcome.facts.get("failed_import", "")}
         position = self._first_guilty(job, (), preload, suspects)
         lesson.culprit = lesson.through = guilty = preload[position]
         brought = outcome.facts.get("brought", {}).get(guilty, [])
@@ -102,17 +96,13 @@ class Laboratory:
         innermost = {chain[-1].partition(".")[0] for chain in chains if chain} | {guilty}
         lesson.culprit = nested[self._first_guilty(job, preload[:position], nested, innermost)]
 
-    def _first_guilty(
-        self, job: Job, base: tuple[str, ...], modules: Sequence[str], suspects: set[str]
-    ) -> int:
+    def _first_guilty(self, job: Job, base: tuple[str, ...], modules: Sequence[str], suspects: set[str]) -> int:
         """Bisect for the shortest run of `modules` that fails after `base`; all of them do, and none does not."""
         passing, failing = 0, len(modules)
         hunches = [index for index, name in enumerate(modules) if name in suspects][:2]
         lengths = sorted({length for index in hunches for length in (index, index + 1)})
         while failing - passing > 1:
-            lengths = [length for length in lengths if passing < length < failing] or [
-                (passing + failing) // 2
-            ]
+            lengths = [length for length in lengths if passing < length < failing] or [(passing + failing) // 2]
             trials = [(Remedy("", preload=(*base, *modules[:length])), [job]) for length in lengths]
             for length, (passed,) in zip(lengths, self._try(trials)):
                 if length < failing:

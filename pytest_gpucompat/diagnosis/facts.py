@@ -46,9 +46,7 @@ class Host:
     def owner(self, path: str) -> str:
         return self._owners.get(path) or self._owners.get(os.path.realpath(path), "no installed package")
 
-    def facts(
-        self, device: str = "cuda:0", process: Mapping[str, Any] | None = None, preload: str = ""
-    ) -> Facts:
+    def facts(self, device: str = "cuda:0", process: Mapping[str, Any] | None = None, preload: str = "") -> Facts:
         """`process`: what the failing child recorded. `preload`: its LD_PRELOAD."""
         process = process or {}
         facts = Facts(torch_kernel_ran=process.get("torch_kernel_ran"))
@@ -78,9 +76,7 @@ class Host:
             first = first_cuda_if_newer(gpu.sm, torch.cuda)
             pair = f"torch has CUDA {torch.cuda}, and the GPU is sm {gpu.sm}"
             yield (
-                ("cuda_predates_gpu", f"{pair}, which came with CUDA {first}")
-                if first
-                else ("cuda_knows_gpu", pair)
+                ("cuda_predates_gpu", f"{pair}, which came with CUDA {first}") if first else ("cuda_knows_gpu", pair)
             )
         if torch and torch.cuda and hardware.driver_cuda:
             pair = f"driver {hardware.driver} is for CUDA {hardware.driver_cuda}, and torch has CUDA {torch.cuda}"
@@ -90,16 +86,12 @@ class Host:
             elif release(hardware.driver_cuda) >= release(torch.cuda)[:2]:
                 yield "driver_current", pair
 
-    def _of_libraries(
-        self, process: Mapping[str, Any], preload: str, facts: Facts
-    ) -> Iterator[tuple[str, str]]:
+    def _of_libraries(self, process: Mapping[str, Any], preload: str, facts: Facts) -> Iterator[tuple[str, str]]:
         stray = strays(process.get("loaded", ()), self._pinned)
         for path, wheel in stray.items():
             facts.culprits.setdefault("shadowed", os.path.dirname(path))
             yield "shadowed", f"loaded {path} (from {self.owner(path)}) in place of the copy in {wheel}"
-        replaced = {
-            path: names for path in preload.replace(":", " ").split() if (names := _cuda_exports(path))
-        }
+        replaced = {path: names for path in preload.replace(":", " ").split() if (names := _cuda_exports(path))}
         for path, names in replaced.items():
             facts.culprits["shadowed"] = path
             yield "shadowed", f"LD_PRELOAD has {path}, which replaces {', '.join(names[:4])}"
@@ -109,10 +101,10 @@ class Host:
 
 def _of_memory(gpu: Gpu | None, process: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     free = process.get("gpu_free_mib", gpu.free_mib if gpu else None)
-    if free is not None and not _LOW_MIB <= free < _PLENTY_MIB:
-        # Only the failing process itself can vouch for plenty.
-        if free < _LOW_MIB or "gpu_free_mib" in process:
-            yield "memory_low" if free < _LOW_MIB else "memory_plenty", f"{free} MiB of GPU memory was free"
+    if free is not None and free < _LOW_MIB:
+        yield "memory_low", f"{free} MiB of GPU memory was free"
+    elif process.get("gpu_free_mib", 0) >= _PLENTY_MIB:  # Only the failing process can vouch for this.
+        yield "memory_plenty", f"{free} MiB of GPU memory was free"
     with contextlib.suppress(OSError):
         usage = shutil.disk_usage("/dev/shm")
         words = f"/dev/shm has {usage.free >> 20} MiB free of {usage.total >> 20}"
@@ -125,17 +117,11 @@ def _changes(changes: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
         chain = list(dict.fromkeys(change["by"]))
         if is_recorded(name) and chain[:1] != ["torch"]:
             who = f"import {' -> '.join(chain)}" if chain else "an import"
-            yield (
-                f"{who} set {name}={change['after']}"
-                if change["after"] is not None
-                else f"{who} unset {name}"
-            )
+            yield (f"{who} set {name}={change['after']}" if change["after"] is not None else f"{who} unset {name}")
 
 
 def _cuda_exports(path: str) -> list[str]:
     try:
-        return sorted(
-            symbol.decode(errors="replace") for symbol in Elf(path).symbols[0] if CUDA_SYMBOL.match(symbol)
-        )
+        return sorted(symbol.decode(errors="replace") for symbol in Elf(path).symbols[0] if CUDA_SYMBOL.match(symbol))
     except BadBinary:
         return []

@@ -81,6 +81,4 @@ def _cleaned(blocks: Iterable[bytes]) -> Iterator[bytes]:
 def _in_a_warning(lower: bytes, start: int) -> bool:
     floor = max(start - _SAME_MESSAGE, 0)
     warned = lower.rfind(b"warning: ", floor, start)
-    return warned >= 0 and not any(
-        lower.find(word, warned, start) >= 0 for word in (b"error: ", b"traceback")
-    )
+    return warned >= 0 and not any(lower.find(word, warned, start) >= 0 for word in (b"error: ", b"traceback"))

@@ -13,9 +13,7 @@ from typing import Iterator, Sequence
 from .logs import clean
 
 # Turns all but letters and digits into spaces, and capitals into small letters.
-WORDS_ONLY = bytes(
-    ord(char.lower()) if char.isascii() and char.isalnum() else 32 for char in map(chr, range(256))
-)
+WORDS_ONLY = bytes(ord(char.lower()) if char.isascii() and char.isalnum() else 32 for char in map(chr, range(256)))
 _LONGEST_WORD = 400
 _WORD, _GAP = rb"[^ ,;()]{0,%d}" % _LONGEST_WORD, rb" .{0,120}?"
 _JUST_BEFORE = 80
@@ -32,9 +30,7 @@ class Phrase:
         self.words = frozenset(whole.translate(WORDS_ONLY).split())
         self._anchor = max(re.split(rb"\*| \.\.\. ", self._lower), key=len)
         if not self.words or text.startswith(("*", " ")) or text.count("*") + text.count(" ... ") > 2:
-            raise ValueError(
-                f"the signature {text!r} needs a literal start, a whole word and two wildcards at most"
-            )
+            raise ValueError(f"the signature {text!r} needs a literal start, a whole word and two wildcards at most")
 
     @cached_property
     def _pattern(self) -> re.Pattern[bytes]:
@@ -53,15 +49,11 @@ class Phrase:
                 continue
             if lower.endswith(b": ", 0, start):
                 floor = max(start - _LONGEST_WORD, 0)
-                word = (
-                    max(lower.rfind(b" ", floor, start - 1), lower.rfind(b"(", floor, start), floor - 1) + 1
-                )
+                word = max(lower.rfind(b" ", floor, start - 1), lower.rfind(b"(", floor, start), floor - 1) + 1
                 start = word if b".so" in lower[word:start] else start
             if self._unless and self._unless.search(lower, start, end):
                 continue
-            if not (
-                self._unless_after and self._unless_after.search(lower, max(start - _JUST_BEFORE, 0), start)
-            ):
+            if not (self._unless_after and self._unless_after.search(lower, max(start - _JUST_BEFORE, 0), start)):
                 yield start, end
 
 

@@ -16,9 +16,7 @@ _PACKAGE = re.compile(r"(?:site|dist)-packages/(?:[^/\s]+\.egg/)?([A-Za-z_]\w*)"
 
 def explain(hits: Sequence[Hit], facts: Facts | None = None) -> list[Finding]:
     facts = facts or Facts()
-    hits = sorted(
-        hits, key=lambda hit: (CONFIDENCES.index(hit.signature.confidence), hit.position, hit.signature.rank)
-    )
+    hits = sorted(hits, key=lambda hit: (CONFIDENCES.index(hit.signature.confidence), hit.position, hit.signature.rank))
     errors = [hit for hit in hits if not hit.warning]
     warnings = [hit for hit in hits if hit.warning]
     decisive, vague = _split(errors)
@@ -27,9 +25,7 @@ def explain(hits: Sequence[Hit], facts: Facts | None = None) -> list[Finding]:
         # A vague error beside a decisive one is most often its consequence.
         causes = {hit.signature.cause for hit in decisive}
         found = _findings([*decisive, *(hit for hit in warned if hit.signature.cause in causes)], facts)
-        return found + _findings(
-            [hit for hit in warned if hit.signature.cause not in causes], facts, "possible"
-        )
+        return found + _findings([hit for hit in warned if hit.signature.cause not in causes], facts, "possible")
     if vague:
         # A warning can choose among the candidates, but it did not stop the program by itself.
         chosen = [hit for hit in warned if hit.signature.cause in {each.signature.cause for each in vague}]
@@ -69,9 +65,7 @@ def _findings(hits: Sequence[Hit], facts: Facts, confidence: str | None = None) 
 
 def _finding(cause: str, hits: Sequence[Hit], facts: Facts, confidence: str | None) -> Finding:
     texts = list(dict.fromkeys(hit.text for hit in hits))
-    quotes = [text for text in texts if not any(text != other and text in other for other in texts)][
-        :_MOST_QUOTES
-    ]
+    quotes = [text for text in texts if not any(text != other and text in other for other in texts)][:_MOST_QUOTES]
     evidence = [f'the error says "{quote}"' for quote in quotes]
     package = _PACKAGE.search(" ".join(quotes))
     culprit = hits[0].signature.culprit or (package[1] if package else None)
@@ -79,9 +73,7 @@ def _finding(cause: str, hits: Sequence[Hit], facts: Facts, confidence: str | No
         evidence += facts.holding.get(name, [])[:3]
         culprit = facts.culprits.get(name) or culprit
     if cause == "arch-unsupported" and "kernel image" in quotes[0] and facts.torch_kernel_ran is not None:
-        own_kernels = (
-            "runs, so the code at fault is another library's" if facts.torch_kernel_ran else "fails too"
-        )
+        own_kernels = "runs, so the code at fault is another library's" if facts.torch_kernel_ran else "fails too"
         evidence.append(f"a plain torch kernel {own_kernels}")
         culprit = culprit if facts.torch_kernel_ran else "torch"
     return finding(

@@ -78,9 +78,7 @@ def _undo_imports(changes: Mapping[str, Mapping[str, Any]]) -> Iterator[Remedy]:
     names = [name for name, change in changes.items() if change["by"][:1] != ["torch"]]
     for name in sorted(names, key=lambda name: (not is_recorded(name), name))[:_MOST_OF_A_KIND]:
         before, by = changes[name]["before"], changes[name]["by"]
-        statement = (
-            f"os.environ.pop({name!r}, None)" if before is None else f"os.environ[{name!r}] = {before!r}"
-        )
+        statement = f"os.environ.pop({name!r}, None)" if before is None else f"os.environ[{name!r}] = {before!r}"
         shown = statement if is_recorded(name) or before is None else f"restore {name}"
         fix = f"Undo what importing {by[-1] if by else 'the preloads'} does to {name}, right after the imports: {shown}"
         cause = "library-shadowed" if name.startswith("LD_") else None
@@ -97,20 +95,16 @@ def _undo_conftests(environ: Mapping[str, str], startup: Mapping[str, str]) -> I
     for names in singles + [changed] * (len(changed) > 1):
         listed = ", ".join(names)
         cause = "library-shadowed" if all(name.startswith("LD_") for name in names) else None
-        fix = f"Leave {listed} as it was when pytest started: a conftest, a test module or one of their imports changes it."
+        fix = f"Leave {listed} as it was when pytest started: a conftest or test module, or an import, changes it."
         yield Remedy(fix, cause, listed, "project", environ={name: startup.get(name) for name in names})
 
 
 def _shorten_loader_path(environ: Mapping[str, str]) -> Iterator[Remedy]:
     for library in re.findall(r"[^: ]+", environ.get("LD_PRELOAD", ""))[:_MOST_OF_A_KIND]:
         rest = " ".join(each for each in re.findall(r"[^: ]+", environ["LD_PRELOAD"]) if each != library)
-        yield Remedy(
-            f"Take {library} out of LD_PRELOAD.", None, library, "image", environ={"LD_PRELOAD": rest or None}
-        )
+        yield Remedy(f"Take {library} out of LD_PRELOAD.", None, library, "image", environ={"LD_PRELOAD": rest or None})
     folders = list(filter(None, environ.get("LD_LIBRARY_PATH", "").split(":")))
-    holding = [
-        folder for folder in dict.fromkeys(folders) if glob.glob(os.path.join(glob.escape(folder), "*.so*"))
-    ]
+    holding = [folder for folder in dict.fromkeys(folders) if glob.glob(os.path.join(glob.escape(folder), "*.so*"))]
     for dropped in [[folder] for folder in holding[:_MOST_OF_A_KIND]] + [holding] * (len(holding) > 1):
         rest = ":".join(folder for folder in folders if folder not in dropped)
         fix = f"Take {' and '.join(dropped)} off LD_LIBRARY_PATH."

@@ -38,9 +38,7 @@ class Capacity:
             device = f"cuda:{gpu.index}"
             if gpu.exclusive and processes[device] > 1:
                 return False
-            needed = sum(
-                (GPU_MEMORY_PER_PROCESS + job.gpu_memory) * job.devices.count(device) for job in jobs
-            )
+            needed = sum((GPU_MEMORY_PER_PROCESS + job.gpu_memory) * job.devices.count(device) for job in jobs)
             if processes[device] and needed + _GPU_MEMORY_RESERVE > free_gib(gpu):
                 return False
         return True

@@ -80,7 +80,7 @@ def _watching_environ() -> Iterator[dict[str, list[str]]]:
         setters[os.fsdecode(name)] = chain
         putenv(name, value)
 
-    os.putenv = watched  # type: ignore[assignment]
+    os.putenv = watched
     try:
         yield setters
     finally:

@@ -33,9 +33,7 @@ class Launcher:
         self.facts: dict[str, Any] = {}
 
         boot_file = self._journal.folder / "boot"
-        boot_file.write_text(
-            json.dumps({key: getattr(boot, key) for key in ("path", "preload", "statements")})
-        )
+        boot_file.write_text(json.dumps({key: getattr(boot, key) for key in ("path", "preload", "statements")}))
         self._environ = environment_for(boot, self._journal.folder, bytecode)
         self._environ[entry.BOOT_FILE] = str(boot_file)
         reading, self._requests = os.pipe()

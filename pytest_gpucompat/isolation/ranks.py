@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import importlib
 import multiprocessing.connection
 import os
+import threading
 import time
 from typing import Any, Sequence
 
@@ -43,6 +45,7 @@ def _rank(slot: int, folder: str) -> None:
     journal = Journal(folder)
     batch = read_batch(journal)
     worker = Worker(journal, batch[0]["devices"][slot], slot)
+    threading.Thread(target=_create_context, args=[worker.device]).start()
     # DistributedDataParallel would import this inside a check's deadline.
     with imports.without_collector(), contextlib.suppress(Exception):
         importlib.import_module("torch._dynamo")
@@ -51,11 +54,21 @@ def _rank(slot: int, folder: str) -> None:
     os._exit(0)
 
 
+def _create_context(device: str) -> None:
+    """Let the driver work while Python imports. torch then finds this context, or meets the same error."""
+    if device != "cpu":
+        os.environ.setdefault("CUDA_MODULE_LOADING", "LAZY")  # As torch does before it starts the driver.
+        with contextlib.suppress(OSError, AttributeError):
+            driver = ctypes.CDLL("libcuda.so.1")
+            if driver.cuInit(0) == 0:
+                driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), int(device.partition(":")[2]))
+
+
 def _run_in_step(worker: Worker, batch: Sequence[JobSpec]) -> None:
     index = None
     try:
         worker.enter("rendezvous")
-        team = Team(worker.journal.folder, batch[0], worker.slot)
+        team = Team(worker.journal.folder, batch, worker.slot)
         worker.rank, worker.world_size = team.rank, team.size
         for index, job in enumerate(batch):
             result = worker.run(index, job)

@@ -8,20 +8,21 @@ import socket
 import time
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, Sequence
 
 # The engine's deadline ends a wait, with a stack dump; torch's own must not come first.
 _PATIENCE = timedelta(days=1)
 
 
 class Team:
-    def __init__(self, folder: Path, job: dict[str, Any], slot: int) -> None:
+    def __init__(self, folder: Path, batch: Sequence[dict[str, Any]], slot: int) -> None:
         import torch.distributed as dist
 
+        job = batch[0]
         devices, self._join = job["devices"], job["join"]
         self._serves_store = bool(self._join and self._join["hosts_store"] and slot == 0)
         if self._join:
-            self._store = self._launchers_store()
+            self._store = self._launchers_store(slot)
             self._store.set(f"count/{self._join['member']}", str(len(devices)))
             counts = [int(self._store.get(f"count/{member}")) for member in range(self._join["members"])]
             self.rank, self.size = sum(counts[: self._join["member"]]) + slot, sum(counts)
@@ -32,7 +33,11 @@ class Team:
             _stay_on_loopback()
 
         usable = job["backend"] == "nccl" and dist.is_nccl_available()
-        seats = self.exchange("seat", {"seat": _seat(devices[slot]), "nccl": usable})
+        work = [[each["function"], each["params"], each["devices"][0][:3]] for each in batch]
+        seats = self.exchange("seat", {"seat": _seat(devices[slot]), "nccl": usable, "work": work})
+        others = [str(rank) for rank, seat in enumerate(seats) if seat["work"] != work]
+        if others:
+            raise RuntimeError(f"rank {', '.join(others)} selected other distributed checks or another device")
         self.backend = "nccl" if all(seat["nccl"] for seat in seats) else "gloo"
         if self.backend == "nccl" and len({seat["seat"] for seat in seats}) < self.size:
             # NCCL refuses two ranks on one GPU of one host, so each poses as a host of its own.
@@ -60,12 +65,14 @@ class Team:
             while self.rank == 0 and self._store.add("gone", 0) < self.size:
                 time.sleep(0.01)
 
-    def _launchers_store(self) -> Any:
+    def _launchers_store(self, slot: int) -> Any:
         import torch.distributed as dist
 
         join = self._join
         store = dist.TCPStore(join["address"], join["port"], is_master=self._serves_store, timeout=_PATIENCE)
-        return dist.PrefixStore(join["key"], store)
+        # The store keeps an earlier run's addresses, so each run in this job counts itself a new prefix.
+        visit = store.add(f"{join['key']}/visits/{join['member']}/{slot}", 1)
+        return dist.PrefixStore(f"{join['key']}/{visit}", store)
 
 
 def _stay_on_loopback() -> None:

@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import os
 import select
+import shutil
 import signal
 import sys
+import threading
 import time
 
 MARK = "GPUCOMPAT_RUN"
@@ -57,6 +59,9 @@ def main(folder: str, parent: int) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     sessions = _wait_for_the_end(parent)
+    # A bytecode cache has thousands of files, and a GPU process takes a while to go, so the two overlap.
+    early = threading.Thread(target=shutil.rmtree, args=[os.path.join(folder, "bytecode"), True])
+    early.start()
     start = time.monotonic()
     while time.monotonic() - start < _GIVE_UP_SECONDS:
         survivors = _survivors(sessions, os.fsencode(f"{MARK}={folder}"))
@@ -70,10 +75,9 @@ def main(folder: str, parent: int) -> None:
             except OSError:
                 continue
         time.sleep(0.01)
+    early.join()
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":
-    import shutil
-
     main(sys.argv[1], int(sys.argv[2]))
-    shutil.rmtree(sys.argv[1], ignore_errors=True)

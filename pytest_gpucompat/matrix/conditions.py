@@ -64,9 +64,7 @@ def parse_condition(text: str, matrix: Matrix) -> Condition:
             problem = f"{shape[2]!r} is not a fact (the facts are {', '.join(FACTS)})"
             raise _error(text, problem, negation + meant + ("" if "=" in meant else _respell(meant, rest)))
         if re.search(r"\s", shape[2]):
-            raise _error(
-                text, "give each condition as a string of its own, with an operator before a version"
-            )
+            raise _error(text, "give each condition as a string of its own, with an operator before a version")
         name = name.replace("_", "-")
     if rest and negation:
         raise _error(text, "'not' tests absence and takes no version; turn the comparison round")
@@ -100,9 +98,7 @@ def _clause(text: str, name: str, part: str) -> tuple[str, str]:
 
 
 def _error(text: str, problem: str, meant: str | None = None) -> ConditionError:
-    return ConditionError(
-        f"bad condition {text!r}: {problem}." + (f" Did you mean {meant!r}?" if meant else "")
-    )
+    return ConditionError(f"bad condition {text!r}: {problem}." + (f" Did you mean {meant!r}?" if meant else ""))
 
 
 def unmet(conditions: Sequence[Condition], matrix: Matrix, gpus: Sequence[Gpu] = ()) -> list[str]:

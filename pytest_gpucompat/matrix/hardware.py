@@ -81,8 +81,7 @@ def interpret(answer: Mapping[str, Any], environ: Mapping[str, str], node: bool,
         devices = [by_uuid.get(device["uuid"], device) for device in answer["cuda_devices"]]
     fields = [name for name in Gpu.__dataclass_fields__ if name != "index"]
     gpus = tuple(
-        Gpu(index, **{name: device[name] for name in fields if name in device})
-        for index, device in enumerate(devices)
+        Gpu(index, **{name: device[name] for name in fields if name in device}) for index, device in enumerate(devices)
     )
 
     setting = environ.get("CUDA_VISIBLE_DEVICES")

@@ -7,6 +7,7 @@ from typing import Any, Iterable
 
 SCHEMA = 1
 ID_PREFIX = "gpucompat::"
+BASELINE_ID = ID_PREFIX + "baseline"
 OUTCOMES = ("failed", "passed", "xpassed", "xfailed", "skipped")
 CONFIDENCES = ("certain", "likely", "possible")
 
@@ -66,6 +67,8 @@ class Report:
     # Ids that this run left out on purpose.
     deselected: list[str] = field(default_factory=list)
     created: str | None = None
+    # How many of the project's marked tests ran, and how many were skipped for each reason.
+    marked_tests: dict[str, int] = field(default_factory=dict)
 
     @property
     def verdict(self) -> str:
@@ -88,4 +91,5 @@ def overall_outcome(rows: Iterable[Row]) -> str:
 
 
 def _known(model: Any, data: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in data.items() if name in model.__dataclass_fields__}
+    names = model.__dataclass_fields__.keys()
+    return data if data.keys() <= names else {name: value for name, value in data.items() if name in names}

@@ -1,33 +1,35 @@
-"""Plain text for the terminal: the header, a failure, the closing summary."""
+"""Plain text: the header, a failure, the closing summary. The other formats borrow its wording."""
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from typing import Any, Iterable, Mapping, Sequence
+from typing import Any, Iterable, Iterator, Mapping, Sequence
 
-from .model import ID_PREFIX, Finding, Report, Row
+from .grouping import stories
+from .hosts import describe_gpus, spread
+from .model import Finding, Report, Row
 
+RAN = "ran"
 _NOTABLE = ("spconv", "torchsparse", "nvidia-dali", "torchvision", "torchaudio", "triton", "cupy", "opencv")
-_MOST_NAMED = 3
+_CONTROLS = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_MOST_WARNINGS_OF_A_CAUSE = 2
+_MOST_DIFFERENCES = 15
 
 
-def describe_gpus(host: Mapping[str, Any]) -> str:
-    kinds = Counter(
-        f"{gpu.get('name')} (sm {gpu.get('sm')}, {gpu.get('memory') or '?'} GiB"
-        + ", MIG" * bool(gpu.get("mig"))
-        + ", exclusive" * bool(gpu.get("exclusive"))
-        + ")"
-        for gpu in host.get("gpus", ())
-    )
-    return ", ".join(f"{count} x {kind}" for kind, count in kinds.items()) or "no GPU"
+def printable(text: str) -> str:
+    return _CONTROLS.sub("", text)
+
+
+def some(names: Iterable[str], most: int = 3) -> str:
+    names = list(names)
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
 
 
 def matrix_lines(host: Mapping[str, Any]) -> list[str]:
     hardware = describe_gpus(host)
     if host["driver"]:
-        hardware += f", driver {host['driver']}" + f" (CUDA {host['driver_cuda']})" * bool(
-            host["driver_cuda"]
-        )
+        hardware += f", driver {host['driver']}" + f" (CUDA {host['driver_cuda']})" * bool(host["driver_cuda"])
     if host["notes"]:
         hardware += f" ({'; '.join(host['notes'])})"
     build = [f"{label} {host[label.lower()]}" for label in ("CUDA", "cuDNN", "NCCL") if host[label.lower()]]
@@ -35,22 +37,22 @@ def matrix_lines(host: Mapping[str, Any]) -> list[str]:
         build = [f"ROCm {host['hip']}, whose GPUs are not supported"]
     torch = f"torch {host['torch']} ({', '.join(build) or 'CPU-only build'})" if host["torch"] else "no torch"
     others = [f"{name} {version}" for name, version in host["libraries"].items() if name.startswith(_NOTABLE)]
-    return [hardware, ", ".join([torch, *others]), *(f"warning: {text}" for text in host["warnings"])]
+    lines = [hardware, ", ".join([torch, *others]), *(f"warning: {text}" for text in host["warnings"])]
+    return list(map(printable, lines))
+
+
+def finding_fields(finding: Finding) -> dict[str, list[str]]:
+    notes = [str(finding.confidence)] if finding.cause != "unknown" else []
+    notes += [f"{label}: {value}" for label, value in (("culprit", finding.culprit), ("blame", finding.blame)) if value]
+    return {
+        "cause" if finding.severity == "error" else "warning": [finding.cause + f" ({', '.join(notes)})" * bool(notes)],
+        "evidence": finding.evidence,
+        "fix": ["(verified) " * bool(finding.fix_verified) + finding.fix] if finding.fix else [],
+    }
 
 
 def finding_lines(finding: Finding) -> list[str]:
-    notes = [finding.confidence] if finding.cause != "unknown" else []
-    notes += [
-        f"{label}: {value}"
-        for label, value in (("culprit", finding.culprit), ("blame", finding.blame))
-        if value
-    ]
-    label = "cause" if finding.severity == "error" else "warning"
-    lines = _labelled(label, [finding.cause + f" ({', '.join(notes)})" * bool(notes)])
-    lines += _labelled("evidence", finding.evidence)
-    return lines + _labelled(
-        "fix", ["(verified) " * finding.fix_verified + finding.fix] if finding.fix else []
-    )
+    return [line for label, texts in finding_fields(finding).items() for line in _labelled(label, texts)]
 
 
 def failure_text(rows: Sequence[Row]) -> str:
@@ -67,48 +69,65 @@ def failure_text(rows: Sequence[Row]) -> str:
         lines += [line for finding in row.findings for line in finding_lines(finding)]
         lines += _labelled("reproduce", [row.reproduce] if row.reproduce else [])
         sections.append("\n".join(lines) + f"\n\n{row.error}" * bool(row.error))
-    return "\n\n".join(sections)
+    return printable("\n\n".join(sections))
 
 
-def summary_lines(report: Report) -> list[str]:
-    """Each cause once, with the checks that share it."""
-    shared: dict[tuple[Any, ...], tuple[Finding, dict[str, None]]] = {}
-    for row in report.checks:
-        errors = [
-            finding for finding in row.findings if finding.severity == "error" and row.outcome == "failed"
-        ]
-        for finding in errors[:1] + [finding for finding in row.findings if finding.severity == "warning"]:
-            apart = tuple(finding.evidence[:1]) if finding.cause in ("unknown", "requirement-unmet") else ()
-            key = (finding.severity, finding.cause, finding.culprit, finding.fix, apart)
-            name = row.id.replace(ID_PREFIX, "") + f" on {row.host}" * (len(report.hosts) > 1)
-            shared.setdefault(key, (finding, {}))[1][name] = None
-    lines = []
-    for finding, names in sorted(shared.values(), key=lambda entry: entry[0].severity != "error"):
-        lines.append(f"{'FAILED' if finding.severity == 'error' else 'WARNING'} {some(names)}")
-        lines += finding_lines(finding)
-    return lines
+def summary_lines(report: Report) -> Iterator[str]:
+    """Each cause once, with the checks that share it, and then how the hosts differ."""
+    warned: dict[str, list[str]] = {}
+    for story in stories(report.checks):
+        failed = story.finding.severity == "error"
+        if not failed:
+            warned.setdefault(story.finding.cause, []).append(some(story.checks))
+        if failed or len(warned[story.finding.cause]) <= _MOST_WARNINGS_OF_A_CAUSE:
+            where = f" on {some(story.hosts)}" * (len(report.hosts) > 1)
+            yield printable(f"{'FAILED' if failed else 'WARNING'} {some(story.checks)}{where}")
+            yield from finding_lines(story.finding)
+    for cause, names in warned.items():
+        if len(names) > _MOST_WARNINGS_OF_A_CAUSE:
+            yield printable(
+                f"WARNING {cause} also in {some(names[_MOST_WARNINGS_OF_A_CAUSE:], 8)}; a report has the details"
+            )
+    differing = [(fact, values) for fact, values in spread(report).items() if len(values) > 1]
+    for fact, values in differing[:_MOST_DIFFERENCES]:
+        yield printable(
+            f"hosts differ in {fact}: "
+            + "; ".join(f"{value} on {some(own)}" for value, own in list(values.items())[:4])
+        )
+    if len(differing) > _MOST_DIFFERENCES:
+        yield f"hosts differ in {len(differing) - _MOST_DIFFERENCES} more ways; the HTML report has them all"
+
+
+def marked_test_lines(counts: Mapping[str, int]) -> list[str]:
+    """`counts`: how many marked tests ran, and how many were skipped for each reason."""
+    skipped = Counter({reason: count for reason, count in counts.items() if reason != RAN})
+    lines = [f"marked tests: {counts.get(RAN, 0)} ran, {sum(skipped.values())} skipped"]
+    return lines + [printable(f"  {count} {reason}") for reason, count in skipped.most_common()]
+
+
+def verdict_words(report: Report) -> str:
+    counts = Counter(row.outcome for row in report.checks)
+    tally = ", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items())) or "no check ran"
+    gpus = {(row.host, row.device) for row in report.checks if row.verified_on_gpu}
+    cpu_hosts = len(set(report.hosts) - {host for host, _ in gpus})
+    meaning = "nothing was verified on a GPU"
+    if gpus:
+        meaning = f"kernels were verified on {len(gpus)} GPU{'s' * (len(gpus) > 1)}"
+        meaning += f", but on none on {cpu_hosts} of the hosts" * bool(cpu_hosts)
+    verdict = report.verdict
+    if verdict == "failed":
+        failing = {row.host for row in report.checks if row.outcome == "failed"}
+        where = f" on {len(failing)} of {len(report.hosts)} hosts" * (len(report.hosts) > 1)
+        meaning = f"not all checks passed{where}" + f"; {meaning}" * (not gpus)
+    elif verdict == "incomplete":
+        meaning = "the run was interrupted" if report.interrupted else "nothing was verified"
+    return f"{meaning} ({tally})"
 
 
 def verdict_line(report: Report) -> str:
-    counts = Counter(row.outcome for row in report.checks)
-    tally = ", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items())) or "no check ran"
-    gpus = len({(row.host, row.device) for row in report.checks if row.verified_on_gpu})
-    cpu_hosts = len(set(report.hosts) - {row.host for row in report.checks if row.verified_on_gpu})
-    meaning = {
-        "passed": f"kernels were verified on {gpus} GPU{'s' * (gpus > 1)}"
-        + f"; nothing was verified on a GPU on {cpu_hosts} of the hosts" * bool(cpu_hosts),
-        "cpu-only": "nothing was verified on a GPU",
-        "incomplete": "the run was interrupted" if report.interrupted else "nothing was verified",
-        "failed": "see the causes above" + "; nothing was verified on a GPU" * (not gpus),
-    }
-    return f"gpucompat verdict: {report.verdict} - {meaning[report.verdict]} ({tally})"
-
-
-def some(names: Iterable[str], most: int = _MOST_NAMED) -> str:
-    names = list(names)
-    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+    return f"gpucompat verdict: {report.verdict} - {verdict_words(report)}"
 
 
 def _labelled(label: str, texts: Iterable[str]) -> list[str]:
-    lines = [line for text in texts for line in text.splitlines()]
+    lines = [line for text in texts for line in printable(text).splitlines()]
     return [f"  {f'{label}:' if not index else '':<11}{line}" for index, line in enumerate(lines)]

@@ -28,26 +28,29 @@ class Execution:
             self._checks_done = True
         yield
         session = item.session
-        if isinstance(item, CheckItem) and not (self._in_worker or session.shouldfail or session.shouldstop):
-            self._put_next_arrival_after(item)
+        if isinstance(item, CheckItem) and not (session.shouldfail or session.shouldstop) and item in session.items:
+            self._put_next_arrival_at(session.items, session.items.index(item) + 1)
 
-    def _put_next_arrival_after(self, item: CheckItem) -> None:
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, None, None]:
+        if not session.testsfailed:  # A collection error ends the session before any check.
+            self._put_next_arrival_at(session.items, 0)
+        yield
+
+    def _put_next_arrival_at(self, items: list[pytest.Item], place: int) -> None:
         """Results show as they arrive, so one slow check does not hide the rest."""
-        items = item.session.items
-        start = items.index(item) + 1 if item in items else len(items)
-        waiting = {each.case: each for each in items[start:] if isinstance(each, CheckItem)}
-        if waiting and all(case in self._results.cases and not case.required for case in list(waiting)[:1]):
+        waiting = {each.case: each for each in items[place:] if isinstance(each, CheckItem)}
+        upcoming = next(iter(waiting), None)
+        if not self._in_worker and upcoming in self._results.cases and upcoming and not upcoming.required:
             arrived = waiting[self._results.wait_for_any(waiting)]
             items.remove(arrived)
-            items.insert(start, arrived)
+            items.insert(place, arrived)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         if self._in_worker and item.config.getoption("maxfail") and not isinstance(item, CheckItem):
             # xdist has already handed this test out, and would run it in spite of -x.
-            failures = sum(
-                any(row.outcome == "failed" for row in rows) for rows in self._results.finished.values()
-            )
+            failures = sum(any(row.outcome == "failed" for row in rows) for rows in self._results.finished.values())
             if failures >= item.config.getoption("maxfail"):
                 pytest.skip("not run: the gpucompat checks failed")
 

@@ -79,9 +79,7 @@ def _with_checked_files(case: Case) -> Case:
     return replace(case, variant=replace(case.variant, params=params))
 
 
-def _default_requests(
-    request: pytest.FixtureRequest, runtime: Runtime, fixture: str
-) -> dict[Case, int | None]:
+def _default_requests(request: pytest.FixtureRequest, runtime: Runtime, fixture: str) -> dict[Case, int | None]:
     """The default parameter sets of all selected tests, so that one spawn serves them."""
     if not isinstance(getattr(request, "param", None), Variant):
         return {}

@@ -57,6 +57,11 @@ class CheckItem(pytest.Function):
 
     def runtest(self) -> None:
         self.rows = self.fetch(self.case)
+        for finding in (finding for row in self.rows for finding in row.findings):
+            kind = "cause" if finding.severity == "error" else "warning"
+            for name, value in ((kind, finding.cause), ("culprit", finding.culprit), ("fix", finding.fix)):
+                if value and (f"gpucompat.{name}", value) not in self.user_properties:
+                    self.user_properties.append((f"gpucompat.{name}", value))
         outcome = overall_outcome(self.rows)
         reason = next(row.reason or "" for row in self.rows if row.outcome == outcome)
         if outcome in ("xfailed", "xpassed"):

@@ -57,9 +57,7 @@ def _requires(
     reason: str | None = None,
 ) -> Decision:
     parsed = _parse(runtime, conditions, gpu, allow_none=bool(check))
-    cases = [
-        case for family in ([check] if isinstance(check, str) else check) for case in _family(runtime, family)
-    ]
+    cases = [case for family in ([check] if isinstance(check, str) else check) for case in _family(runtime, family)]
     problems = unmet(parsed, runtime.matrix)
     if check and (UNSUPPORTED or runtime.device == "cpu"):
         found = "--gpucompat-device=cpu" if runtime.settings.device == "cpu" else "no GPU"
@@ -69,9 +67,7 @@ def _requires(
     return Decision(checks=tuple(cases))
 
 
-def _skipif(
-    runtime: Runtime, /, *conditions: str, gpu: str | None = None, reason: str | None = None
-) -> Decision:
+def _skipif(runtime: Runtime, /, *conditions: str, gpu: str | None = None, reason: str | None = None) -> Decision:
     found = met_on_any_gpu(_parse(runtime, conditions, gpu), runtime.matrix)
     return Decision(pytest.mark.skip(reason=_with_reason(reason, found))) if found else Decision()
 
@@ -90,15 +86,14 @@ def _xfail(
     if not found:
         return Decision()
     strictness: dict[str, Any] = {} if strict is None else {"strict": strict}
-    return Decision(
-        pytest.mark.xfail(reason=_with_reason(reason, found), raises=raises, run=run, **strictness)
-    )
+    return Decision(pytest.mark.xfail(reason=_with_reason(reason, found), raises=raises, run=run, **strictness))
 
 
 _READERS: dict[str, Callable[..., Decision]] = {
     "gpucompat_requires": _requires,
     "gpucompat_skipif": _skipif,
     "gpucompat_xfail": _xfail,
+    "gpucompat_isolated": lambda *args, **kwargs: Decision(),
 }
 
 
@@ -112,9 +107,7 @@ def _reader_for(runtime: Runtime, name: str) -> Callable[..., Decision]:
     return lambda *args, **kwargs: Decision()
 
 
-def _parse(
-    runtime: Runtime, texts: Sequence[str], gpu: str | None, allow_none: bool = False
-) -> list[Condition]:
+def _parse(runtime: Runtime, texts: Sequence[str], gpu: str | None, allow_none: bool = False) -> list[Condition]:
     conditions = [parse_condition(text, runtime.matrix) for text in texts]
     if gpu is not None:
         conditions.append(gpu_named(gpu))
@@ -145,12 +138,8 @@ def _require_checks(runtime: Runtime, item: pytest.Item, cases: list[Case]) -> N
     rows = runtime.decisions[key]
     failed = [row for row in rows if row.outcome == "failed"]
     if failed:
-        pytest.fail(
-            f"this test needs {failed[0].id}, which failed: {failure_text(failed[:1])}", pytrace=False
-        )
+        pytest.fail(f"this test needs {failed[0].id}, which failed: {failure_text(failed[:1])}", pytrace=False)
     for family in dict.fromkeys(case.id.partition("-")[0] for case in cases):
         own = [row for row in rows if row.id.partition("-")[0] == family]
         if not any(row.verified for row in own):
-            item.add_marker(
-                pytest.mark.skip(reason=f"needs {family} to pass, but it skipped: {own[0].reason}")
-            )
+            item.add_marker(pytest.mark.skip(reason=f"needs {family} to pass, but it skipped: {own[0].reason}"))

@@ -15,9 +15,7 @@ _MOST_FINDINGS = 3
 
 class OwnTests:
     @pytest.hookimpl(hookwrapper=True)
-    def pytest_runtest_makereport(
-        self, item: pytest.Item, call: pytest.CallInfo[None]
-    ) -> Generator[None, Any, None]:
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
         report = (yield).get_result()
         if report.failed and call.excinfo and not isinstance(item, CheckItem):
             add_section(report, explain_failure(_messages(call.excinfo.value), report.capstderr))
@@ -42,9 +40,7 @@ def explain_failure(raised: str, stderr: str) -> list[Finding]:
 
 def add_section(report: pytest.TestReport | pytest.CollectReport, findings: list[Finding]) -> None:
     if findings:
-        report.sections.append(
-            ("gpucompat", "\n".join(line for each in findings for line in finding_lines(each)))
-        )
+        report.sections.append(("gpucompat", "\n".join(line for each in findings for line in finding_lines(each))))
 
 
 def _messages(error: BaseException | None) -> str:
@@ -57,9 +53,7 @@ def _messages(error: BaseException | None) -> str:
                 text = str(error)
             except Exception:
                 text = ""
-            compared = isinstance(error, AssertionError) and (
-                "assert " in text or text.startswith("Regex pattern")
-            )
+            compared = isinstance(error, AssertionError) and ("assert " in text or text.startswith("Regex pattern"))
             messages.append("" if compared else f"{type(error).__name__}: {text}")
         error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
     return "\n".join(reversed(messages))

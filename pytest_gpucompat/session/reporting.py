@@ -1,103 +1,108 @@
-"""In the process that talks to the user: gather the rows, print the header and verdict, write the reports."""
+"""In the process that talks to the user: print the header and the verdict, and write the reports."""
 
 from __future__ import annotations
 
-import json
-from datetime import datetime, timezone
+import os
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any
 
 import pytest
 
 from ..report import terminal
+from ..report.diff import Difference, compare, covered_everywhere
 from ..report.files import check_writable, write_report
-from ..report.model import ID_PREFIX, Finding, Report, Row
+from ..report.hosts import facts_of, importance
+from ..report.model import Report
+from .gathering import Gathering
+from .marked_tests import count_marked_tests
 from .runtime import Runtime
 
 _COLOURS = {"passed": "green", "failed": "red", "cpu-only": "yellow", "incomplete": "yellow"}
+_MOST_HOSTS_IN_JUNIT = 64
 
 
 class Reporting:
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, gathering: Gathering) -> None:
         self._runtime = runtime
-        self.report = Report(created=datetime.now(timezone.utc).isoformat(timespec="seconds"))
-        self._rows: dict[tuple[str, str, str], Row] = {}
-        self._expected: dict[str, None] = {}
+        self._gathering = gathering
+        self._report = Report()
+        self._difference: Difference | None = None
         self._notices: list[str] = []
-        self._paths = [Path(str(path).replace("{host}", runtime.host)) for path in runtime.settings.reports]
+        self._paths = list(map(runtime.for_this_host, runtime.settings.reports))
         for path in self._paths:
             try:
                 check_writable(path)
             except ValueError as error:
                 raise pytest.UsageError(f"--gpucompat-report: {error}") from None
+        if runtime.settings.baseline and runtime.baseline is None:
+            self._notices.append(f"no baseline yet at {runtime.for_this_host(runtime.settings.baseline)}")
 
     def pytest_report_header(self) -> list[str]:
         runtime = self._runtime
-        preloaded = (
-            ", ".join(runtime.settings.preload) or "nothing (name your imports with --gpucompat-preload)"
-        )
+        preloaded = ", ".join(runtime.settings.preload) or "nothing (name your imports with --gpucompat-preload)"
         lines = terminal.matrix_lines(runtime.matrix.to_dict())
         lines.append(f"device {runtime.device}, level {runtime.settings.level}, preloaded {preloaded}")
         return [f"gpucompat: {line}" for line in lines]
 
-    def pytest_collection_finish(self, session: pytest.Session) -> None:
-        self._expect([item.nodeid for item in session.items])
-
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
-        self._expect(ids)
-
-    def _expect(self, ids: Sequence[str]) -> None:
-        self._expected.update(dict.fromkeys(each for each in ids if each.startswith(ID_PREFIX)))
-
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if hasattr(report, "gpucompat"):
-            payload = json.loads(report.gpucompat)
-            rows = [Row.from_dict(row) for row in payload["rows"]]
-            if "host" in payload:
-                self.report.hosts.setdefault(rows[0].host, payload["host"])
-                self.report.deselected = payload["deselected"]
-        elif report.failed and report.nodeid.startswith(ID_PREFIX):  # xdist's word for a dead worker.
-            finding = Finding("unknown", confidence="possible", evidence=[report.longreprtext])
-            rows = [
-                Row(
-                    report.nodeid,
-                    self._runtime.host,
-                    "cpu",
-                    "failed",
-                    reason=report.longreprtext,
-                    findings=[finding],
-                )
-            ]
-        else:
-            return
-        for row in rows:
-            earlier = self._rows.setdefault((row.id, row.host, row.device), row)
-            if earlier.outcome != "failed":
-                self._rows[row.id, row.host, row.device] = row
-
-    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
-        # Subclasses are pytest's and xdist's own ways to stop, after -x for one.
-        self.report.interrupted |= excinfo.type in (KeyboardInterrupt, pytest.exit.Exception)
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionstart(self) -> None:
+        # If this process is killed, what stays behind must not be an earlier run's green.
+        for path in self._paths:
+            if not self._is_baseline(path):
+                write_report(Report({self._runtime.host: self._runtime.describe_host()}, interrupted=True), path)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        report, order = self.report, {name: position for position, name in enumerate(self._expected)}
-        report.checks = sorted(self._rows.values(), key=lambda row: (order.get(row.id, len(order)), row.host))
-        report.interrupted |= bool(set(order) - {row.id for row in report.checks})
-        if not report.hosts:
-            report.hosts[self._runtime.host] = self._runtime.describe_host()
-        for path in self._paths:
+        plugins = session.config.pluginmanager
+        self._report = report = self._gathering.report()
+        report.marked_tests = count_marked_tests(plugins.get_plugin("terminalreporter"))
+        if self._runtime.baseline:
+            self._difference = compare(self._runtime.baseline, report)
+        for path in map(self._sparing_the_baseline, self._paths):
             try:
-                write_report(report, path)
+                write_report(report, path, self._difference)
                 self._notices.append(f"report written to {path}")
             except OSError as error:
                 self._notices.append(f"ERROR: cannot write {path}: {error.strerror}")
                 session.exitstatus = session.exitstatus or pytest.ExitCode.INTERNAL_ERROR
+        for junit in (plugin for plugin in plugins.get_plugins() if type(plugin).__name__ == "LogXML"):
+            _describe_for_junit(report, junit)
 
+    def _is_baseline(self, path: Path) -> bool:
+        baseline = self._runtime.settings.baseline
+        return bool(baseline and os.path.realpath(path) == os.path.realpath(self._runtime.for_this_host(baseline)))
+
+    def _sparing_the_baseline(self, path: Path) -> Path:
+        baseline, report = self._runtime.baseline, self._report
+        if not (baseline and self._difference and self._is_baseline(path)):
+            return path
+        partial = report.interrupted or set(report.deselected).intersection(covered_everywhere(baseline))
+        if not (self._difference.regression or partial):
+            return path
+        self._notices.append(f"the baseline is kept, since this run {'was partial' if partial else 'regressed'}")
+        return path.with_suffix(".latest.json")
+
+    @pytest.hookimpl(trylast=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        report = self._report
+        lines = [*terminal.summary_lines(report), *self._gathering.poisoning_lines()]
+        if self._difference:
+            lines += [
+                "since the baseline:",
+                *(f"  {terminal.printable(line)}" for line in self._difference.lines()),
+            ]
+        if report.marked_tests:
+            lines += terminal.marked_test_lines(report.marked_tests)
         terminalreporter.section("gpucompat")
-        for line in (*terminal.summary_lines(self.report), *self._notices):
+        for line in (*lines, *self._notices):
             terminalreporter.line(line)
-        colour = {_COLOURS[self.report.verdict]: True}
-        terminalreporter.line(terminal.verdict_line(self.report), bold=True, **colour)
+        terminalreporter.line(terminal.verdict_line(report), bold=True, **{_COLOURS[report.verdict]: True})
+
+
+def _describe_for_junit(report: Report, junit: Any) -> None:
+    junit.add_global_property("gpucompat.verdict", report.verdict)
+    for name, host in list(report.hosts.items())[:_MOST_HOSTS_IN_JUNIT]:
+        prefix = f"gpucompat.{name}" if len(report.hosts) > 1 else "gpucompat"
+        for fact, value in {"host": name, **facts_of(host)}.items():
+            if fact == "host" or importance(fact) < 2:
+                junit.add_global_property(terminal.printable(f"{prefix}.{fact}"), value)

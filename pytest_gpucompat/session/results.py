@@ -11,6 +11,7 @@ from typing import Generator, Iterable
 
 from ..isolation.journal import Journal
 from ..report.model import Row
+from ..suite.coverage import BASELINE, coverage_row
 from ..suite.plan import Case
 from ..suite.running import Finished
 from .runtime import Runtime
@@ -46,13 +47,14 @@ class Results:
     def wait_for_all(self) -> None:
         for case in self.cases:
             self.wait_for_any([case])
-        self.stop()
+        if self._arrivals:
+            self.stop()
+            self.runtime.engine.retire()
 
     def stop(self) -> None:
         if self._arrivals:
             self._arrivals.close()
             self._arrivals = None
-            self.runtime.engine.retire()
 
     def _advance(self) -> None:
         self._arrivals = self._arrivals or self._run_the_rest()
@@ -65,10 +67,18 @@ class Results:
 
     def _run_the_rest(self) -> Generator[Finished, None, None]:
         settings = self.runtime.settings
-        suite = self.runtime.suite()
-        suite.required, suite.accepted = settings.required, settings.accepted
+        with self.runtime.callers_gpus():
+            suite = self.runtime.suite()
+        suite.required, suite.accepted, suite.join = settings.required, settings.accepted, settings.join
         suite.experiment_seconds, suite.announce = settings.diagnose, self._announce
-        return suite.run([case for case in self.cases if case.id not in self.finished])
+        waiting = [case for case in self.cases if case.id not in self.finished]
+        rows = dict(self.finished)
+        for case, own in suite.run([case for case in waiting if case is not BASELINE]):
+            rows[case.id] = own
+            yield case, own
+        if BASELINE in waiting:
+            covered = [each for each in self.runtime.covered_by_baseline or () if each not in self.deselected]
+            yield BASELINE, [coverage_row(covered, rows, self.runtime.host)]
 
     def _announce(self, text: str) -> None:
         plugins = self.runtime.config.pluginmanager

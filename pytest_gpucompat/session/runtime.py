@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shlex
 import sys
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Iterator
 
 import pytest
 
@@ -14,6 +16,9 @@ from ..isolation.jobs import Boot, Job, Outcome
 from ..matrix.facts import Matrix, host_name
 from ..matrix.hardware import PROBE_SECONDS, detect_hardware
 from ..registry import built_in_checks, checks_in, entry_point_checks
+from ..report.environment import recorded
+from ..report.model import Report
+from ..report.reading import ReportError, read_report
 from ..suite.plan import Case, cases_of
 from .settings import DEFAULT_TIMEOUT, read_settings
 
@@ -35,7 +40,8 @@ class Runtime:
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
         self.settings = read_settings(config)
-        self.host = host_name()
+        self.host = host_name() + (f"-rank{self.settings.join.member}" if self.settings.join else "")
+        self.workerinput: dict[str, Any] = getattr(config, "workerinput", {})
         self.outcomes: dict[Job, Outcome] = {}
         # By mark, so that ten thousand tests with one mark cost one evaluation.
         self.decisions: dict[Any, Any] = {}
@@ -60,8 +66,46 @@ class Runtime:
     def own_device(self) -> str:
         if self.device == "cpu":
             return "cpu"
-        seat = getattr(self.config, "workerinput", {}).get("gpucompat_seat", 0)
-        return f"cuda:{seat % max(len(self.matrix.hardware.gpus), 1)}"
+        return f"cuda:{self.seat % max(len(self.matrix.hardware.gpus), 1)}"
+
+    @property
+    def seat(self) -> int:
+        """This worker's place among those of its host."""
+        return getattr(self.config.option, "gpucompat_isolated_seat", self.workerinput.get("gpucompat_seat", 0))
+
+    @contextlib.contextmanager
+    def callers_gpus(self) -> Iterator[None]:
+        """Undo --gpucompat-gpu-per-worker, so that the checks number GPUs as the caller does."""
+        own, callers = os.environ.get("CUDA_VISIBLE_DEVICES"), self.workerinput.get("gpucompat_callers_gpus")
+        if own is None or callers is None:
+            yield
+            return
+        os.environ["CUDA_VISIBLE_DEVICES"] = callers
+        try:
+            self.matrix.hardware  # noqa: B018  (detected now, under this setting)
+            yield
+        finally:
+            os.environ["CUDA_VISIBLE_DEVICES"] = own
+
+    def for_this_host(self, path: Path) -> Path:
+        return Path(str(path).replace("{host}", self.host))
+
+    @cached_property
+    def baseline(self) -> Report | None:
+        path = self.settings.baseline and self.for_this_host(self.settings.baseline)
+        try:
+            return read_report(path) if path and os.path.lexists(path) else None
+        except ReportError as error:
+            raise pytest.UsageError(f"--gpucompat-baseline: {error}") from None
+
+    @property
+    def covered_by_baseline(self) -> list[str] | None:
+        """A worker is told, since the file may be on another host."""
+        from ..report.diff import covered_everywhere
+
+        if self.workerinput:
+            return self.workerinput.get("gpucompat_covered")
+        return covered_everywhere(self.baseline) if self.baseline else None
 
     @cached_property
     def engine(self) -> Engine:
@@ -85,7 +129,9 @@ class Runtime:
             raise pytest.UsageError(str(error)) from None
 
     def describe_host(self) -> dict[str, Any]:
-        return {**self.matrix.to_dict(), "device": self.device, "preload": list(self.settings.preload)}
+        with self.callers_gpus():
+            settings = {"device": self.device, "preload": list(self.settings.preload)}
+            return {**self.matrix.to_dict(), **settings, "environment": recorded(os.environ)}
 
     def within_level(self, case: Case) -> bool:
         return self.settings.level == "full" or case.variant is None or case.variant.level == "quick"
@@ -103,6 +149,7 @@ class Runtime:
         if case.check is None:
             return shlex.join(["pytest", case.id, f"--gpucompat-require={case.conditions[0]}"])
         words = ["pytest", case.id, f"--gpucompat-device={self.device}"]
+        words += [f"--gpucompat-require={each}" for each in settings.required if each.is_library and case.conditions]
         words += [f"--gpucompat-preload={name}" for name in settings.preload]
         if settings.targets and case.kind == "audit":
             words.append(f"--gpucompat-target={','.join(settings.targets)}")

@@ -7,12 +7,13 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Callable, Sequence, TypeVar
+from typing import Callable, Mapping, Sequence, TypeVar
 
 import pytest
 
 from ..binaries.architectures import parse_targets
 from ..errors import did_you_mean
+from ..isolation.jobs import Join
 from ..matrix.conditions import Condition, parse_condition
 from ..matrix.facts import Matrix
 from ..registry import LEVELS
@@ -33,7 +34,9 @@ class Settings:
     required: tuple[Condition, ...]
     preload: tuple[str, ...]
     reports: tuple[Path, ...]
+    baseline: Path | None
     accepted: tuple[Accepted, ...]
+    join: Join | None
 
 
 def read_settings(config: pytest.Config) -> Settings:
@@ -49,8 +52,28 @@ def read_settings(config: pytest.Config) -> Settings:
         required=reader.many("require", lambda text: parse_condition(text, installed)),
         preload=tuple(dict.fromkeys(name for names in reader.many("preload", _modules) for name in names)),
         reports=reader.paths("report"),
+        baseline=next(reversed(reader.paths("baseline")), None),
+        join=_join(os.environ) if config.getoption("gpucompat_join") else None,
         accepted=reader.many("xfail", lambda line: Accepted.parse(line, installed)),
     )
+
+
+def _join(environ: Mapping[str, str]) -> Join:
+    try:
+        member = int(environ["RANK"])
+        return Join(
+            environ["MASTER_ADDR"],
+            int(environ["MASTER_PORT"]),
+            member,
+            int(environ["WORLD_SIZE"]),
+            int(environ.get("LOCAL_RANK", 0)),
+            int(environ.get("LOCAL_WORLD_SIZE", 1)),
+            hosts_store=member == 0 and environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True",
+            key=f"gpucompat/{environ.get('TORCHELASTIC_RESTART_COUNT', 0)}",
+        )
+    except (KeyError, ValueError) as error:
+        problem = f"{error} is not set" if isinstance(error, KeyError) else str(error)
+        raise pytest.UsageError(f"--gpucompat-join: {problem}; start pytest with torchrun --no-python") from None
 
 
 class _Reader:

@@ -21,21 +21,22 @@ def start(config: pytest.Config, checks_on: bool) -> None:
     if UNSUPPORTED:
         raise pytest.UsageError(UNSUPPORTED)
     workerinput = getattr(config, "workerinput", None)
-    listing = any(
-        config.getoption(name, False) for name in ("collectonly", "showfixtures", "markers", "setuponly")
-    )
-    controls_workers = (
-        config.getoption("dist", "no") != "no" and bool(config.getoption("tx", None)) and not listing
-    )
+    listing = any(config.getoption(name, False) for name in ("collectonly", "showfixtures", "markers", "setuponly"))
+    controls_workers = config.getoption("dist", "no") != "no" and bool(config.getoption("tx", None)) and not listing
+    if runtime.settings.join and controls_workers:
+        raise pytest.UsageError("--gpucompat-join cannot be combined with xdist: torchrun starts the processes")
     if workerinput is None and not listing and not controls_workers:
         # Importing torch takes longer than all of pytest's start, so it begins now.
         runtime.engine.launcher(runtime.boot())
 
     register = config.pluginmanager.register
     if workerinput is None and not listing:
+        from .gathering import Gathering
         from .reporting import Reporting
 
-        register(Reporting(runtime), "gpucompat-reporting")
+        gathering = Gathering(runtime)
+        register(gathering, "gpucompat-gathering")
+        register(Reporting(runtime, gathering), "gpucompat-reporting")
         _treat_sigterm_as_interrupt(config)
     if controls_workers and workerinput is None:
         from .workers import Workers
@@ -45,12 +46,11 @@ def start(config: pytest.Config, checks_on: bool) -> None:
         _register_runner(runtime, workerinput, checks_on, listing)
 
 
-def _register_runner(
-    runtime: Runtime, workerinput: dict[str, Any] | None, checks_on: bool, listing: bool
-) -> None:
+def _register_runner(runtime: Runtime, workerinput: dict[str, Any] | None, checks_on: bool, listing: bool) -> None:
     from .collection import Collection
     from .execution import Execution
     from .own_tests import OwnTests
+    from .poisoning import Poisoning
     from .results import Results, SharedResults
 
     shared = (workerinput or {}).get("gpucompat_shared")
@@ -61,14 +61,12 @@ def _register_runner(
         register(Execution(results, in_worker=workerinput is not None), "gpucompat-execution")
     if checks_on:
         register(OwnTests(), "gpucompat-own-tests")
+        register(Poisoning(), "gpucompat-poisoning")
 
 
 def _treat_sigterm_as_interrupt(config: pytest.Config) -> None:
     """A cancelled job then still leaves its report."""
-    if (
-        threading.current_thread() is not threading.main_thread()
-        or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
-    ):
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         return
     owner = os.getpid()
 

@@ -82,9 +82,7 @@ def variant_for(family: str, wishes: Any, matrix: Matrix) -> tuple[Variant, int 
     if "files" in params and {"shape", "dtype"} & set(params):
         raise ValueError(f"{fixture}: files bring their own shape and dtype; give one or the other")
     world_size = params.pop("world_size", None)
-    defaults = (
-        {"library": "torchsparse"} if matrix.library("torchsparse") and not matrix.library("spconv") else {}
-    )
+    defaults = {"library": "torchsparse"} if matrix.library("torchsparse") and not matrix.library("spconv") else {}
     wanted = {**defaults, **params}
 
     def likeness(variant: Variant) -> int:
@@ -117,9 +115,7 @@ def _shape(family: str, value: Any) -> list[int]:
         raise ValueError(f"shape must be (..., n, n), not {value!r}")
     if family in ("conv3d_ddp", "sparse_conv"):
         if len(shape) not in (3, 5) or min(shape[-3:]) < 3:
-            raise ValueError(
-                f"shape must be (D, H, W) or (N, C, D, H, W) with D, H, W of 3 or more, not {value!r}"
-            )
+            raise ValueError(f"shape must be (D, H, W) or (N, C, D, H, W) with D, H, W of 3 or more, not {value!r}")
         if len(shape) == 3:
             return [1, 1 if family == "conv3d_ddp" else 16, *shape]
     return shape

@@ -85,9 +85,7 @@ def _problem(condition: Condition, matrix: Matrix, gpus: Sequence[Gpu]) -> str |
         return None if condition.is_library else f"needs {condition}, but {error}"
 
 
-def _job(
-    case: Case, boot: Boot, devices: tuple[str, ...], backend: str | None = None, join: Join | None = None
-) -> Job:
+def _job(case: Case, boot: Boot, devices: tuple[str, ...], backend: str | None = None, join: Join | None = None) -> Job:
     assert case.check and case.variant
     check, function = case.check, case.check.function
     return Job(

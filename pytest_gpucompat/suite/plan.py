@@ -58,9 +58,7 @@ def case_for(check: Check, variant: Variant, device: str, matrix: Matrix) -> Cas
     except ConditionError as error:
         raise ConditionError(f"check {name}: {error}") from None
     if device == "cpu":
-        conditions = [
-            condition for condition in conditions if condition.is_library or condition.name == "python"
-        ]
+        conditions = [condition for condition in conditions if condition.is_library or condition.name == "python"]
     return Case(name, device, check, variant, tuple(conditions))
 
 

@@ -18,6 +18,7 @@ from .plan import Case
 if TYPE_CHECKING:
     from ..diagnosis.doctor import Diagnosis
 
+BLOCKED = "not run: see "
 Finished = Tuple[Case, List[Row]]
 
 
@@ -46,9 +47,7 @@ class Suite:
 
     def run_placed(self, placed: dict[Case, list[Placement]]) -> Iterator[Finished]:
         waiting = dict(placed)
-        jobs = dict.fromkeys(
-            job for case in placed for job in _jobs(placed[case]) if job not in self.outcomes
-        )
+        jobs = dict.fromkeys(job for case in placed for job in _jobs(placed[case]) if job not in self.outcomes)
         yield from self._take_unfailed(waiting)
         for job, outcome in self.engine.run(list(jobs), self.matrix.hardware.gpus):
             self.outcomes[job] = outcome
@@ -74,9 +73,7 @@ class Suite:
                     if not (job.join or self._acceptance(case) or (job.audit and not outcome.root)):
                         to_try.setdefault(outcome.message if outcome.root else job, job)
         audits = [outcome for job, outcome in self.outcomes.items() if job.audit and not outcome.root]
-        audited = [
-            Finding(**each) for outcome in audits for each in outcome.findings if each["severity"] == "error"
-        ]
+        audited = [Finding(**each) for outcome in audits for each in outcome.findings if each["severity"] == "error"]
         laboratory = None
         if to_try and self.experiment_seconds:
             self.announce(f"trying {len(to_try)} failed again, for up to {self.experiment_seconds:g} s")
@@ -98,17 +95,16 @@ class Suite:
     ) -> list[Row]:
         rows, accepted = [], self._acceptance(case)
         for placement in placements:
-            outcome = (
-                self.outcomes[placement.job] if placement.job else Outcome("skipped", placement.skip or "")
-            )
+            outcome = self.outcomes[placement.job] if placement.job else Outcome("skipped", placement.skip or "")
             row = Row(case.id, self.host, "", outcome.status, round(outcome.seconds, 3), case.kind)
             row.reason, row.details = outcome.message or None, dict(outcome.details)
             row.findings = [Finding(**each) for each in outcome.findings]
+            row.details["loaded"] = outcome.facts.get("loaded", [])
             optional = row.details.pop("optional", placement.optional)
             if outcome.root and not accepted and roots.setdefault(outcome.message, case.id) != case.id:
                 row.outcome, row.reason, row.findings = (
                     "skipped",
-                    f"not run: see {roots[outcome.message]}",
+                    f"{BLOCKED}{roots[outcome.message]}",
                     [],
                 )
             elif placement.job and outcome.status == "failed":
@@ -128,9 +124,7 @@ class Suite:
 
     def _refuse_required_skip(self, case: Case, row: Row) -> None:
         # An absent library has already failed its requirement, and once is enough.
-        required = {
-            self.matrix.library(each.name) for each in self.required if each.is_library and not each.negated
-        }
+        required = {self.matrix.library(each.name) for each in self.required if each.is_library and not each.negated}
         for condition in case.conditions:
             library = self.matrix.library(condition.name) if condition.is_library else None
             if library and library in required:
@@ -139,9 +133,7 @@ class Suite:
                     f"skipped: {row.reason}",
                 ]
                 fix = f"Provide what the check needs, or stop requiring {condition.name}."
-                row.findings = [
-                    Finding("requirement-unmet", culprit=library.name, evidence=evidence, fix=fix)
-                ]
+                row.findings = [Finding("requirement-unmet", culprit=library.name, evidence=evidence, fix=fix)]
                 row.outcome, row.reason = "failed", f"{evidence[0]}: {row.reason}"
                 return
 

@@ -33,9 +33,7 @@ def inject(project):
 
     def inject(**faults):
         functions = [f"int {name}() {{ {_FAULTS[fault]} }}" for name, fault in faults.items()]
-        library = compile_library(
-            project.folder / "libfault.so", "\n".join(["#include <unistd.h>", *functions])
-        )
+        library = compile_library(project.folder / "libfault.so", "\n".join(["#include <unistd.h>", *functions]))
         project.environ["LD_PRELOAD"] = str(library)
 
     return inject

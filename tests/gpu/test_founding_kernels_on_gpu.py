@@ -5,9 +5,7 @@ from support.stack import MATRIX, wheels
 
 FOUNDING = [f"gpucompat::{family}" for family in ("conv3d_ddp", "inverse", "sparse_conv", "dali_reader")]
 DDP = [
-    f"conv3d_ddp-cuda-{dtype}-{search}"
-    for dtype in ("bfloat16", "float16")
-    for search in ("benchmark", "heuristic")
+    f"conv3d_ddp-cuda-{dtype}-{search}" for dtype in ("bfloat16", "float16") for search in ("benchmark", "heuristic")
 ]
 
 
@@ -52,9 +50,7 @@ def test_cpu_only_spconv_fails_only_its_own_checks(project):
 def test_wrong_result_hang_and_crash_each_fail_one_check(project, inject):
     inject(cublasSgetrsBatched="nothing", cublasDgetrfBatched="hang", cusolverDnDgetrf="crash")
     result = founding(project, "--gpucompat-timeout=15")
-    wrong, hung, crashed = (
-        f"inverse-cuda-{name}" for name in ("float32-batched", "float64-batched", "float64-single")
-    )
+    wrong, hung, crashed = (f"inverse-cuda-{name}" for name in ("float32-batched", "float64-batched", "float64-single"))
     assert result.named("failed") == [wrong, hung, crashed]
     assert result.finding(wrong)["cause"] == "wrong-result"
     assert "hung" in result.rows[hung]["reason"] and "SIGSEGV" in result.rows[crashed]["reason"]

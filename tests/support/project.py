@@ -59,9 +59,7 @@ class Project:
         shutil.rmtree(self.temp)
 
     def add_path(self, folder):
-        self.environ["PYTHONPATH"] = os.pathsep.join(
-            filter(None, [str(folder), self.environ.get("PYTHONPATH")])
-        )
+        self.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), self.environ.get("PYTHONPATH")]))
 
     def write(self, name, text):
         path = self.folder / name
@@ -123,9 +121,7 @@ class Project:
         return found
 
     def leftovers(self):
-        return self.processes() + [
-            name for name in os.listdir(self.temp) if not name.startswith("pytest-of-")
-        ]
+        return self.processes() + [name for name in os.listdir(self.temp) if not name.startswith("pytest-of-")]
 
 
 def wait_until(condition, seconds=120):

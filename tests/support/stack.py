@@ -13,9 +13,7 @@ import pytest
 from pytest_gpucompat import Matrix
 
 MATRIX = Matrix()
-_DEFAULT_CACHE = Path(
-    tempfile.gettempdir(), f"gpucompat_test_wheels_{os.getuid()}_{sys.implementation.cache_tag}"
-)
+_DEFAULT_CACHE = Path(tempfile.gettempdir(), f"gpucompat_test_wheels_{os.getuid()}_{sys.implementation.cache_tag}")
 _CACHE = Path(os.environ.get("GPUCOMPAT_TEST_WHEELS", _DEFAULT_CACHE))
 
 

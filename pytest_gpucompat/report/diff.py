@@ -1,0 +1,114 @@
+"""What changed between two reports. Checks match by id, since host names change every night."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ..matrix.libraries import normalise
+from .hosts import ABSENT, importance, spread
+from .model import BASELINE_ID, Report, Row, overall_outcome
+from .terminal import some
+
+_WORST_FIRST = ("failed", "xfailed", "skipped", "xpassed", "passed")
+_MOST_CHANGES = 25
+
+
+@dataclass(frozen=True)
+class Change:
+    what: str
+    before: str
+    after: str
+    suspect: bool
+
+
+@dataclass
+class Difference:
+    newly_failing: list[str] = field(default_factory=list)
+    newly_skipped: list[str] = field(default_factory=list)
+    gone: list[str] = field(default_factory=list)
+    newly_passing: list[str] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
+
+    @property
+    def regression(self) -> bool:
+        return bool(self.newly_failing or self.newly_skipped or self.gone)
+
+    def lines(self) -> list[str]:
+        labelled = {
+            "newly fail": self.newly_failing,
+            "newly skip": self.newly_skipped,
+            "gone": self.gone,
+            "newly pass": self.newly_passing,
+        }
+        lines = [f"{label}: {some(ids, 10)}" for label, ids in labelled.items() if ids] or ["no check changed"]
+        for change in self.changes[:_MOST_CHANGES]:
+            lines.append(
+                f"{'suspect' if change.suspect else 'changed'}: {change.what} {change.before} -> {change.after}"
+            )
+        more = len(self.changes) - _MOST_CHANGES
+        return lines + [f"and {more} more changes; gpucompat diff --json lists all"] * (more > 0)
+
+
+def _by_host(report: Report) -> dict[str, dict[str, list[Row]]]:
+    rows: dict[str, dict[str, list[Row]]] = {}
+    for row in report.checks:
+        rows.setdefault(row.id, {}).setdefault(row.host, []).append(row)
+    return rows
+
+
+def outcomes(report: Report) -> dict[str, str]:
+    """Each check's worst outcome over the hosts."""
+    return {
+        name: min(map(overall_outcome, hosts.values()), key=_WORST_FIRST.index)
+        for name, hosts in _by_host(report).items()
+    }
+
+
+def covered_everywhere(report: Report) -> list[str]:
+    """The checks that every host really ran, and so that no host may lose."""
+    return [
+        name
+        for name, hosts in _by_host(report).items()
+        if len(hosts) == len(report.hosts)
+        and all(rows[0].kind != "requirement" and overall_outcome(rows) != "skipped" for rows in hosts.values())
+    ]
+
+
+def compare(old: Report, new: Report) -> Difference:
+    before, after, difference = outcomes(old), outcomes(new), Difference()
+    requirements = {row.id for row in (*old.checks, *new.checks) if row.kind == "requirement"}
+    for name, outcome in after.items():
+        earlier = before.get(name)
+        if name == BASELINE_ID:
+            continue  # It fails for lost coverage, which is listed under its own name.
+        if outcome == "failed" and earlier != "failed":
+            difference.newly_failing.append(name)
+        elif outcome == "skipped" and earlier not in (None, "skipped"):
+            difference.newly_skipped.append(name)
+        elif (
+            outcome.endswith("passed")
+            and not (earlier or "").endswith("passed")
+            and (earlier or name not in requirements)
+        ):
+            difference.newly_passing.append(name)
+    excused = {*after, *new.deselected, *requirements}
+    difference.gone = [name for name, outcome in before.items() if outcome != "skipped" and name not in excused]
+    difference.changes = _changes(old, new, difference)
+    return difference
+
+
+def _changes(old: Report, new: Report, difference: Difference) -> list[Change]:
+    worse = {*difference.newly_failing, *difference.newly_skipped, *difference.gone}
+    findings = [each for row in new.checks if row.id in worse for each in row.findings if each.severity == "error"]
+    named = [normalise(name).replace("::", "-") for name in (*worse, *(each.culprit or "" for each in findings))]
+    before, after = spread(old), spread(new)
+    ranked = []
+    for fact in dict.fromkeys([*before, *after]):
+        was, now = (", ".join(sorted(table.get(fact, [ABSENT]))) for table in (before, after))
+        if was == now or (fact.startswith("loaded ") and ABSENT in (was, now)):
+            continue
+        stem = normalise(fact).replace("nvidia-", "").replace("loaded lib", "").split("-cu")[0]
+        blamed = any(f"-{stem}-" in f"-{name}-" or (name[:1] == "/" and name in normalise(now)) for name in named)
+        rank = -1 if blamed else importance(fact)
+        ranked.append((rank, Change(fact, was, now, bool(worse) and rank < 1)))
+    return [change for _, change in sorted(ranked, key=lambda entry: entry[0])]

@@ -1,0 +1,102 @@
+"""Markdown that fits a job summary or a bug report."""
+
+from __future__ import annotations
+
+import html
+import re
+from collections import Counter
+from typing import Iterator
+
+from .diff import Difference
+from .grouping import Story, short, stories
+from .hosts import importance, spread
+from .model import Report
+from .terminal import finding_fields, marked_test_lines, printable, some, verdict_words
+
+# GitHub takes 65,536 characters in an issue. The sections come in order of importance, and the tail is cut.
+_LIMIT = 60_000
+_LONGEST_TEXT = 1500
+_MOST_STORIES = 12
+
+
+def render_markdown(report: Report, difference: Difference | None = None) -> str:
+    text = ""
+    for block in _blocks(report, difference):
+        if len(text) + len(block) > _LIMIT:
+            return text + "The rest is in the JSON or HTML report.\n"
+        text += block + "\n\n"
+    return text
+
+
+def _blocks(report: Report, difference: Difference | None) -> Iterator[str]:
+    yield f"## gpucompat: {report.verdict}"
+    yield _text(verdict_words(report))
+    told = stories(report.checks)
+    for story in told[:_MOST_STORIES]:
+        yield _story(story)
+    if len(told) > _MOST_STORIES:
+        yield f"{len(told) - _MOST_STORIES} more causes and warnings are in the JSON or HTML report."
+    if difference:
+        yield "### Since the baseline\n\n" + "\n".join(f"- {_text(line)}" for line in difference.lines())
+    if report.marked_tests:
+        yield "\n".join(f"- {_text(line.strip())}" for line in marked_test_lines(report.marked_tests))
+    lines = ["### Matrix", "", "| | Value | Hosts |", "| --- | --- | --- |"]
+    for fact, values in spread(report).items():
+        if len(values) > 1 or (importance(fact) < 2 and not fact.startswith("loaded ")):
+            for value, hosts in list(values.items())[:5]:
+                where = "all" if len(hosts) == len(report.hosts) > 1 else some(hosts)
+                lines.append(f"| {_text(fact)} | {_text(value)} | {_text(where)} |")
+    yield "\n".join(lines[:120])
+    tallies: dict[str, Counter[str]] = {}
+    reasons = {row.id: row.reason for row in report.checks if row.reason}
+    for row in report.checks:
+        tallies.setdefault(row.id, Counter())[row.outcome] += 1
+    lines = [
+        "<details><summary>All checks</summary>",
+        "",
+        "| Check | Outcome | Reason |",
+        "| --- | --- | --- |",
+    ]
+    for name, tally in sorted(tallies.items(), key=lambda entry: not entry[1]["failed"]):
+        counts = ", ".join(
+            outcome if sum(tally.values()) == 1 else f"{count} {outcome}" for outcome, count in tally.items()
+        )
+        lines.append(f"| {_text(short(name))} | {counts} | {_text((reasons.get(name) or '')[:200])} |")
+    yield "\n".join([*lines, "", "</details>"])
+
+
+def _story(story: Story) -> str:
+    failed = story.finding.severity == "error"
+    lines = [
+        f"### {'Failed' if failed else 'Warning'}: {_text(some(story.checks))}",
+        "",
+        f"- **on:** {_text(some(story.hosts))}",
+    ]
+    fields = finding_fields(story.finding)
+    if failed:
+        fields = {
+            "error": [story.first.reason or ""],
+            **fields,
+            "reproduce": list(filter(None, [story.first.reproduce])),
+        }
+        fields["repeats"] = ["no, it is intermittent"] * story.first.intermittent
+    for label, texts in fields.items():
+        if len(texts) == 1:
+            lines.append(f"- **{label}:** {_text(texts[0])}")
+        elif texts:
+            lines += [f"- **{label}:**", *(f"  - {_text(text)}" for text in texts[:14])]
+    if failed and story.first.error:
+        raw = html.escape(printable(story.first.error[-_LONGEST_TEXT:]), quote=False).replace("\n\n", "\n&nbsp;\n")
+        lines += ["", "<details><summary>Raw error</summary>", "", f"<pre>{raw}</pre>", "", "</details>"]
+    return "\n".join(lines)
+
+
+def _text(text: str) -> str:
+    """One line in which nothing is markup, a link or a mention."""
+    text = " ".join(printable(text).split())[:_LONGEST_TEXT]
+    text = re.sub(
+        r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|^[-+#]|(?<=^\d)[.)](?= )|:(?=//)|(?<=www)\.",
+        r"\\\g<0>",
+        text,
+    )
+    return html.escape(text, quote=False).replace("@", "@&#8203;")

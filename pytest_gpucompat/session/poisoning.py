@@ -1,0 +1,44 @@
+"""Notice the test after which CUDA fails for good, and mark later CUDA failures as its consequence."""
+
+from __future__ import annotations
+
+import re
+import sys
+from typing import Any, Generator
+
+import pytest
+
+_CUDA_FAILURE = re.compile(r"CUDA|CUBLAS|CUDNN|cuDNN|CUSOLVER|CUFFT|NCCL")
+
+
+class Poisoning:
+    def __init__(self) -> None:
+        self._poisoner: str | None = None
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
+        report = (yield).get_result()
+        if self._poisoner is None:
+            # After the teardown, when the test's own mocks are gone.
+            if call.when == "teardown" and _context_is_poisoned():
+                self._poisoner = report.gpucompat_poisoned_by = item.nodeid
+        elif report.failed and call.excinfo and _CUDA_FAILURE.search(call.excinfo.exconly()):
+            report.gpucompat_poisoned_by = self._poisoner
+            text = f"  a consequence of {self._poisoner}, which poisoned this process's CUDA context"
+            report.sections[:] = [
+                *(each for each in report.sections if each[0] != "gpucompat"),
+                ("gpucompat", text),
+            ]
+
+
+def _context_is_poisoned() -> bool:
+    """It asks only the contexts that the tests themselves have made."""
+    torch: Any = sys.modules.get("torch")
+    try:
+        if torch and torch.cuda.is_initialized():
+            for index in range(torch.cuda.device_count()):
+                if torch._C._cuda_hasPrimaryContext(index):
+                    torch.cuda.synchronize(index)
+    except Exception as error:
+        return "CUDA error" in str(error)
+    return False

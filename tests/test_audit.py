@@ -1,0 +1,212 @@
+"""The audit, end to end, on real wheels and on shared objects built here."""
+
+import json
+import os
+import sys
+
+import pytest
+from support.packages import FINE, OF_ANOTHER_TORCH, Package, needs_nvcc
+from support.stack import compile_library, needs, wheels
+
+
+def audit(project, *arguments, **environ):
+    return project.checks("gpucompat::binary", *arguments, **environ)
+
+
+def told(result, name):
+    finding = result.finding(f"binary-{name}")
+    return f"{finding['severity']} {finding['cause']}: " + "\n".join([*finding["evidence"], finding["fix"]])
+
+
+def test_healthy_install_has_no_finding(project):
+    result = audit(project)
+    assert "binary-torch" in result.named("passed") and "binary-pytest" not in result.rows
+    assert [row["id"] for row in result.report["checks"] if row["findings"]] == []
+    assert (result.code, result.report["verdict"]) == (0, "cpu-only")
+
+
+@needs("torch>=2.13", "not cuda")
+@pytest.mark.parametrize(
+    "wheel, cause, words",
+    [
+        ("torchtext==0.16.2", "abi-mismatch", ["libtorchtext.so", "at::_ops::zeros::call", "c10::optional for std::"]),
+        ("torchtext==0.18.0", "abi-mismatch", ["libtorchtext.so", "pre-C++11 string ABI"]),
+        ("torchvision==0.28.0", "missing-library", ["_C.so needs libc10_cuda.so", "is a CPU-only build"]),
+        ("torchvision==0.15.2", "missing-library", ["libcudart.so.11.0", "imports all the same"]),
+    ],
+)
+def test_broken_wheels(project, wheel, cause, words):
+    name = wheel.partition("==")[0]
+    project.add_path(wheels(wheel, wheel))
+    result = audit(project)
+    assert result.named("failed") == [f"binary-{name}"]
+    finding = result.finding(f"binary-{name}")
+    assert (finding["cause"], finding["culprit"], finding["confidence"]) == (cause, name, "certain")
+    assert [each for each in words if each not in told(result, name) or each not in result.out] == []
+
+
+def test_only_what_a_package_tries_to_load_can_fail_it(project, tmp_path):
+    elsewhere = compile_library(tmp_path / "elsewhere/libelsewhere.so", FINE).parent
+    needing = [f"-L{elsewhere}", "-lelsewhere"]
+    driver = compile_library(tmp_path / "stubs/libcuda.so", "int cuInit() {}", "-Wl,-soname,libcuda.so.1")
+    swallow = "try: load('_C.so')\nexcept OSError: pass"
+
+    def package(name, init, *libraries):
+        made = Package(project.folder, name, init)
+        for library in libraries:
+            made.library(*library)
+        made.record()
+        return made
+
+    package("swallows", swallow, ("_C.so", FINE, *needing))
+    package("plugins", "load('_C.so')", ("_C.so",), ("plugins/fabric.so", FINE, *needing))
+    package("preloads", f"load('{elsewhere}/libelsewhere.so'); load('_C.so')", ("_C.so", FINE, *needing))
+    choose = "for name in ['v6.so', 'v5.so']:\n  try: load(name)\n  except OSError: pass"
+    package("chooses", choose, ("v6.so", FINE, *needing), ("v5.so",))
+    package("weak", "load('_C.so')", ("_C.so", "__attribute__((weak)) int gone(); int f() { return gone(); }"))
+    package("driver", "load('_C.so')", ("_C.so", "int cuInit(); int f() { return cuInit(); }", driver))
+    package("driver_too", "load('_C.so')", ("_C.so", OF_ANOTHER_TORCH, driver))
+    lazy = package("lazy", "", ("_kernels.so", OF_ANOTHER_TORCH))
+    (lazy.folder / "layers.py").write_text("from . import load\nload('_kernels.so')")
+
+    result = audit(project)
+    assert result.named("failed") == ["binary-driver-too", "binary-lazy", "binary-swallows"]
+    assert "needs libelsewhere.so" in told(result, "swallows") and "imports all the same" in told(result, "swallows")
+    assert "error abi-mismatch" in told(result, "lazy") and "wants at::_ops::zeros::call(" in told(result, "lazy")
+    assert "torch has at::_ops::zeros::call(" in told(result, "driver-too")
+    assert told(result, "plugins").startswith("warning")
+    assert [result.rows[f"binary-{name}"]["findings"] for name in ("preloads", "chooses", "weak", "driver")] == [[]] * 4
+
+
+def test_search_order_and_symbol_versions(project, tmp_path):
+    def helper(folder, version):
+        script = project.write(f"{folder}/versions", f"{version} {{ global: fine; }};")
+        flags = [f"-Wl,--version-script={script}", "-Wl,-soname,libhelper.so"]
+        return compile_library(tmp_path / folder / "libhelper.so", FINE, *flags)
+
+    new, old = helper("new", "GLIBCXX_9.9"), helper("old", "GLIBCXX_1.0")
+    for name, tags in (("rpath", "disable"), ("runpath", "enable")):
+        package = Package(project.folder, name, "load('_C.so')")
+        flags = [new, f"-Wl,--{tags}-new-dtags,-rpath,$ORIGIN/../new"]
+        package.library("_C.so", "int fine(); int f() { return fine(); }", *flags)
+        package.record()
+    assert audit(project).named("failed") == []
+    result = audit(project, LD_LIBRARY_PATH=str(old.parent))
+    assert result.named("failed") == ["binary-runpath"]
+    assert f"needs GLIBCXX_9.9, which {old} does not define" in told(result, "runpath")
+    assert result.finding("binary-runpath")["cause"] == "system-abi"
+
+
+def test_damaged_files_get_a_clear_line(project):
+    def damage(name, spoil):
+        package = Package(project.folder, name, "load('_C.so')")
+        path = package.library("_C.so")
+        package.record()
+        data = path.read_bytes()
+        path.unlink()
+        spoil(path, data)
+
+    damage("truncated", lambda path, data: path.write_bytes(data[:2000]))
+    damage("foreign", lambda path, data: path.write_bytes(data[:18] + b"\xf3\0" + data[20:]))
+    damage("text", lambda path, data: path.write_text("version https://git-lfs.github.com/spec/v1\n" * 3))
+    damage("loop", lambda path, data: path.symlink_to(path.name))
+    damage("gone", lambda path, data: None)
+    cycle = Package(project.folder, "cycle", "load('liba.so')")
+    for own, other in (("a", None), ("b", "a"), ("a", "b")):
+        flags = [f"-L{cycle.folder}", f"-l{other}", "-Wl,-rpath,$ORIGIN"] if other else []
+        cycle.library(f"lib{own}.so", FINE, *flags)
+    cycle.record()
+    unused = Package(project.folder, "unused")
+    os.mkfifo(unused.folder / "pipe.so")
+    unused.record()
+
+    result = audit(project)
+    lines = {"truncated": "is truncated", "foreign": "is built for riscv64", "text": "is not an ELF"}
+    lines.update(loop="Too many levels of symbolic links", gone="No such file")
+    assert result.named("failed") == sorted(f"binary-{name}" for name in lines)
+    assert all(line in told(result, name) for name, line in lines.items())
+    assert "is not a regular file" in told(result, "unused") and "Traceback" not in result.out
+
+
+def test_editable_develop_and_conda_installs(project, tmp_path):
+    def broken(site, name):
+        package = Package(site, name, "load('_C.so')")
+        package.library("_C.so", OF_ANOTHER_TORCH)
+        project.add_path(site)
+        return package
+
+    broken(tmp_path / "develop", "developed")
+    project.write("develop/developed.egg-info/PKG-INFO", "Name: developed\nVersion: 1.0\n")
+    project.write("develop/developed.egg-info/top_level.txt", "developed\n")
+
+    broken(tmp_path / "src", "editable_module")
+    project.write("_editable.pth", str(tmp_path / "src"))
+    project.write("editable-1.0.dist-info/METADATA", "Name: editable\nVersion: 1.0\n")
+    project.write("editable-1.0.dist-info/RECORD", "_editable.pth,,\n")
+    project.write("editable-1.0.dist-info/direct_url.json", '{"dir_info": {"editable": true}}')
+
+    conda = broken(tmp_path / "conda/lib/site-packages", "from_conda")
+    files = [str(path.relative_to(tmp_path / "conda")) for path in conda.folder.iterdir()]
+    project.write("conda/conda-meta/x.json", json.dumps({"name": "from-conda", "version": "1", "files": files}))
+    project.write("conftest.py", f"import sys\nsys.prefix = {str(tmp_path / 'conda')!r}")
+
+    assert audit(project).named("failed") == ["binary-developed", "binary-editable", "binary-from-conda"]
+
+
+@needs("spconv", "not cuda")
+def test_cpu_only_builds_fail_once_a_gpu_is_targeted(project):
+    for name, source in (("by_design", FINE), ("by_accident", 'char *why = "Not compiled with GPU support";')):
+        package = Package(project.folder, name, "load('_C.so')")
+        package.library("_C.so", source)
+        package.record()
+    assert audit(project).named("failed") == []
+    result = audit(project, "--gpucompat-target=8.9")
+    assert result.named("failed") == ["binary-by-accident", "binary-spconv", "binary-torch"]
+    assert "error cpu-only-build" in told(result, "spconv") and "SPCONV_FORCE_BUILD_CUDA=1" in told(result, "spconv")
+    assert "FORCE_CUDA=1" in told(result, "by-accident")
+
+
+@needs_nvcc
+def test_architectures_against_targets_and_the_drivers_ptx(project):
+    for name, code in (("ampere", "sm_86"), ("ptx", "compute_80"), ("hopper", "sm_90a"), ("nvidia_own", "sm_90a")):
+        package = Package(project.folder, name)
+        package.device_code("_C.so", code)
+        package.record()
+    selected = ["-k", "ampere or ptx or hopper or nvidia-own"]
+    result = audit(project, *selected, "--gpucompat-target=8.6;8.9+PTX")
+    assert result.named("failed") == ["binary-hopper"]
+    assert "sm_90a; none of it runs on sm_86" in told(result, "hopper")
+    assert 'TORCH_CUDA_ARCH_LIST="8.6;8.9"' in told(result, "hopper")
+    assert told(result, "nvidia-own").startswith("warning arch-unsupported")
+
+    project.fake_gpus({"name": "H100", "sm": [9, 0], "mib": 81559}, cuda=11080)
+    result = audit(project, *selected)
+    assert result.named("failed") == ["binary-ampere", "binary-ptx"]
+    assert told(result, "ptx").startswith("error driver-too-old")
+
+
+@pytest.mark.gpucompat_requires("cuda<11.8")
+def test_a_torch_older_than_the_gpu(project):
+    assert audit(project, "--gpucompat-target=sm_75").rows["binary-torch"]["findings"] == []
+    assert "arch-unsupported" in told(audit(project, "--gpucompat-target=sm_89"), "torch")
+
+
+def test_two_packages_that_own_one_file_only_warn(project):
+    package = Package(project.folder, "nccl_files")
+    package.library("libnccl.so.2")
+    package.record("nvidia-nccl-cu98")
+    package.record("nvidia-nccl-cu99")
+    result = audit(project)
+    assert result.code == 0 and "WARNING binary-nvidia-nccl-cu98" in result.out
+    assert "nvidia-nccl-cu98 1.0 and nvidia-nccl-cu99 1.0 both own" in told(result, "nvidia-nccl-cu98")
+
+
+def test_a_library_from_elsewhere_than_torchs_wheel(project, tmp_path):
+    pinned, stray = (compile_library(tmp_path / folder / "libcudnn.so.9", FINE) for folder in ("wheel", "system"))
+    flags = ["-Wl,--no-as-needed,--enable-new-dtags,-rpath,$ORIGIN/wheel", f"-L{pinned.parent}", "-l:libcudnn.so.9"]
+    files = [str(compile_library(tmp_path / "libtorch_cuda.so", FINE, *flags))]
+    pins = {"libcudnn.so.9": [str(pinned), "nvidia-cudnn-cu13 9.19"]}
+    script = f"from pytest_gpucompat.binaries.mixed import *; print(list(stray_findings({files}, {pins})))"
+    assert project.run(sys.executable, "-c", script).out == "[]\n"
+    shadowed = project.run(sys.executable, "-c", script, LD_LIBRARY_PATH=str(stray.parent))
+    assert f"{stray} would be loaded in place of the copy in nvidia-cudnn" in shadowed.out

@@ -1,0 +1,96 @@
+"""The public API for a project's own checks."""
+
+import pytest
+
+import pytest_gpucompat
+from pytest_gpucompat import check
+
+CHECK = """
+    from pytest_gpucompat import check
+
+    @check("{name}", params={{"size": [2, 3]}}, requires=["sm>=8.0", "torch"])
+    def doubling(run, size):
+        open(f"ran-{name}-{{size}}", "w").close()
+        values = run.randn(size)
+        run.verify(run.put(values) * 2, values * 2)
+
+    @check("{name}_nightly", level="full", requires="no_such_library")
+    def nightly(run): pass
+"""
+
+
+def test_public_names():
+    names = ["CheckFailed", "ConditionError", "DetectionError", "KernelResult", "Matrix", "Run", "check"]
+    assert [getattr(pytest_gpucompat, name).__name__ for name in pytest_gpucompat.__all__] == names
+
+
+def test_from_conftests_and_an_entry_point_and_deselected_ones_do_not_run(project):
+    project.write("conftest.py", CHECK.format(name="own_root"))
+    project.write("deep/er/conftest.py", CHECK.format(name="own_deep"))
+    project.write("deep/er/test_it.py", "def test_it(): pass")
+    project.write("shipped.py", CHECK.format(name="own_shipped"))
+    project.write("shipped-1.dist-info/METADATA", "Name: shipped\nVersion: 1\n")
+    project.write("shipped-1.dist-info/entry_points.txt", "[pytest_gpucompat.checks]\nshipped = shipped\n")
+    result = project.checks("-k", "own_ and not cpu-3")
+    assert result.named("passed") == ["own_deep-cpu-2", "own_root-cpu-2", "own_shipped-cpu-2"]
+    assert len(list(project.folder.glob("ran-*"))) == 3
+    nightly = project.checks("-k", "root_nightly", "--gpucompat-level=full")
+    assert "no-such-library not installed" in nightly.rows["own_root_nightly-cpu"]["reason"]
+
+
+def test_a_slow_check_does_not_hold_back_the_others_results(project):
+    project.write(
+        "conftest.py",
+        """
+        import os, time
+        from pytest_gpucompat import check
+
+        @check("a_slow")
+        def slow(run):
+            while not os.path.exists("reported"): time.sleep(0.05)
+            run.verify(run.put(run.randn(1) * 0 + 1), run.randn(1) * 0 + 1)
+
+        @check("b_fast")
+        def fast(run):
+            run.verify(run.put(run.randn(1) * 0 + 1), run.randn(1) * 0 + 1)
+
+        def pytest_runtest_logreport(report):
+            if "b_fast" in report.nodeid: open("reported", "w").close()
+        """,
+    )
+    assert project.checks("-k", "a_slow or b_fast", "--gpucompat-timeout=20").tally.startswith("2 passed")
+
+
+@pytest.mark.parametrize(
+    "source, words",
+    [
+        ('@check("inverse", params=[{"id": "float32-single"}])\ndef f(run): pass', "two checks have the id"),
+        ('@check("mine", requires=["gpu>=1"])\ndef f(run): pass', "Did you mean 'gpus>=1'?"),
+    ],
+)
+def test_mistakes_found_at_collection(project, source, words):
+    project.write("conftest.py", f"from pytest_gpucompat import check\n{source}")
+    result = project.pytest("--gpucompat")
+    assert result.code != 0 and words in result.out
+
+
+def takes_size(run, size):
+    pass
+
+
+@pytest.mark.parametrize(
+    "declare, words",
+    [
+        (lambda: check(takes_size), "family name"),
+        (lambda: check("a-b"), "family name"),
+        (lambda: check("a", level="slow"), "level"),
+        (lambda: check("a", devices=["gpu"]), "devices"),
+        (lambda: check("a", params={"size": "big"}), "list of values"),
+        (lambda: check("a", params={"size": [object()]}), "strings, numbers"),
+        (lambda: check("a", params={"sise": [1]})(takes_size), "cannot be called"),
+        (lambda: check("a")(lambda run: None), "module-level"),
+    ],
+)
+def test_mistakes_found_at_declaration(declare, words):
+    with pytest.raises(ValueError, match=words):
+        declare()
