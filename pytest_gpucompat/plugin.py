@@ -68,7 +68,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     for name, (metavar, repeatable, text) in _OPTIONS.items():
         group.addoption(f"--gpucompat-{name}", action="append" if repeatable else "store", metavar=metavar, help=text)
         parser.addini(f"gpucompat_{name}", text, type="linelist" if repeatable else None)
-    parser.addini("gpucompat_xfail", "accepted failures of checks: ID-PATTERN | CONDITION | ... | REASON", "linelist")
+    parser.addini(
+        "gpucompat_xfail", "accepted failures of checks: ID-PATTERN | CONDITION | ... | REASON", type="linelist"
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:

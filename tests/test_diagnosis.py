@@ -7,14 +7,14 @@ import pytest
 from support.stack import compile_library, needs, wheels
 
 ONE = "inverse-cpu-float32-single"
-# Like cuDNN, it is found through the loader's path, which a spawned rank reads afresh.
+# Like cuDNN, it is found through the loader's path, which a new process reads afresh.
 SCALING_CHECK = """
-    import ctypes
+    import subprocess, sys
     from pytest_gpucompat import check
 
-    @check("scale", params={"size": [3, 4]}, distributed=True)
+    @check("scale", params={"size": [3, 4]})
     def scale(run, size):
-        if ctypes.CDLL("libscale.so").factor() != 1:
+        if subprocess.call([sys.executable, "-c", "import ctypes; exit(ctypes.CDLL('libscale.so').factor())"]) != 1:
             raise RuntimeError("FIND was unable to find an engine to execute this computation")
         values = run.randn(size)
         run.verify(run.put(values), values)

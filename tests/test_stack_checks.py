@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from support.faults import CORRUPT
 from support.project import H100
 from support.stack import needs
 
@@ -28,21 +29,7 @@ def test_full_level_passes(project):
 
 
 def test_every_check_notices_corrupted_data(project):
-    project.write(
-        "corrupt.py",
-        """
-        import torch
-        from pytest_gpucompat import Run
-
-        put, cat, rand, randn = Run.put, torch.cat, torch.rand, torch.randn
-        def skewed(run, tensor, dtype="float32", requires_grad=False):
-            return put(run, tensor * 1.25 if tensor.is_floating_point() or tensor.is_complex() else tensor, dtype, requires_grad)
-        Run.put = skewed
-        torch.cat = lambda tensors, *rest, **options: cat(list(tensors)[::-1], *rest, **options)
-        torch.rand = lambda *size, **options: rand(*size, **options) ** 1.1
-        torch.erf = torch.tanh
-        """,
-    )
+    project.write("corrupt.py", CORRUPT)
     result = project.checks(
         "-k", "not (binary or dali or ddp or nccl-cpu-b or nccl-cpu-all_g)", "--gpucompat-preload=corrupt"
     )

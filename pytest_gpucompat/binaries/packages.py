@@ -38,7 +38,7 @@ def installed_packages(libraries: Libraries, unrecorded: Iterable[str] = ()) -> 
     for module in unrecorded:
         library = libraries.find(module)
         if library and (library.version is None or library.name not in libraries.distributions):
-            packages.append(Package(normalise(module), "", _usable(_files_of_module(module)), (module,)))
+            packages.append(Package(normalise(module), "(unrecorded)", _usable(_files_of_module(module)), (module,)))
     packages = [package for package in packages if package.files]
     owned, names = {file for each in packages for file in each.files}, {each.name for each in packages}
     return packages + [each for each in _conda_packages() if each.name not in names and owned.isdisjoint(each.files)]

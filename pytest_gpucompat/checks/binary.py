@@ -52,7 +52,7 @@ def audit(
     run.warnings += [each for each in findings if each.severity == "warning"]
     errors = [each for each in findings if each.severity == "error"]
     if errors:
-        raise CheckFailed(f"{name} {version}: {errors[0].evidence[0]}", errors)
+        raise CheckFailed(errors[0].evidence[0], errors)
 
 
 binary = Check("binary", audit, (), group="binary", audit=True, discover=discover)

@@ -23,5 +23,5 @@ _SHAPES = {"batched": (64, 3, 3), "single": (64, 64)}
 def inverse(run: Run, dtype: str, shape: Sequence[int]) -> None:
     import torch
 
-    matrices = run.put(_reference.well_conditioned(run.randn(*shape, dtype=dtype)), dtype)
-    run.verify(torch.inverse(matrices), _reference.inverse(matrices.cpu().double()))
+    matrices = _reference.well_conditioned(run.randn(*shape)).to(getattr(torch, dtype)).double()
+    run.verify(torch.inverse(run.put(matrices, dtype)), _reference.inverse(matrices))

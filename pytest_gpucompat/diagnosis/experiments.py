@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import time
 from dataclasses import dataclass, field, replace
-from typing import Callable, Hashable, Mapping, Sequence
+from typing import Callable, Hashable, Iterator, Mapping, Sequence
 
 from ..isolation.engine import Engine
 from ..isolation.jobs import Job, Outcome
@@ -66,10 +67,9 @@ class Laboratory:
         job, lesson = alike[0], lessons[alike[0]]
         remedies = list(remedies_for(job, outcome, self._startup))
         preload = job.boot.preload
-        bare = [Remedy("", preload=())] * bool(preload)
-        passed = [all(each) for each in self._try([(remedy, [job]) for remedy in (*remedies, *bare)])]
-        lesson.remedy = next((remedy for remedy, works in zip(remedies, passed) if works), None)
-        if bare and passed[-1]:
+        with_no_preload = bool(preload) and self._try([(Remedy("", preload=()), [job])])[0][0]
+        lesson.remedy = self._first_that_works(remedies, job)
+        if with_no_preload:
             self._find_guilty_import(job, outcome, lesson)
             lesson.remedy = lesson.remedy or self._rearrange(job, lesson, outcome)
         if lesson.remedy is None:
@@ -122,8 +122,35 @@ class Laboratory:
             remedies.append(
                 Remedy(f"Do not import {guilty} in the process that starts the work{reason}.", preload=others)
             )
-        passed = self._try([(remedy, [job]) for remedy in remedies])
-        return next((remedy for remedy, (works,) in zip(remedies, passed) if works), None)
+        return self._first_that_works(remedies, job)
+
+    def _first_that_works(self, remedies: Sequence[Remedy], job: Job) -> Remedy | None:
+        """All start together, as far as there is room, and the rest are dropped once the best is known."""
+        trials = {self._copy(job, remedy, next(self._numbers), 0): remedy for remedy in remedies}
+        passed: dict[Job, bool] = {}
+        with self._running(list(trials)) as arrivals:
+            for trial in trials:
+                while trial not in passed:
+                    done, outcome = next(arrivals)
+                    passed[done] = outcome.status == "passed"
+                if passed[trial]:
+                    return trials[trial]
+        return None
+
+    @contextlib.contextmanager
+    def _running(self, jobs: Sequence[Job]) -> Iterator[Iterator[tuple[Job, Outcome]]]:
+        """Asking for an outcome that did not come in time raises _OutOfTime."""
+        arrivals = self._engine.run(jobs, self._gpus, self._deadline - time.monotonic())
+
+        def in_time() -> Iterator[tuple[Job, Outcome]]:
+            yield from arrivals
+            raise _OutOfTime
+
+        try:
+            yield in_time()
+        finally:
+            arrivals.close()
+            self._engine.retire()
 
     def _try(self, trials: Sequence[tuple[Remedy | None, Sequence[Job]]]) -> list[list[bool]]:
         """For each trial, whether each of its jobs passed. Trials run side by side, each from a fresh start."""
@@ -132,10 +159,8 @@ class Laboratory:
             number = next(self._numbers)
             planned.append([self._copy(job, remedy, number, place) for place, job in enumerate(jobs)])
         everything = [job for jobs in planned for job in jobs]
-        outcomes = dict(self._engine.run(everything, self._gpus, self._deadline - time.monotonic()))
-        self._engine.retire()
-        if len(outcomes) < len(everything):
-            raise _OutOfTime
+        with self._running(everything) as arrivals:
+            outcomes = dict(itertools.islice(arrivals, len(everything)))
         return [[outcomes[job].status == "passed" for job in jobs] for jobs in planned]
 
     def _copy(self, job: Job, remedy: Remedy | None, number: int, place: int) -> Job:

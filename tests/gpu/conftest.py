@@ -1,4 +1,9 @@
+import fcntl
+import os
 import shutil
+import subprocess
+import sys
+import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -22,7 +27,35 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture
-def project(tmp_path):
+def gpu_lock():
+    """Shared, until a test wants the GPU's memory to itself."""
+    with open(Path(tempfile.gettempdir(), f"gpucompat_test_gpu_{os.getuid()}.lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        yield lock
+
+
+@pytest.fixture
+def leave_free(gpu_lock, project):
+    """Fill the first GPU from another process, but for so many MiB."""
+    fcntl.flock(gpu_lock, fcntl.LOCK_EX)
+    project.environ["CUDA_VISIBLE_DEVICES"] = MATRIX.gpus[0].uuid
+    script = (
+        "import sys, torch\nheld = []\nfor line in sys.stdin:\n"
+        "    held.append(torch.empty(torch.cuda.mem_get_info()[0] - (int(line) << 20), dtype=torch.uint8, device=0))\n"
+        "    print(flush=True)"
+    )
+    environ = {**os.environ, "CUDA_VISIBLE_DEVICES": MATRIX.gpus[0].uuid}
+    with subprocess.Popen([sys.executable, "-c", script], stdin=-1, stdout=-1, text=True, env=environ) as holder:
+
+        def leave_free(mib):
+            print(mib, file=holder.stdin, flush=True)
+            assert holder.stdout.readline()
+
+        yield leave_free
+
+
+@pytest.fixture
+def project(tmp_path, gpu_lock):
     with Project(tmp_path, PYTEST_ADDOPTS="--gpucompat-device=cuda") as project:
         yield project
 

@@ -37,6 +37,7 @@ def test_both_code_paths_of_inverse_are_covered(project, inject):
     ]
     assert "cublas" in result.rows["inverse-cuda-float32-batched"]["reason"].lower()
     assert "cusolver" in result.rows["inverse-cuda-float32-single"]["reason"].lower()
+    assert {result.finding(name)["cause"] for name in result.named("failed")} == {"library-shadowed"}
 
 
 def test_cpu_only_spconv_fails_only_its_own_checks(project):
@@ -44,7 +45,8 @@ def test_cpu_only_spconv_fails_only_its_own_checks(project):
     project.add_path(wheels("spconv-cpu", "spconv==2.3.8", "cumm==0.7.11", *needs))
     result = founding(project)
     assert result.named("failed") == sorted(name for name in result.rows if "-spconv-" in name)
-    assert "CPU ONLY" in result.out
+    assert {result.finding(name)["cause"] for name in result.named("failed")} == {"cpu-only-build"}
+    assert project.checks("gpucompat::binary").named("failed") == ["binary-spconv"]
 
 
 def test_wrong_result_hang_and_crash_each_fail_one_check(project, inject):
@@ -91,6 +93,7 @@ def test_poisoned_context_spares_the_next_check(project):
 def test_hidden_gpus_are_reported_once(project):
     result = project.checks(*FOUNDING, CUDA_VISIBLE_DEVICES="")
     assert (result.named("failed"), result.named("passed")) == (["require-device-cuda"], [])
+    assert result.finding("require-device-cuda")["cause"] == "no-device"
 
 
 @pytest.mark.gpucompat_requires("dali")

@@ -78,7 +78,7 @@ class Project:
 
     def run(self, *command, input=None, **environ):
         report = self.folder / "report.json"
-        if report.exists():
+        if report.exists() and "pytest" in command:
             report.unlink()
         process = subprocess.run(
             list(map(str, command)),
