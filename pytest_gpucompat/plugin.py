@@ -52,7 +52,7 @@ _MARKERS = (
     "expect a failure if all conditions hold",
     "gpucompat_isolated(timeout=None): run the test in a process of its own, under a deadline",
 )
-_TEST_MARKERS = ("gpucompat_requires", "gpucompat_skipif", "gpucompat_xfail", "gpucompat_isolated")
+_TEST_MARKERS = {"gpucompat_requires", "gpucompat_skipif", "gpucompat_xfail", "gpucompat_isolated"}
 _KERNEL_FIXTURES = (
     "gpucompat_conv3d_ddp",
     "gpucompat_inverse",
@@ -67,7 +67,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         group.addoption(f"--{name}", action="store_true", help=text)
     for name, (metavar, repeatable, text) in _OPTIONS.items():
         group.addoption(f"--gpucompat-{name}", action="append" if repeatable else "store", metavar=metavar, help=text)
-        parser.addini(f"gpucompat_{name}", text, type="linelist" if repeatable else None)
+        parser.addini(f"gpucompat_{name}", text, type="linelist" if repeatable else "string")
     parser.addini(
         "gpucompat_xfail", "accepted failures of checks: ID-PATTERN | CONDITION | ... | REASON", type="linelist"
     )
@@ -115,8 +115,7 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
 
 
 def is_marked(report: object) -> bool:
-    keywords = getattr(report, "keywords", ())
-    return isinstance(report, pytest.TestReport) and any(name in keywords for name in _TEST_MARKERS)
+    return isinstance(report, pytest.TestReport) and not _TEST_MARKERS.isdisjoint(report.keywords)
 
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:

@@ -25,7 +25,7 @@ def test_healthy_install_has_no_finding(project):
     assert (result.code, result.report["verdict"]) == (0, "cpu-only")
 
 
-@needs("torch>=2.13", "not cuda")
+@needs("torch>=2.13", "not cuda", "python<3.12")
 @pytest.mark.parametrize(
     "wheel, cause, words",
     [
@@ -66,6 +66,10 @@ def test_only_what_a_package_tries_to_load_can_fail_it(project, tmp_path):
     package("weak", "load('_C.so')", ("_C.so", "__attribute__((weak)) int gone(); int f() { return gone(); }"))
     package("driver", "load('_C.so')", ("_C.so", "int cuInit(); int f() { return cuInit(); }", driver))
     package("driver_too", "load('_C.so')", ("_C.so", OF_ANOTHER_TORCH, driver))
+    core = Package(project.folder, "core", "load('core.so')\n" + swallow)
+    core.library("core.so")
+    compile_library(core.folder / "_C.so", FINE, "-Wl,--no-as-needed", *needing)
+    core.record()
     lazy = package("lazy", "", ("_kernels.so", OF_ANOTHER_TORCH))
     (lazy.folder / "layers.py").write_text("from . import load\nload('_kernels.so')")
 
@@ -75,7 +79,9 @@ def test_only_what_a_package_tries_to_load_can_fail_it(project, tmp_path):
     assert "error abi-mismatch" in told(result, "lazy") and "wants at::_ops::zeros::call(" in told(result, "lazy")
     assert "torch has at::_ops::zeros::call(" in told(result, "driver-too")
     assert told(result, "plugins").startswith("warning")
-    assert [result.rows[f"binary-{name}"]["findings"] for name in ("preloads", "chooses", "weak", "driver")] == [[]] * 4
+    assert [
+        result.rows[f"binary-{name}"]["findings"] for name in ("preloads", "chooses", "weak", "driver", "core")
+    ] == [[]] * 5
 
 
 def test_search_order_and_symbol_versions(project, tmp_path):

@@ -113,8 +113,23 @@ def test_slip_suggests_the_spelling(text, meant):
 
 @pytest.mark.parametrize(
     "text",
-    ["", "not", ">=2", "gpus>=", "gpus>=two", "gpus>=1.5", "spconv 2.3", "gpus>=1 and sm>=8", "gpus>=1,sm>=8"]
-    + ["not spconv>=2", "torch[cuda]", "torch; os_name=='posix'", "gpu_temperature<90", True, None],
+    [
+        "",
+        "not",
+        ">=2",
+        "gpus>=",
+        "gpus>=two",
+        "gpus>=1.5",
+        "spconv 2.3",
+        "gpus>=1 and sm>=8",
+        "gpus>=1,sm>=8",
+        "not spconv>=2",
+        "torch[cuda]",
+        "torch; os_name=='posix'",
+        "gpu_temperature<90",
+        True,
+        None,
+    ],
 )
 def test_malformed(text):
     with pytest.raises(ConditionError):

@@ -95,7 +95,8 @@ def test_sparse_conv_and_the_users_own_files(project):
         @pytest.mark.parametrize("gpucompat_dali_reader", [{"files": np.array([0.0, 1.0])}], indirect=True)
         def test_labels(gpucompat_dali_reader): pass
 
-        @pytest.mark.parametrize("gpucompat_sparse_conv", [{"shape": (1, 32, 8, 9, 10), "mode": "strided"}], indirect=True)
+        wish = {"shape": (1, 32, 8, 9, 10), "mode": "strided"}
+        @pytest.mark.parametrize("gpucompat_sparse_conv", [wish], indirect=True)
         def test_sparse(gpucompat_sparse_conv):
             assert gpucompat_sparse_conv.shape == (1, 32, 8, 9, 10)
         """,

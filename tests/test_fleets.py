@@ -13,7 +13,6 @@ import pytest
 from support.fleet import free_port, merged, torchrun_nodes
 from support.project import wait_until
 from support.reports import validate
-from support.stack import needs
 
 SSHD = shutil.which("sshd", path="/usr/sbin:/usr/local/sbin")
 
@@ -132,7 +131,6 @@ def test_join_needs_a_launcher(project):
     assert result.code == pytest.ExitCode.USAGE_ERROR and "torchrun" in result.out
 
 
-@needs("torch>=2")
 def test_distributed_checks_join_the_torchrun_job(project):
     codes, _ = torchrun_nodes(project, "gpucompat::conv3d_ddp", "gpucompat::nccl", nodes=3)
     rows = merged(project).report["checks"]
@@ -140,7 +138,6 @@ def test_distributed_checks_join_the_torchrun_job(project):
     assert {(row["outcome"], row["details"]["ranks"]) for row in rows} == {("passed", 3)}
 
 
-@needs("torch>=2")
 @pytest.mark.parametrize("mishap", ["os.abort()", "time.sleep(600)"], ids=["dies", "hangs"])
 def test_a_node_that_dies_or_hangs_fails_the_others(project, mishap):
     project.write(

@@ -24,7 +24,7 @@ MISHAPS = """
         values = run.randn(3)
         run.verify(run.put(values), values)
 
-    @check("solo", params={"how": ["segfault", "abort", "hang", "exit", "sysexit", "flood", "unverified", "daemon", "fine"]})
+    @check("solo", params={"how": "segfault abort hang exit sysexit flood unverified daemon fine".split()})
     def solo(run, how):
         misbehave(run, how)
 
@@ -152,3 +152,15 @@ def test_as_a_stranger_with_only_the_temporary_folder(project):
     result = project.run(*stranger, *pytest_command, HOME="/nonexistent")
     assert result.code == 0 and "verdict: cpu-only" in result.out
     assert project.leftovers() == []
+
+
+def test_a_private_bytecode_cache_is_shared_by_the_children_and_then_removed(project):
+    project.write(
+        "torch/__init__.py",
+        "import sys\nraise ImportError(f'cached in {sys.pycache_prefix} {sys.dont_write_bytecode}')",
+    )
+    result = project.checks("gpucompat::inverse", PYTHONDONTWRITEBYTECODE="1", PYTHONPYCACHEPREFIX="")
+    cache, unwritten = result.rows[result.named("failed")[0]]["reason"].split()[-2:]
+    assert cache.startswith(str(project.temp)) and unwritten == "False"
+    assert not os.path.exists(os.path.join("/dev/shm", os.path.basename(os.path.dirname(cache))))
+    assert project.leftovers() == [] and not list(project.folder.rglob("*.pyc"))

@@ -56,8 +56,10 @@ def test_bad_file_is_named_with_its_position(tmp_path, content, why):
         ([3], "a value (int)"),
         (["gone.npy"], "does not exist"),
         (["."], "not a regular file"),
-    ]
-    + [("one.npy", "must be a list"), ([], "empty"), (["nul\0"], "does not exist")],
+        ("one.npy", "must be a list"),
+        ([], "empty"),
+        (["nul\x00"], "does not exist"),
+    ],
 )
 def test_bad_entries(files, why):
     assert why in problems(files)[0]

@@ -17,7 +17,8 @@ from pytest_gpucompat.report.reading import merge, read_report
 from pytest_gpucompat.report.terminal import summary_lines
 
 STORED = sorted((Path(__file__).parent / "stored_reports").glob("*.json"))
-NASTY = '<script>alert(1)</script> | **b** _i_ [a](http://x.example) ![i](y) `c` \x1b[31m</pre>\n\n# h\n"><img src=x> \udc80'
+NASTY = "<script>alert(1)</script> | **b** _i_ [a](http://x.example) ![i](y) `c` "
+NASTY += '\x1b[31m</pre>\n\n# h\n"><img src=x> \udc80'
 
 
 class Page(HTMLParser):
@@ -90,7 +91,7 @@ def test_hostile_text_stays_text(tmp_path):
     first = hostile.checks[0]
     first.reason = first.error = first.reproduce = NASTY
     first.findings = [Finding(NASTY, culprit=NASTY, evidence=[NASTY, "1. x", "- y"], fix=NASTY)]
-    tame = report(NASTY[:0] + "a", "1", {"torchx": "1"}, x="failed")
+    tame = report("a", "1", {"torchx": "1"}, x="failed")
     tame.checks[0].error = tame.checks[0].reproduce = "e"
     tame.checks[0].findings[0].evidence = ["a", "b", "c"]
     markdown = MarkdownIt().enable(["table", "strikethrough"])

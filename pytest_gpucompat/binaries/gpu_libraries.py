@@ -25,8 +25,13 @@ _FIXES = {
 # Often built in place, with nothing on record.
 UNRECORDED = ("torch", "spconv", "torchsparse")
 # How an extension that is not listed here tells that its CUDA half was left out.
-CPU_BUILD_WORDS = re.compile(
-    rb"[Nn]ot compiled with (?:GPU|CUDA) support|[Cc]ompiled without (?:GPU|CUDA) support|CPU ONLY build"
+CPU_BUILD_WORDS = (
+    "Not compiled with GPU support",
+    "not compiled with GPU support",
+    "Not compiled with CUDA support",
+    "not compiled with CUDA support",
+    "compiled without GPU support",
+    "compiled without CUDA support",
 )
 
 

@@ -68,13 +68,15 @@ def _severity(file: str, obstacles: Obstacles, attempts: Attempts, package: Pack
             return "error" if blocks else "warning"
         worth_a_word = obstacles.links_torch and package.name != "torch" and not _only_optional(obstacles)
         return "warning" if worth_a_word else None
-    if attempts.loads[real] is None or (_only_optional(obstacles) and not attempts.import_error):
+    if attempts.loads[real] is None:
         return None
+    loaded = {path for path, error in attempts.loads.items() if error is None}
     # Numbered files are alternatives, such as one for each FFmpeg version.
-    rivals = [
-        error for path, error in attempts.loads.items() if path != real and _unnumbered(path) == _unnumbered(real)
-    ]
-    return None if None in rivals and not attempts.import_error else "error"
+    has_alternative = _unnumbered(real) in map(_unnumbered, loaded)
+    # A package whose core loads may probe for an add-on library, as CuPy does for cuTENSOR.
+    core_loads = not loaded.isdisjoint(map(os.path.realpath, package.files))
+    add_on = _only_optional(obstacles) or (core_loads and obstacles.libraries and not obstacles.links_torch)
+    return None if (has_alternative or add_on) and not attempts.import_error else "error"
 
 
 def _only_optional(obstacles: Obstacles) -> bool:

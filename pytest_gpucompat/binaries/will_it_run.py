@@ -125,9 +125,10 @@ def _is_nvidias(elf: Elf) -> bool:
 
 
 def _admits_cpu_build(elf: Elf) -> str | None:
+    if not any(map(names.TORCH.match, elf.needed)):
+        return None
     with elf.opened() as descriptor, mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as data:
-        words = CPU_BUILD_WORDS.search(data)
-        return words[0].decode() if words else None
+        return next((words for words in CPU_BUILD_WORDS if data.find(words.encode()) >= 0), None)
 
 
 def _sm(capability: str) -> str:

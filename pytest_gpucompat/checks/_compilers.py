@@ -6,15 +6,24 @@ import os
 import shlex
 import shutil
 
+from ..errors import CheckFailed
+from ..report.model import Finding
 from ._run import Run
 
 _CANDIDATES = {"CC": ("gcc", "clang"), "CXX": ("g++", "c++")}
 
 
 def compiler(run: Run, variable: str) -> list[str]:
-    """The command in CC or CXX, else the usual one. Skips where there is none; a wrong variable fails later."""
+    """The command in CC or CXX, else the usual one. Skips where there is none."""
     if os.environ.get(variable):
-        return shlex.split(os.environ[variable])
+        command = shlex.split(os.environ[variable])
+        if not shutil.which(command[0]):
+            problem = f"{variable} names {command[0]}, which does not exist"
+            fix = f"Unset {variable}, or point it at a compiler."
+            raise CheckFailed(
+                problem, [Finding("toolchain", blame="image", culprit=variable, evidence=[problem], fix=fix)]
+            )
+        return command
     for name in _CANDIDATES[variable]:
         if shutil.which(name):
             return [name]

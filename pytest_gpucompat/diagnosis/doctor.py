@@ -22,6 +22,7 @@ _SHOWN_WHEN_UNDECIDED = ("shadowed", "memory_low", "memory_plenty", "shm_small",
 @dataclass
 class Diagnosis:
     findings: list[Finding]
+    facts: Facts
     intermittent: bool = False
     # Each CUDA library that the process had loaded, and the package that owns that copy.
     loaded: dict[str, str] = field(default_factory=dict)
@@ -63,12 +64,15 @@ def _from_the_evidence(job: Job, outcome: Outcome, audited: Sequence[Finding], h
     if not job.audit:
         first.evidence += facts.context
     loaded = {path: host.owner(path) for path in outcome.facts.get("loaded", ())}
-    return Diagnosis([*findings, *(each for each in declared if each.severity != "error")], loaded=loaded)
+    return Diagnosis([*findings, *(each for each in declared if each.severity != "error")], facts, loaded=loaded)
 
 
 def _from_the_text(outcome: Outcome, facts: Facts, audited: Sequence[Finding]) -> list[Finding]:
     text = "\n".join([outcome.output, outcome.traceback, outcome.message])
-    findings = explain(hits_in_text(text), facts)
+    hits = hits_in_text(text)
+    if "built_in_check" in facts.holding:  # None of the project's code ran, whatever the text suggests.
+        hits = [hit for hit in hits if "built_in_check" not in catalogue()[hit.signature.cause].ruled_out_by]
+    findings = explain(hits, facts)
     # The audit has read the binary itself, which beats any reading of an error that came out of it.
     for known in audited:
         module = re.sub(r"-cu\d+$", "", known.culprit or "").replace("-", "_")
@@ -103,6 +107,8 @@ def _learn(diagnosis: Diagnosis, lesson: Lesson) -> None:
             evidence = [
                 line for line in dict.fromkeys(agreeing.evidence + first.evidence) if not line.startswith("to tell")
             ]
+            known = (diagnosis.facts.holding.get(name, []) for name in catalogue()[remedy.cause].confirmed_by)
+            evidence += [line for lines in known for line in lines[:3] if line not in evidence]
             first = finding(remedy.cause, agreeing.culprit, evidence)
             diagnosis.findings = [first, *(each for each in diagnosis.findings if each.severity != "error")]
         first.culprit, first.blame = remedy.culprit or first.culprit, remedy.blame or first.blame

@@ -12,6 +12,7 @@ from .phrases import WORDS_ONLY, Phrase
 # More than the longest match with its context, so that none is cut in two.
 _MARGIN = 4096
 _SAME_MESSAGE = 240
+_WORTH_A_FINER_SIEVE = 40
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,12 @@ def hits_in(blocks: Iterable[bytes]) -> list[Hit]:
     vocabulary = frozenset(word for phrase in wanted for word in phrase.words)
     found: dict[Phrase, tuple[str, tuple[int, int], bool]] = {}
     for number, parts in enumerate(_windows(blocks)):
-        present = vocabulary.intersection(b"".join(parts).translate(WORDS_ONLY).split())
+        words = b"".join(parts).translate(WORDS_ONLY).split()
+        present = vocabulary.intersection(words)
         candidates = [phrase for phrase in wanted if phrase.words <= present]
+        if len(candidates) > _WORTH_A_FINER_SIEVE:
+            neighbours = set(zip(words, words[1:]))
+            candidates = [phrase for phrase in candidates if phrase.pairs <= neighbours]
         if not candidates:
             continue
         text = b" ".join(b"".join(parts).split())

@@ -25,9 +25,10 @@ class Phrase:
         self.text = text
         self._lower = clean(text.encode()).lower()
         self._unless, self._unless_after = (_any_of(words) for words in (unless, unless_after))
-        # The whole words that any match contains, by which most of a log is passed over.
-        whole = re.sub(rb"[a-z0-9]*\*[a-z0-9]*", b" ", self._lower)
-        self.words = frozenset(whole.translate(WORDS_ONLY).split())
+        # The whole words that any match contains, and their neighbours, by which most of a log is passed over.
+        runs = [run.translate(WORDS_ONLY).split() for run in re.split(rb"[a-z0-9]*\*[a-z0-9]*| \.\.\. ", self._lower)]
+        self.words = frozenset(word for run in runs for word in run)
+        self.pairs = frozenset(pair for run in runs for pair in zip(run, run[1:]))
         self._anchor = max(re.split(rb"\*| \.\.\. ", self._lower), key=len)
         if not self.words or text.startswith(("*", " ")) or text.count("*") + text.count(" ... ") > 2:
             raise ValueError(f"the signature {text!r} needs a literal start, a whole word and two wildcards at most")

@@ -21,6 +21,9 @@ def explain(hits: Sequence[Hit], facts: Facts | None = None) -> list[Finding]:
     warnings = [hit for hit in hits if hit.warning]
     decisive, vague = _split(errors)
     warned, hinted = _split(warnings)
+    if any(_confirmed(hit, facts) for hit in vague):
+        # A part of cuDNN that "is missing" is no cause when a stray cuDNN asked for it.
+        decisive = [hit for hit in decisive if not _ruled_out(hit, facts) or hit.signature.confidence == "certain"]
     if decisive:
         # A vague error beside a decisive one is most often its consequence.
         causes = {hit.signature.cause for hit in decisive}
@@ -40,18 +43,22 @@ def _split(hits: Sequence[Hit]) -> tuple[list[Hit], list[Hit]]:
     return [hit for hit in hits if hit not in vague], vague
 
 
-def _candidates(hits: Sequence[Hit], facts: Facts) -> list[Finding]:
-    def any_holds(names: Sequence[str]) -> bool:
-        return any(name in facts.holding for name in names)
+def _confirmed(hit: Hit, facts: Facts) -> bool:
+    return any(name in facts.holding for name in catalogue()[hit.signature.cause].confirmed_by)
 
-    causes = catalogue()
-    standing = [hit for hit in hits if not any_holds(causes[hit.signature.cause].ruled_out_by)]
-    confirmed = [hit for hit in standing if any_holds(causes[hit.signature.cause].confirmed_by)]
+
+def _ruled_out(hit: Hit, facts: Facts) -> bool:
+    return any(name in facts.holding for name in catalogue()[hit.signature.cause].ruled_out_by)
+
+
+def _candidates(hits: Sequence[Hit], facts: Facts) -> list[Finding]:
+    standing = [hit for hit in hits if not _ruled_out(hit, facts)]
+    confirmed = [hit for hit in standing if _confirmed(hit, facts)]
     if confirmed:
         return _findings(confirmed, facts, "likely")
     candidates = _findings(standing, facts)
     for candidate in candidates:
-        test = causes[candidate.cause].test
+        test = catalogue()[candidate.cause].test
         candidate.evidence += [f"to tell: {test}"] * bool(test)
     return candidates
 

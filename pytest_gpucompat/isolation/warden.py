@@ -10,10 +10,11 @@ import select
 import shutil
 import signal
 import sys
-import threading
 import time
 
 MARK = "GPUCOMPAT_RUN"
+# The one entry of the folder that can be a link to another place.
+BYTECODE = "bytecode"
 _GRACE_SECONDS = 0.5
 _GIVE_UP_SECONDS = 10.0
 
@@ -59,9 +60,6 @@ def main(folder: str, parent: int) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     sessions = _wait_for_the_end(parent)
-    # A bytecode cache has thousands of files, and a GPU process takes a while to go, so the two overlap.
-    early = threading.Thread(target=shutil.rmtree, args=[os.path.join(folder, "bytecode"), True])
-    early.start()
     start = time.monotonic()
     while time.monotonic() - start < _GIVE_UP_SECONDS:
         survivors = _survivors(sessions, os.fsencode(f"{MARK}={folder}"))
@@ -75,7 +73,7 @@ def main(folder: str, parent: int) -> None:
             except OSError:
                 continue
         time.sleep(0.01)
-    early.join()
+    shutil.rmtree(os.path.realpath(os.path.join(folder, BYTECODE)), ignore_errors=True)
     shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -11,6 +11,7 @@ import pytest
 from ..report.model import Row, overall_outcome
 from ..report.terminal import failure_text
 from ..suite.plan import Case
+from .markers import skip_at_the_test
 
 NODE = "gpucompat"
 
@@ -69,6 +70,4 @@ class CheckItem(pytest.Function):
         if outcome in ("failed", "xfailed"):
             pytest.fail(failure_text(self.rows), pytrace=False)
         if outcome == "skipped":
-            skip = pytest.skip.Exception(reason)
-            skip._use_item_location = True  # Otherwise the summary points into this file.
-            raise skip
+            raise skip_at_the_test(reason)

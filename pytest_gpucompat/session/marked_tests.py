@@ -12,12 +12,10 @@ from ..report.terminal import RAN
 def count_marked_tests(terminalreporter: Any) -> dict[str, int]:
     fates = {}
     for reports in getattr(terminalreporter, "stats", {}).values():
-        for report in filter(is_marked, reports):
-            if report.skipped and isinstance(report.longrepr, (tuple, list)):
-                fate = report.longrepr[2].replace("Skipped", "skipped", 1)
-            elif report.when == "call":
-                fate = RAN
-            else:
-                continue
-            fates[report.nodeid, getattr(report, "node", None)] = fate
+        for report in reports:
+            if is_marked(report) and (report.when == "call" or report.skipped):
+                reason = report.longrepr[2] if isinstance(report.longrepr, (tuple, list)) else None
+                fates[report.nodeid, getattr(report, "node", None)] = (
+                    reason.replace("Skipped", "skipped", 1) if reason else RAN
+                )
     return dict(Counter(fates.values()))

@@ -17,8 +17,8 @@ from .runtime import UNSUPPORTED, Runtime, runtime_of
 
 @dataclass(frozen=True)
 class Decision:
-    # pytest's own skip or xfail mark, which reports the test's location and not ours.
-    mark: pytest.MarkDecorator | None = None
+    skip: str | None = None
+    xfail: pytest.MarkDecorator | None = None
     error: str | None = None
     checks: tuple[Case, ...] = ()
 
@@ -30,15 +30,17 @@ def apply_marks(item: pytest.Item, marks: Sequence[pytest.Mark]) -> None:
         if decision.error:
             pytest.fail(decision.error, pytrace=False)
     for decision in decisions:
-        if decision.mark:
-            item.add_marker(decision.mark)
+        if decision.skip:
+            raise skip_at_the_test(decision.skip)
+        if decision.xfail:
+            item.add_marker(decision.xfail)
     cases = [case for decision in decisions for case in decision.checks]
     if cases and not item.get_closest_marker("skip"):
-        _require_checks(runtime, item, cases)
+        _require_checks(runtime, cases)
 
 
 def _decide(runtime: Runtime, mark: pytest.Mark) -> Decision:
-    key = (repr(mark), runtime.matrix)
+    key = (mark.name, repr(mark.args), repr(mark.kwargs), runtime.matrix)
     if key not in runtime.decisions:
         try:
             runtime.decisions[key] = _reader_for(runtime, mark.name)(runtime, *mark.args, **mark.kwargs)
@@ -46,6 +48,12 @@ def _decide(runtime: Runtime, mark: pytest.Mark) -> Decision:
             message = str(error).replace(f"_{mark.name.partition('_')[2]}() ", "")
             runtime.decisions[key] = Decision(error=f"{mark.name}: {message}")
     return runtime.decisions[key]
+
+
+def skip_at_the_test(reason: str) -> BaseException:
+    skip = pytest.skip.Exception(reason)
+    skip._use_item_location = True  # Otherwise the summary points into the plugin.
+    return skip
 
 
 def _requires(
@@ -63,13 +71,13 @@ def _requires(
         found = "--gpucompat-device=cpu" if runtime.settings.device == "cpu" else "no GPU"
         problems.append(UNSUPPORTED or f"needs the {check} check to pass on a GPU, found {found}")
     if problems:
-        return Decision(pytest.mark.skip(reason=_with_reason(reason, "; ".join(problems))))
+        return Decision(skip=_with_reason(reason, "; ".join(problems)))
     return Decision(checks=tuple(cases))
 
 
 def _skipif(runtime: Runtime, /, *conditions: str, gpu: str | None = None, reason: str | None = None) -> Decision:
     found = met_on_any_gpu(_parse(runtime, conditions, gpu), runtime.matrix)
-    return Decision(pytest.mark.skip(reason=_with_reason(reason, found))) if found else Decision()
+    return Decision(skip=_with_reason(reason, found)) if found else Decision()
 
 
 def _xfail(
@@ -86,7 +94,7 @@ def _xfail(
     if not found:
         return Decision()
     strictness: dict[str, Any] = {} if strict is None else {"strict": strict}
-    return Decision(pytest.mark.xfail(reason=_with_reason(reason, found), raises=raises, run=run, **strictness))
+    return Decision(xfail=pytest.mark.xfail(reason=_with_reason(reason, found), raises=raises, run=run, **strictness))
 
 
 _READERS: dict[str, Callable[..., Decision]] = {
@@ -129,7 +137,7 @@ def _family(runtime: Runtime, family: str) -> list[Case]:
     return [case for case in chosen if runtime.within_level(case)] or chosen
 
 
-def _require_checks(runtime: Runtime, item: pytest.Item, cases: list[Case]) -> None:
+def _require_checks(runtime: Runtime, cases: list[Case]) -> None:
     from ..report.terminal import failure_text
 
     key = tuple(case.id for case in cases)
@@ -142,4 +150,4 @@ def _require_checks(runtime: Runtime, item: pytest.Item, cases: list[Case]) -> N
     for family in dict.fromkeys(case.id.partition("-")[0] for case in cases):
         own = [row for row in rows if row.id.partition("-")[0] == family]
         if not any(row.verified for row in own):
-            item.add_marker(pytest.mark.skip(reason=f"needs {family} to pass, but it skipped: {own[0].reason}"))
+            raise skip_at_the_test(f"needs {family} to pass, but it skipped: {own[0].reason}")

@@ -108,7 +108,8 @@ def test_fixtures_and_markers(project):
         def test_ddp(gpucompat_conv3d_ddp, gpucompat_device):
             assert (gpucompat_conv3d_ddp.device, gpucompat_conv3d_ddp.backend) == (gpucompat_device, "nccl")
 
-        @pytest.mark.parametrize("gpucompat_dali_reader", [{"files": ["größe 1.npy"]}, {"files": [0.0, 1.0]}], indirect=True)
+        wishes = [{"files": ["größe 1.npy"]}, {"files": [0.0, 1.0]}]
+        @pytest.mark.parametrize("gpucompat_dali_reader", wishes, indirect=True)
         def test_reader(gpucompat_dali_reader):
             assert (gpucompat_dali_reader.device, gpucompat_dali_reader.shape) == ("cuda:0", (2, 3))
         """,

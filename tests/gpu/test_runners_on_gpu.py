@@ -20,7 +20,7 @@ def test_the_test_that_poisons_cuda_is_named(project):
     project.write("test_it.py", POISONING.format(mark=""))
     result = project.pytest("--gpucompat", "-k", "test_it")
     assert (
-        "test_it.py::test_bad_index poisoned the CUDA context; these failures are its consequence: test_it.py::test_victim."
+        "test_bad_index poisoned the CUDA context; these failures are its consequence: test_it.py::test_victim."
         in result.out
     )
     assert result.out.count("cause:     not-environment") == 1

@@ -7,6 +7,7 @@ import pytest
 from support.faults import CORRUPT
 from support.packages import Package, needs_nvcc
 from support.reports import validate
+from support.stack import MATRIX, compile_library
 
 LIBRARY_FAULTS = {
     "cublas": dict.fromkeys(["cublasSgemm_v2", "cublasDgemm_v2", "cublasGemmEx"], "nothing"),
@@ -16,7 +17,6 @@ LIBRARY_FAULTS = {
     "cusolver": {"cusolverDnCreate": "error"},
     "cusparse": {"cusparseCreate": "crash"},
     "cufft": {"cufftXtExec": "hang"},
-    "nvrtc": {"nvrtcCompileProgram": "error"},
     "nccl": dict.fromkeys(
         ["ncclAllReduce", "ncclBcast", "ncclBroadcast", "ncclAllGather", "ncclReduceScatter"], "nothing"
     ),
@@ -41,6 +41,13 @@ def test_every_check_of_a_family_reaches_its_library(project, inject, family):
     assert result.named("failed")
 
 
+def test_nvrtc_without_its_builtins(project):
+    name = f"libnvrtc-builtins.so.{MATRIX.cuda}"
+    hollow = compile_library(project.folder / name, "int nothing;", f"-Wl,-soname,{name}")
+    result = project.checks("gpucompat::nvrtc", "gpucompat::torch_kernels-cuda-softmax", LD_PRELOAD=str(hollow))
+    assert result.named("failed") == ["nvrtc-cuda"]
+
+
 def test_every_other_check_notices_corrupted_data(project):
     project.write("corrupt.py", CORRUPT)
     others = "not (binary or nvml or dali or ddp or nccl or toolchain or cublas or cusolver or cufft or cusparse)"
@@ -51,7 +58,7 @@ def test_every_other_check_notices_corrupted_data(project):
 
 @needs_nvcc
 def test_an_nvcc_that_cannot_build(project):
-    result = project.checks("gpucompat::toolchain-cuda-nvcc", "gpucompat::triton", CC="/no/such/gcc")
+    result = project.checks("gpucompat::toolchain-cuda-nvcc", "gpucompat::triton", CC="/bin/false")
     assert result.named("passed") == ["require-device-cuda"]
     assert {result.finding(name)["cause"] for name in result.named("failed")} == {"toolchain"}
 

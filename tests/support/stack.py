@@ -18,10 +18,10 @@ _CACHE = Path(os.environ.get("GPUCOMPAT_TEST_WHEELS", _DEFAULT_CACHE))
 
 
 def needs(*conditions):
-    """For what only the current stack has. That environment sets the variable, so it cannot skip."""
+    """For what only the current stack has. Its tox environment sets the variable, so no library may be missing."""
     if os.environ.get("GPUCOMPAT_TEST_FULL_STACK"):
-        return lambda test: test
-    return pytest.mark.gpucompat_requires(*conditions)
+        conditions = [each for each in conditions if each.startswith(("not ", "python"))]
+    return pytest.mark.gpucompat_requires(*conditions) if conditions else lambda test: test
 
 
 def wheels(name, *requirements):

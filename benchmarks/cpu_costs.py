@@ -1,0 +1,133 @@
+"""What needs no GPU to measure: python benchmarks/cpu_costs.py [startup marks audit extensions explain fleet]"""
+
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+from pytest_gpucompat import Matrix
+from pytest_gpucompat.diagnosis.catalogue import catalogue
+
+PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
+COMMAND = ["-m", "pytest_gpucompat"]
+STORED = Path(__file__).resolve().parents[1] / "tests/stored_reports/schema-1-gpu.json"
+
+
+def measure(*arguments, **environ):
+    """Seconds, and the peak MB of the process itself."""
+    start = time.perf_counter()
+    process = subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL, env={**os.environ, **environ})
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = status
+    assert status == 0, arguments
+    return time.perf_counter() - start, usage.ru_maxrss / 1024
+
+
+def alternate(one, other, rounds):
+    """The best time of each, since on a shared machine the noise is larger than what is measured."""
+    pairs = [(measure(*one)[0], measure(*other)[0]) for _ in range(rounds + 1)][1:]
+    return [min(times) for times in zip(*pairs)]
+
+
+def startup():
+    Path("test_one.py").write_text("def test_one(): pass")
+    loaded, blocked = alternate([*PYTEST, "test_one.py"], [*PYTEST, "test_one.py", "-p", "no:gpucompat"], 40)
+    print(f"installed but unused: {(loaded - blocked) * 1000:+.1f} ms on {blocked * 1000:.0f} ms")
+
+
+def marks():
+    test = "import pytest\n@pytest.mark.{}\n@pytest.mark.parametrize('n', range(10_000))\ndef test(n): pass"
+    for fate, ours, stock in (("run", "gpus>=0", False), ("skip", "gpus>=99", True)):
+        Path("test_ours.py").write_text(test.format(f"gpucompat_requires('{ours}', 'pytest')"))
+        Path("test_stock.py").write_text(test.format(f"skipif({stock}, reason='stock')"))
+        marked, plain = alternate([*PYTEST, "test_ours.py"], [*PYTEST, "test_stock.py", "-p", "no:gpucompat"], 5)
+        print(f"10,000 marked tests that {fate}: {marked - plain:+.2f} s on {plain:.2f} s with skipif")
+
+
+def private_memory_of_children(peak, running):
+    while running:
+        for rollup in Path("/proc").glob("[0-9]*/smaps_rollup"):
+            try:
+                if b"GPUCOMPAT_BOOT=" in rollup.with_name("environ").read_bytes():
+                    fields = dict(line.split()[:2] for line in rollup.read_text().splitlines()[1:])
+                    peak.append(int(fields["Anonymous:"]) / 1024)
+            except (OSError, KeyError):
+                continue
+        time.sleep(0.05)
+
+
+def audit():
+    """Run it in a CUDA install of torch."""
+    command = [*PYTEST, "gpucompat::binary", "--gpucompat-target=sm_90"]
+    audited, imported = alternate(command, ["-c", "import torch"], 3)
+    peak, running = [], [True]
+    watcher = threading.Thread(target=private_memory_of_children, args=(peak, running))
+    watcher.start()
+    measure(*command)
+    running.clear()
+    watcher.join()
+    print(f"audit: {audited - imported:+.1f} s on {imported:.1f} s of import torch; {max(peak):.0f} MB, torch included")
+
+
+def extensions():
+    library = Path(Matrix().torch_build.folder, "lib/libshm.so")
+    for count in (100, 1000):
+        package = Path(f"site{count}/many")
+        package.mkdir(parents=True)
+        for number in range(count):
+            shutil.copy(library, package / f"op{number}.so")
+        info = package.with_name("many-1.dist-info")
+        info.mkdir()
+        (info / "METADATA").write_text("Name: many\nVersion: 1\n")
+        (info / "RECORD").write_text("".join(f"many/op{number}.so,,\n" for number in range(count)))
+        seconds, _ = measure(*PYTEST, "gpucompat::binary-many", PYTHONPATH=str(package.parent.resolve()))
+        print(f"audit of {count} extensions: {seconds:.1f} s")
+
+
+def explain():
+    generator = random.Random(0)
+    words = sorted(
+        {word.decode() for cause in catalogue().values() for each in cause.signatures for word in each.phrase.words}
+    )
+    logs = {
+        "training log": lambda: (
+            f"\x1b[32m2026-01-02T03:04:05Z\x1b[0m [rank3]: step {generator.random()} loss 0.25 cuda:0\n"
+        ),
+        "one line of JSON": lambda: f'{{"log": "step {generator.random()}\\n\\u001b[0m"}}, ',
+        "one word": lambda: "a" * 100,
+        "harmless NCCL lines": lambda: (
+            "h:1 [0] NCCL INFO NET/Plugin : libnccl-net.so: cannot open shared object file\n"
+        ),
+        "the catalogue's words, shuffled": lambda: " ".join(generator.choices(words, k=10)) + "\n",
+    }
+    for name, line in logs.items():
+        megabyte = "".join(line() for _ in range(30_000))[: 10**6]
+        with open("log", "w") as log:
+            log.writelines([megabyte] * 100)
+        print("explain, 100 MB, {}: {:.1f} s, {:.0f} MB".format(name, *measure(*COMMAND, "explain", "log")))
+
+
+def fleet():
+    """Copies of a real report, one in a hundred of them with a failure."""
+    real = json.loads(STORED.read_text())
+    (host,) = real["hosts"].values()
+    for number in range(1000):
+        rows = [{**row, "host": f"node{number}"} for row in real["checks"]]
+        rows[-1]["outcome"] = "passed" if number % 100 else "failed"
+        Path(f"node{number}.json").write_text(json.dumps({**real, "hosts": {f"node{number}": host}, "checks": rows}))
+    outputs = ["-o", "all.json", "-o", "all.md", "-o", "all.html"]
+    seconds, memory = measure(*COMMAND, "merge", *Path().glob("node*.json"), *outputs)
+    print(f"merge and render 1,000 hosts of {len(rows)} rows: {seconds:.1f} s, {memory:.0f} MB")
+
+
+if __name__ == "__main__":
+    for benchmark in sys.argv[1:] or ["startup", "marks", "audit", "extensions", "explain", "fleet"]:
+        with tempfile.TemporaryDirectory() as folder:
+            os.chdir(folder)
+            globals()[benchmark]()
