@@ -41,13 +41,36 @@ def startup():
     print(f"installed but unused: {(loaded - blocked) * 1000:+.1f} ms on {blocked * 1000:.0f} ms")
 
 
+STOPWATCH = """
+import time
+spent = [0.0]
+def timed(function):
+    def call(*arguments):
+        start = time.perf_counter()
+        try:
+            return function(*arguments)
+        finally:
+            spent[0] += time.perf_counter() - start
+    return call
+def pytest_sessionstart(session):
+    plugins = session.config.pluginmanager
+    for hook in plugins.get_hookcallers(plugins.get_plugin("gpucompat")):
+        for each in hook.get_hookimpls():
+            if each.plugin_name == "gpucompat":
+                each.function = timed(each.function)
+def pytest_unconfigure():
+    open("spent", "w").write(str(spent[0]))
+"""
+
+
 def marks():
+    """Time inside the plugin's hooks, detection included. Whole runs vary by more than this."""
+    Path("conftest.py").write_text(STOPWATCH)
     test = "import pytest\n@pytest.mark.{}\n@pytest.mark.parametrize('n', range(10_000))\ndef test(n): pass"
-    for fate, ours, stock in (("run", "gpus>=0", False), ("skip", "gpus>=99", True)):
-        Path("test_ours.py").write_text(test.format(f"gpucompat_requires('{ours}', 'pytest')"))
-        Path("test_stock.py").write_text(test.format(f"skipif({stock}, reason='stock')"))
-        marked, plain = alternate([*PYTEST, "test_ours.py"], [*PYTEST, "test_stock.py", "-p", "no:gpucompat"], 5)
-        print(f"10,000 marked tests that {fate}: {marked - plain:+.2f} s on {plain:.2f} s with skipif")
+    for fate, condition in (("run", "gpus>=0"), ("skip", "gpus>=99")):
+        Path(f"test_{fate}.py").write_text(test.format(f"gpucompat_requires('{condition}', 'pytest')"))
+        runs = [(measure(*PYTEST, f"test_{fate}.py")[0], float(Path("spent").read_text())) for _ in range(3)]
+        print("10,000 marked tests that {}: {:.2f} s of {:.1f} s".format(fate, *sorted(runs)[1][::-1]))
 
 
 def private_memory_of_children(peak, running):

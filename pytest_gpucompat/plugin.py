@@ -67,7 +67,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         group.addoption(f"--{name}", action="store_true", help=text)
     for name, (metavar, repeatable, text) in _OPTIONS.items():
         group.addoption(f"--gpucompat-{name}", action="append" if repeatable else "store", metavar=metavar, help=text)
-        parser.addini(f"gpucompat_{name}", text, type="linelist" if repeatable else "string")
+        kind: Any = "linelist" if repeatable else "string"
+        parser.addini(f"gpucompat_{name}", text, type=kind)
     parser.addini(
         "gpucompat_xfail", "accepted failures of checks: ID-PATTERN | CONDITION | ... | REASON", type="linelist"
     )

@@ -14,8 +14,6 @@ def count_marked_tests(terminalreporter: Any) -> dict[str, int]:
     for reports in getattr(terminalreporter, "stats", {}).values():
         for report in reports:
             if is_marked(report) and (report.when == "call" or report.skipped):
-                reason = report.longrepr[2] if isinstance(report.longrepr, (tuple, list)) else None
-                fates[report.nodeid, getattr(report, "node", None)] = (
-                    reason.replace("Skipped", "skipped", 1) if reason else RAN
-                )
+                fate = report.longrepr[2] if isinstance(report.longrepr, (tuple, list)) else RAN
+                fates[report.nodeid, getattr(report, "node", None)] = fate.replace("Skipped", "skipped", 1)
     return dict(Counter(fates.values()))
