@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -99,14 +100,20 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def pytest_runtest_setup(item: pytest.Item) -> None:
     marks = [mark for mark in item.iter_markers() if mark.name.startswith("gpucompat_")]
     if marks:
-        from .session.markers import apply_marks
+        _markers().apply_marks(item, marks)
 
-        apply_marks(item, marks)
+
+@functools.lru_cache(maxsize=None)
+def _markers() -> Any:
+    """An import statement for each test would be a fifth of what a marked test costs."""
+    from .session import markers
+
+    return markers
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
-    mark = item.get_closest_marker("gpucompat_isolated")
+    mark = item.get_closest_marker("gpucompat_isolated") if "gpucompat_isolated" in item.keywords else None
     if mark is None or "gpucompat_isolated_seat" in item.config.option or item.get_closest_marker("skip"):
         return None
     from .session.isolated import run_isolated

@@ -1,5 +1,7 @@
 """The public API for a project's own checks."""
 
+import shlex
+
 import pytest
 
 import pytest_gpucompat
@@ -34,6 +36,9 @@ def test_from_conftests_and_an_entry_point_and_deselected_ones_do_not_run(projec
     result = project.checks("-k", "own_ and not cpu-3")
     assert result.named("passed") == ["own_deep-cpu-2", "own_root-cpu-2", "own_shipped-cpu-2"]
     assert len(list(project.folder.glob("ran-*"))) == 3
+    project.write("deep/er/conftest.py", CHECK.format(name="own_deep").replace("values * 2)", "values * 3)"))
+    reproduce = project.checks("-k", "own_deep-cpu-2").rows["own_deep-cpu-2"]["reproduce"]
+    assert project.pytest(*shlex.split(reproduce)[1:], "--gpucompat-diagnose=0").tally == "1 failed"
     nightly = project.checks("-k", "root_nightly", "--gpucompat-level=full")
     assert "no-such-library not installed" in nightly.rows["own_root_nightly-cpu"]["reason"]
 

@@ -1,6 +1,8 @@
 """The checks beyond the founding four, on the CPU: each passes, and each can fail."""
 
+import os
 import shutil
+import sys
 
 import pytest
 from support.faults import CORRUPT
@@ -50,6 +52,20 @@ def test_toolchain_fails_with_a_compiler_that_cannot_build_and_skips_without_nvc
 def test_torch_compile_skips_without_a_compiler(project):
     result = project.checks("gpucompat::torch_compile-cpu", PATH="/nowhere", CXX="")
     assert "needs a compiler" in result.rows["torch_compile-cpu"]["reason"]
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can give a process its own /dev/shm")
+def test_dataloader_passes_with_64_mib_of_shared_memory_and_explains_less(project):
+    def with_shm(size):
+        script = f'mount -t tmpfs -o size={size} tmpfs /dev/shm && exec "$@"'
+        command = [sys.executable, "-m", "pytest", "gpucompat::dataloader", "--gpucompat-report=report.json"]
+        return project.run(
+            "unshare", "-m", "sh", "-c", script, "-", *command, "--gpucompat-timeout=10", "--gpucompat-diagnose=0"
+        )
+
+    assert with_shm("64m").code == 0
+    finding = with_shm("64k").finding("dataloader-cpu")
+    assert finding["cause"] == "shm-too-small" and "/dev/shm has 0 MiB free" in finding["evidence"][-1]
 
 
 def test_nvml_health_has_a_row_for_each_gpu(project):

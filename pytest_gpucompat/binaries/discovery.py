@@ -33,6 +33,7 @@ def discover(matrix: Matrix, targets: Sequence[str], device: str) -> Iterator[Va
         params: dict[str, Any] = {key: getattr(package, key) for key in ("name", "version", "files", "modules")}
         params.update(gpus=gpus, wants_gpu=bool(gpus) or device == "cuda", overlaps=overlaps.get(package.name, []))
         params["pinned"] = pinned_libraries(packages, matrix) if package.name == "torch" else {}
+        params["unreachable"] = hardware.warnings if package.name == "torch" else ()
         yield Variant(params, package.name)
 
 

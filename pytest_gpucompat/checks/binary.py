@@ -24,9 +24,11 @@ def audit(
     wants_gpu: bool,
     overlaps: Sequence[Sequence[str]],
     pinned: Mapping[str, Sequence[str]],
+    unreachable: Sequence[str],
 ) -> None:
     from ..binaries import mixed, will_it_load, will_it_run
     from ..binaries.packages import Package
+    from ..diagnosis.catalogue import finding
     from ..isolation import imports
     from ..isolation.loaded import loaded_libraries
 
@@ -47,6 +49,7 @@ def audit(
         findings += will_it_run.cpu_build_findings(package)
     findings += will_it_run.architecture_findings(package, gpus)
     findings += [*mixed.overlap_findings(overlaps), *mixed.stray_findings(files, pinned)]
+    findings += [finding("no-device", None, [text], severity="warning") for text in unreachable]
 
     run.details.update(version=version, files=len(files), architectures=list(gpus))
     run.warnings += [each for each in findings if each.severity == "warning"]

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 import os
 from typing import Any, Sequence
 
 from ..errors import CheckFailed
 from ..registry import check
+from ..report.model import Finding
 from ._compare import wrong_result
 from ._run import Run
 
 _SAMPLES = 4
+_MOST_READ = 256
 _NO_GPUDIRECT = ("cufile", "gds ", "gpudirect")
 
 
@@ -32,6 +35,8 @@ def dali_reader(
 ) -> None:
     numpy = run.load("numpy")
     plugin = run.load("nvidia.dali.plugin.pytorch")
+    if files and len(files) > _MOST_READ:  # Every header has been checked; reading a whole data set would take hours.
+        files = files[:: math.ceil(len(files) / _MOST_READ)]
     files = files or _write_samples(run, numpy, dtype, shape)
     try:
         # One file to a batch, since the iterator cannot stack different shapes.
@@ -50,7 +55,11 @@ def dali_reader(
     if count != len(files):
         raise wrong_result(f"the reader gave {count} of {len(files)} files")
     if not run.comparisons:
-        raise CheckFailed("every file holds only zeros or NaN, so a match proves nothing")
+        problem = "every file holds only zeros or NaN, so a match proves nothing"
+        fix = "Include a file with other values."
+        raise CheckFailed(
+            problem, [Finding("bad-input", blame="project", culprit="files", evidence=[problem], fix=fix)]
+        )
 
 
 def _pipeline(run: Run, files: Sequence[str], gpudirect: bool) -> Any:

@@ -33,6 +33,9 @@ class Facts:
     context: list[str] = field(default_factory=list)
     torch_kernel_ran: bool | None = None
 
+    def lines(self) -> list[str]:
+        return [*(line for lines in self.holding.values() for line in lines), *self.context]
+
 
 class Host:
     """Gathers facts. The installed packages are read once, and only when something has failed."""
@@ -101,15 +104,16 @@ class Host:
 
 def _of_memory(gpu: Gpu | None, process: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     free = process.get("gpu_free_mib", gpu.free_mib if gpu else None)
-    if free is not None and free < _LOW_MIB:
-        yield "memory_low", f"{free} MiB of GPU memory was free"
-    elif process.get("gpu_free_mib", 0) >= _PLENTY_MIB:  # Only the failing process can vouch for this.
-        yield "memory_plenty", f"{free} MiB of GPU memory was free"
+    if free is not None:
+        # Only the failing process itself can vouch for plenty.
+        plenty = process.get("gpu_free_mib", 0) >= _PLENTY_MIB
+        name = "memory_low" if free < _LOW_MIB else "memory_plenty" if plenty else "memory"
+        yield name, f"{free} MiB of GPU memory was free"
     with contextlib.suppress(OSError):
         usage = shutil.disk_usage("/dev/shm")
-        words = f"/dev/shm has {usage.free >> 20} MiB free of {usage.total >> 20}"
-        if usage.free >> 20 <= _SMALL_SHM_MIB or usage.free >> 20 >= _LARGE_SHM_MIB:
-            yield "shm_small" if usage.free >> 20 <= _SMALL_SHM_MIB else "shm_large", words
+        room = usage.free >> 20
+        name = "shm_small" if room <= _SMALL_SHM_MIB else "shm_large" if room >= _LARGE_SHM_MIB else "shm"
+        yield name, f"/dev/shm has {room} MiB free of {usage.total >> 20}"
 
 
 def _changes(changes: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:

@@ -49,7 +49,7 @@ def read_blocks(stream: BinaryIO) -> Iterator[bytes]:
     blocks = _gunzip(_Rewound(head, stream)) if head == b"\x1f\x8b" else _plain(_Rewound(head, stream))
     decoder = None
     for number, block in enumerate(blocks):
-        if number == 0 and block.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        if number == 0 and block.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and block.count(0, 0, 64) > 8:
             decoder = codecs.getincrementaldecoder("utf-16")("ignore")
         yield decoder.decode(block).encode() if decoder else block
 

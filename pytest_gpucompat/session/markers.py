@@ -40,6 +40,13 @@ def apply_marks(item: pytest.Item, marks: Sequence[pytest.Mark]) -> None:
 
 
 def _decide(runtime: Runtime, mark: pytest.Mark) -> Decision:
+    # A parametrized test's items share one mark object. It is kept, so that its id stays its own.
+    if id(mark) not in runtime.decisions:
+        runtime.decisions[id(mark)] = mark, _decide_once(runtime, mark)
+    return runtime.decisions[id(mark)][1]
+
+
+def _decide_once(runtime: Runtime, mark: pytest.Mark) -> Decision:
     key = (mark.name, repr(mark.args), repr(mark.kwargs), runtime.matrix)
     if key not in runtime.decisions:
         try:

@@ -151,8 +151,16 @@ class Runtime:
         words = ["pytest", case.id, f"--gpucompat-device={self.device}"]
         words += [f"--gpucompat-require={each}" for each in settings.required if each.is_library and case.conditions]
         words += [f"--gpucompat-preload={name}" for name in settings.preload]
+        words += self._conftest_folders()
         if settings.targets and case.kind == "audit":
             words.append(f"--gpucompat-target={','.join(settings.targets)}")
         if settings.timeout != DEFAULT_TIMEOUT:
             words.append(f"--gpucompat-timeout={settings.timeout:g}")
         return shlex.join(words)
+
+    def _conftest_folders(self) -> list[str]:
+        """Arguments that load the conftests below this folder, which may declare the check or set its environment."""
+        files = [name for name, _ in self.config.pluginmanager.list_name_plugin() if name.endswith("conftest.py")]
+        folders = {os.path.relpath(os.path.dirname(file), self.config.invocation_params.dir) for file in files}
+        below = sorted(folder for folder in folders if folder.strip("./"))
+        return ["--gpucompat-only", *below] if below else []

@@ -111,6 +111,7 @@ class Suite:
                 diagnosis = diagnoses[placement.job]
                 row.findings, row.intermittent = diagnosis.findings, diagnosis.intermittent
                 row.error, row.details["loaded"] = outcome.raw_error or None, diagnosis.loaded
+                row.details["facts"] = diagnosis.facts.lines()
             elif outcome.status == "skipped" and not optional:
                 self._refuse_required_skip(case, row)
             if row.outcome == "failed":
