@@ -93,13 +93,19 @@ class _Descent:
         self._weight.data -= self._weight.grad
 
 
+def _scaler(run: Run, scale: float) -> Any:
+    import torch
+
+    modern = getattr(getattr(torch, "amp", None), "GradScaler", None)
+    return modern(run.device.partition(":")[0], scale) if modern else torch.cuda.amp.GradScaler(scale)
+
+
 @check("amp_step", params=[{"devices": "cuda"}, {"devices": "cpu", "requires": "torch>=2.3"}], group="blas")
 def amp_step(run: Run) -> None:
-    import torch
 
     x, start, slopes = (run.randn(*shape, dtype="float16") for shape in ((32, 64), (64, 16), (32, 16)))
     weight = run.put(start, requires_grad=True)
-    scaler = torch.cuda.amp.GradScaler(256.0) if run.on_gpu else torch.amp.GradScaler("cpu", 256.0)
+    scaler = _scaler(run, 256.0)
     optimizer = _Descent(weight)
     for factor in (1.0, 1e6):  # The second step overflows, so the scaler must drop it.
         weight.grad = None

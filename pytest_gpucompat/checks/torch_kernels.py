@@ -60,7 +60,7 @@ def random(run: Run, distribution: str) -> None:
     run.verify(products, independent, "the correlation of neighbours", precision="statistical")
 
 
-@check("cuda_graphs", requires=["torch>=1.10"], devices=["cuda"], group="core")
+@check("cuda_graphs", requires=["torch>=1.10", "cuda>=11"], devices=["cuda"], group="core")
 def cuda_graphs(run: Run) -> None:
     import torch
 

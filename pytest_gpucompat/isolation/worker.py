@@ -121,6 +121,10 @@ def _known_state() -> Iterator[None]:
     import torch
 
     benchmark = torch.backends.cudnn.benchmark
+    if torch.empty(0).device.type != "cpu":  # References are made without naming a device.
+        torch.set_default_tensor_type(torch.FloatTensor)
+        if hasattr(torch, "set_default_device"):
+            torch.set_default_device("cpu")
     torch.set_default_dtype(torch.float32)
     torch.backends.cuda.matmul.allow_tf32 = False
     torch.backends.cudnn.allow_tf32 = False
