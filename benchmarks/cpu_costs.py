@@ -1,14 +1,17 @@
 """What needs no GPU to measure: python benchmarks/cpu_costs.py [startup marks audit extensions explain fleet]"""
 
+import functools
 import json
 import os
 import random
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
 import threading
 import time
+import venv
 from pathlib import Path
 
 from pytest_gpucompat import Matrix
@@ -16,13 +19,14 @@ from pytest_gpucompat.diagnosis.catalogue import catalogue
 
 PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
 COMMAND = ["-m", "pytest_gpucompat"]
-STORED = Path(__file__).resolve().parents[1] / "tests/stored_reports/schema-1-gpu.json"
+ROOT = Path(__file__).resolve().parents[1]
+STORED = ROOT / "tests/stored_reports/schema-1-gpu.json"
 
 
-def measure(*arguments, **environ):
+def measure(*arguments, python=sys.executable, **environ):
     """Seconds, and the peak MB of the process itself."""
     start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL, env={**os.environ, **environ})
+    process = subprocess.Popen([python, *arguments], stdout=subprocess.DEVNULL, env={**os.environ, **environ})
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = status
     assert status == 0, arguments
@@ -36,9 +40,19 @@ def alternate(one, other, rounds):
 
 
 def startup():
-    Path("test_one.py").write_text("def test_one(): pass")
-    loaded, blocked = alternate([*PYTEST, "test_one.py"], [*PYTEST, "test_one.py", "-p", "no:gpucompat"], 40)
-    print(f"installed but unused: {(loaded - blocked) * 1000:+.1f} ms on {blocked * 1000:.0f} ms")
+    """The wheel on the path or not, in an environment with only its dependencies. The median of paired runs."""
+    venv.create("env", with_pip=True)
+    pip = ["env/bin/pip", "install", "-q"]
+    subprocess.run([*pip, "pytest", "pytest-xdist", "nvidia-ml-py"], check=True)
+    subprocess.run([*pip, "--no-deps", "--target=plugin", ROOT], check=True)
+    Path("suite").mkdir()
+    Path("suite/test_one.py").write_text("def test_one(): pass")
+    run = functools.partial(measure, *PYTEST, "suite", python="env/bin/python")
+    pairs = [(run(PYTHONPATH="plugin")[0], run(PYTHONPATH="suite")[0]) for _ in range(100)]
+    added = statistics.median(installed - absent for installed, absent in pairs)
+    print(
+        f"installed but unused: {added * 1000:+.1f} ms on {statistics.median(pair[1] for pair in pairs) * 1000:.0f} ms"
+    )
 
 
 STOPWATCH = """

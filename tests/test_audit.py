@@ -5,8 +5,12 @@ import os
 import sys
 
 import pytest
+import torch
 from support.packages import FINE, OF_ANOTHER_TORCH, Package, needs_nvcc
 from support.stack import compile_library, needs, wheels
+
+from pytest_gpucompat.binaries import packages
+from pytest_gpucompat.binaries.will_it_run import architecture_findings
 
 
 def audit(project, *arguments, **environ):
@@ -29,7 +33,11 @@ def test_healthy_install_has_no_finding(project):
 @pytest.mark.parametrize(
     "wheel, cause, words",
     [
-        ("torchtext==0.16.2", "abi-mismatch", ["libtorchtext.so", "at::_ops::zeros::call", "c10::optional for std::"]),
+        (
+            "torchtext==0.16.2",
+            "abi-mismatch",
+            ["libtorchtext.so", "at::_ops::zeros::call", "torch has at::_ops::", "c10::optional for std::"],
+        ),
         ("torchtext==0.18.0", "abi-mismatch", ["libtorchtext.so", "pre-C++11 string ABI"]),
         ("torchvision==0.28.0", "missing-library", ["_C.so needs libc10_cuda.so", "is a CPU-only build"]),
         ("torchvision==0.15.2", "missing-library", ["libcudart.so.11.0", "imports all the same"]),
@@ -77,7 +85,7 @@ def test_only_what_a_package_tries_to_load_can_fail_it(project, tmp_path):
     assert result.named("failed") == ["binary-driver-too", "binary-lazy", "binary-swallows"]
     assert "needs libelsewhere.so" in told(result, "swallows") and "imports all the same" in told(result, "swallows")
     assert "error abi-mismatch" in told(result, "lazy") and "wants at::_ops::zeros::call(" in told(result, "lazy")
-    assert "torch has at::_ops::zeros::call(" in told(result, "driver-too")
+    assert "wants at::_ops::zeros::call(" in told(result, "driver-too")
     assert told(result, "plugins").startswith("warning")
     assert [
         result.rows[f"binary-{name}"]["findings"] for name in ("preloads", "chooses", "weak", "driver", "core")
@@ -216,3 +224,9 @@ def test_a_library_from_elsewhere_than_torchs_wheel(project, tmp_path):
     assert project.run(sys.executable, "-c", script).out == "[]\n"
     shadowed = project.run(sys.executable, "-c", script, LD_LIBRARY_PATH=str(stray.parent))
     assert f"{stray} would be loaded in place of the copy in nvidia-cudnn" in shadowed.out
+
+
+def test_a_cuda_that_predates_the_gpu_only_warns(monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "11.3")
+    (finding,) = architecture_findings(packages.Package("torch", "1.12", (), ()), {"8.6": None, "8.9": None})
+    assert (finding.cause, finding.severity) == ("arch-unsupported", "warning") and "CUDA 11.8" in finding.fix

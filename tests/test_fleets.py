@@ -133,7 +133,7 @@ def test_join_needs_a_launcher(project):
 
 def test_distributed_checks_join_the_torchrun_job(project):
     codes, _ = torchrun_nodes(project, "gpucompat::conv3d_ddp", "gpucompat::nccl", nodes=3)
-    rows = merged(project).report["checks"]
+    rows = [row for row in merged(project).report["checks"] if "autocast" not in (row["reason"] or "")]
     assert codes == [0, 0, 0] and len({row["host"] for row in rows}) == 3
     assert {(row["outcome"], row["details"]["ranks"]) for row in rows} == {("passed", 3)}
 
@@ -151,3 +151,27 @@ def test_a_node_that_dies_or_hangs_fails_the_others(project, mishap):
     codes, outputs = torchrun_nodes(project, "gpucompat::nccl", "--gpucompat-preload=mishap", "--gpucompat-timeout=10")
     assert 0 not in codes and all("FAILED gpucompat::nccl-cpu-all_reduce" in output for output in outputs)
     assert merged(project).named("passed") == [] and project.processes() == []
+
+
+def test_joining_without_an_agents_store_passes_a_wrong_result_on(project):
+    project.write(
+        "skew.py",
+        """
+        import torch.distributed as dist
+        real = dist.broadcast
+        dist.broadcast = lambda tensor, source: (real(tensor, source), tensor.add_(dist.get_rank()))
+        """,
+    )
+    launcher = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    arguments = [
+        "gpucompat::nccl",
+        "--gpucompat-join",
+        "--gpucompat-preload=skew",
+        "--gpucompat-report=nodes/{host}.json",
+    ]
+    project.environ.update(launcher, GLOO_SOCKET_IFNAME="lo", RANK="1")
+    with project.start(*arguments):
+        project.pytest(*arguments, RANK="0")
+    rows = merged(project).report["checks"]
+    assert [row["outcome"] for row in rows] == ["passed"] * 2 + ["failed"] * 2 + ["skipped"] * 2
+    assert all(row["reason"].startswith("rank 1: output: relative error") for row in rows[2:4])

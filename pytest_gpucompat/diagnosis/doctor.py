@@ -104,9 +104,11 @@ def _learn(diagnosis: Diagnosis, lesson: Lesson) -> None:
         if remedy.cause and first.cause != "wrong-result":
             # The experiment has chosen among the candidates.
             agreeing = next((each for each in diagnosis.findings if each.cause == remedy.cause), first)
-            evidence = [
-                line for line in dict.fromkeys(agreeing.evidence + first.evidence) if not line.startswith("to tell")
+            beside_the_point = [
+                line for name in _SHOWN_WHEN_UNDECIDED for line in diagnosis.facts.holding.get(name, [])
             ]
+            lines = dict.fromkeys(agreeing.evidence + first.evidence)
+            evidence = [line for line in lines if not line.startswith("to tell") and line not in beside_the_point]
             known = (diagnosis.facts.holding.get(name, []) for name in catalogue()[remedy.cause].confirmed_by)
             evidence += [line for lines in known for line in lines[:3] if line not in evidence]
             first = finding(remedy.cause, agreeing.culprit, evidence)

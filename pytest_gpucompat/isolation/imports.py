@@ -67,9 +67,10 @@ def without_collector() -> Iterator[None]:
 def _watching_environ() -> Iterator[dict[str, list[str]]]:
     """Gives, for each variable set meanwhile, the chain of imports that set it."""
     setters: dict[str, list[str]] = {}
-    putenv = os.putenv
+    kind: Any = type(os.environ)
+    set_item = kind.__setitem__
 
-    def watched(name: Any, value: Any) -> None:
+    def watched(environ: Any, name: Any, value: Any) -> None:
         chain: list[str] = []
         frame: FrameType | None = sys._getframe(1)
         while frame:
@@ -78,13 +79,13 @@ def _watching_environ() -> Iterator[dict[str, list[str]]]:
                 chain.insert(0, module)
             frame = frame.f_back
         setters[os.fsdecode(name)] = chain
-        putenv(name, value)
+        set_item(environ, name, value)
 
-    os.putenv = watched
+    kind.__setitem__ = watched
     try:
         yield setters
     finally:
-        os.putenv = putenv
+        kind.__setitem__ = set_item
 
 
 def _third_party(modules: list[str]) -> list[str]:

@@ -74,9 +74,9 @@ def _run_in_step(worker: Worker, batch: Sequence[JobSpec]) -> None:
             result = worker.run(index, job)
             if result["status"] == "failed":
                 time.sleep(_PEER_SECONDS)
+                with contextlib.suppress(Exception):  # Other hosts should learn the cause, if they are still there.
+                    team.tell(f"job-{index}", result)
                 worker.report(index, _from_rank(team.rank, result))
-                team.tell(f"job-{index}", result)
-                time.sleep(_PEER_SECONDS)  # Lets other hosts read the cause before the connection drops.
                 return
             result = _combine(team.exchange(f"job-{index}", result), team)
             if index == len(batch) - 1 and result["status"] != "failed":

@@ -148,10 +148,9 @@ class Runtime:
         settings = self.settings
         if case.check is None:
             return shlex.join(["pytest", case.id, f"--gpucompat-require={case.conditions[0]}"])
-        words = ["pytest", case.id, f"--gpucompat-device={self.device}"]
+        words = ["pytest", case.id, *self._conftest_folders(), f"--gpucompat-device={self.device}"]
         words += [f"--gpucompat-require={each}" for each in settings.required if each.is_library and case.conditions]
         words += [f"--gpucompat-preload={name}" for name in settings.preload]
-        words += self._conftest_folders()
         if settings.targets and case.kind == "audit":
             words.append(f"--gpucompat-target={','.join(settings.targets)}")
         if settings.timeout != DEFAULT_TIMEOUT:
@@ -163,4 +162,4 @@ class Runtime:
         files = [name for name, _ in self.config.pluginmanager.list_name_plugin() if name.endswith("conftest.py")]
         folders = {os.path.relpath(os.path.dirname(file), self.config.invocation_params.dir) for file in files}
         below = sorted(folder for folder in folders if folder.strip("./"))
-        return ["--gpucompat-only", *below] if below else []
+        return [*below, "--gpucompat-only"] if below else []
