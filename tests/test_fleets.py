@@ -173,5 +173,5 @@ def test_joining_without_an_agents_store_passes_a_wrong_result_on(project):
     with project.start(*arguments):
         project.pytest(*arguments, RANK="0")
     rows = merged(project).report["checks"]
-    assert [row["outcome"] for row in rows] == ["passed"] * 2 + ["failed"] * 2 + ["skipped"] * 2
-    assert all(row["reason"].startswith("rank 1: output: relative error") for row in rows[2:4])
+    assert [row["outcome"] for row in rows] == ["passed", "failed", "skipped"] * 2
+    assert all(row["reason"].startswith("rank 1: output: relative error") for row in rows[1::3])
