@@ -47,12 +47,12 @@ def startup():
     subprocess.run([*pip, "--no-deps", "--target=plugin", ROOT], check=True)
     Path("suite").mkdir()
     Path("suite/test_one.py").write_text("def test_one(): pass")
-    run = functools.partial(measure, *PYTEST, "suite", python="env/bin/python")
-    pairs = [(run(PYTHONPATH="plugin")[0], run(PYTHONPATH="suite")[0]) for _ in range(100)]
-    added = statistics.median(installed - absent for installed, absent in pairs)
-    print(
-        f"installed but unused: {added * 1000:+.1f} ms on {statistics.median(pair[1] for pair in pairs) * 1000:.0f} ms"
-    )
+    for forbidden in ("1", ""):  # pytest keeps its own bytecode of plugins, if it may.
+        run = functools.partial(measure, *PYTEST, "suite", python="env/bin/python", PYTHONDONTWRITEBYTECODE=forbidden)
+        pairs = [(run(PYTHONPATH="plugin")[0], run(PYTHONPATH="suite")[0]) for _ in range(100)]
+        added = statistics.median(installed - absent for installed, absent in pairs) * 1000
+        bare = statistics.median(absent for _, absent in pairs) * 1000
+        print(f"installed but unused, PYTHONDONTWRITEBYTECODE={forbidden}: {added:+.1f} ms on {bare:.0f} ms")
 
 
 STOPWATCH = """

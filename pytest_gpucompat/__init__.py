@@ -1,4 +1,7 @@
-"""Prove that a PyTorch GPU stack works before anyone trains on it."""
+"""Prove that a PyTorch GPU stack works before anyone trains on it.
+
+PYTEST_DONT_REWRITE: there is no assert here, and looking for one would slow every pytest start.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Options and registration. Every pytest start pays for this file, so all else loads on first use."""
+"""Options and registration. Every pytest start pays for this file, so all else loads on first use.
+
+PYTEST_DONT_REWRITE
+"""
 
 from __future__ import annotations
 
