@@ -1,11 +1,10 @@
 """What needs no GPU to measure: python benchmarks/cpu_costs.py [startup marks audit extensions explain fleet]"""
 
-import functools
 import json
 import os
 import random
+import re
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -39,8 +38,14 @@ def alternate(one, other, rounds):
     return [min(times) for times in zip(*pairs)]
 
 
+def instructions(*arguments, python, **environ):
+    command = ["valgrind", "--tool=callgrind", "--callgrind-out-file=counted", python, *arguments]
+    subprocess.run(command, env={**os.environ, "PYTHONHASHSEED": "0", **environ}, capture_output=True, check=True)
+    return int(re.search(r"^summary: (\d+)", Path("counted").read_text(), re.MULTILINE)[1])
+
+
 def startup():
-    """The wheel on the path or not, in an environment with only its dependencies. The median of paired runs."""
+    """The wheel on the path or not. Needs valgrind: wall times vary by far more than this, and instructions don't."""
     venv.create("env", with_pip=True)
     pip = ["env/bin/pip", "install", "-q"]
     subprocess.run([*pip, "pytest", "pytest-xdist", "nvidia-ml-py"], check=True)
@@ -48,11 +53,12 @@ def startup():
     Path("suite").mkdir()
     Path("suite/test_one.py").write_text("def test_one(): pass")
     for forbidden in ("1", ""):  # pytest keeps its own bytecode of plugins, if it may.
-        run = functools.partial(measure, *PYTEST, "suite", python="env/bin/python", PYTHONDONTWRITEBYTECODE=forbidden)
-        pairs = [(run(PYTHONPATH="plugin")[0], run(PYTHONPATH="suite")[0]) for _ in range(100)]
-        added = statistics.median(installed - absent for installed, absent in pairs) * 1000
-        bare = statistics.median(absent for _, absent in pairs) * 1000
-        print(f"installed but unused, PYTHONDONTWRITEBYTECODE={forbidden}: {added:+.1f} ms on {bare:.0f} ms")
+        how = {"python": "env/bin/python", "PYTHONDONTWRITEBYTECODE": forbidden}
+        measure(*PYTEST, "suite", PYTHONPATH="plugin", **how)
+        best = min(measure(*PYTEST, "suite", PYTHONPATH="suite", **how)[0] for _ in range(50)) * 1000
+        installed, absent = (instructions(*PYTEST, "suite", PYTHONPATH=path, **how) for path in ("plugin", "suite"))
+        more = installed / absent - 1
+        print(f"unused, PYTHONDONTWRITEBYTECODE={forbidden}: {more:+.1%}, or {more * best:.0f} ms of {best:.0f} ms")
 
 
 STOPWATCH = """
