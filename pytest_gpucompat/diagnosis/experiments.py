@@ -74,7 +74,7 @@ class Laboratory:
             lesson.remedy = lesson.remedy or self._rearrange(job, lesson, outcome)
         if lesson.remedy is None:
             for other in alike:
-                lessons[other].notes += [f"it fails again, and none of {len(remedies)} remedies helps"] * bool(remedies)
+                lessons[other].notes += [f"it fails again, and no remedy helps ({len(remedies)} tried)"] * bool(remedies)
             return alike
         mended, unmended = self._try([(lesson.remedy, alike), (None, alike)])
         for other, with_it, without_it in zip(alike, mended, unmended):
