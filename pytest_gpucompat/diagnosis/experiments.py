@@ -73,8 +73,9 @@ class Laboratory:
             self._find_guilty_import(job, outcome, lesson)
             lesson.remedy = lesson.remedy or self._rearrange(job, lesson, outcome)
         if lesson.remedy is None:
-            for other in alike:
-                lessons[other].notes += [f"it fails again, and no remedy helps ({len(remedies)} tried)"] * bool(remedies)
+            if remedies:
+                for other in alike:
+                    lessons[other].notes.append(f"it fails again, and no remedy helps ({len(remedies)} tried)")
             return alike
         mended, unmended = self._try([(lesson.remedy, alike), (None, alike)])
         for other, with_it, without_it in zip(alike, mended, unmended):
