@@ -1,9 +1,14 @@
+import contextlib
+
 import pytest
-from hypothesis import settings
 from support.project import Project
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
-settings.load_profile("seeded")
+# The README's main command loads this file too, with none of the tests' dependencies installed.
+with contextlib.suppress(ModuleNotFoundError):
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
+    settings.load_profile("seeded")
 
 
 @pytest.fixture

@@ -100,3 +100,12 @@ def test_installed_from_a_git_url(project):
     )
     assert project.checks("-k", "inverse", "--gpucompat-report=report.html").tally.startswith("5 passed")
     assert "out-of-memory" in project.run("site/bin/gpucompat", "explain", "-", input="CUDA out of memory").out
+
+
+def test_the_main_job_runs_in_a_clone_without_the_test_dependencies(project):
+    shutil.copy(ROOT / "pyproject.toml", project.folder)
+    shutil.copytree(ROOT / "tests", project.folder / "tests")
+    absent = ["hypothesis", "jsonschema", "markdown_it", "PIL", "yaml"]
+    project.write("bare.py", f"import sys\nsys.modules.update(dict.fromkeys({absent}))")
+    result = project.checks("-p", "bare", "-p", "no:hypothesispytest", "--gpucompat-only", "-k", "inverse")
+    assert (result.code, result.report["verdict"]) == (0, "cpu-only")
