@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Sequence
 
 from . import __version__
 from .report.reading import ReportError, merge, read_report
+from .report.terminal import printable, printable_json
 
 
 class _BadInput(Exception):
@@ -55,7 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return options.run(options)
     except (_BadInput, ReportError) as error:
-        print(f"gpucompat: {error}", file=sys.stderr)
+        print(printable(f"gpucompat: {error}"), file=sys.stderr)
         return 2
 
 
@@ -64,7 +64,7 @@ def _matrix(options: argparse.Namespace) -> int:
     from .report.terminal import matrix_lines
 
     host = Matrix().to_dict()
-    print(json.dumps(host, indent=1) if options.json else "\n".join([*matrix_lines(host), f"Python {host['python']}"]))
+    print(printable_json(host) if options.json else "\n".join([*matrix_lines(host), f"Python {host['python']}"]))
     return 0
 
 
@@ -83,7 +83,7 @@ def _explain(options: argparse.Namespace) -> int:
         raise _BadInput(f"cannot read {options.file}: {error.strerror or error}") from None
     findings = explain(hits, Host(Matrix()).facts() if options.here else None)
     if options.json:
-        print(json.dumps({"findings": [asdict(finding) for finding in findings]}, indent=1))
+        print(printable_json({"findings": [asdict(finding) for finding in findings]}))
     elif findings:
         print("\n\n".join("\n".join(finding_lines(finding)) for finding in findings))
     else:
@@ -93,11 +93,10 @@ def _explain(options: argparse.Namespace) -> int:
 
 def _diff(options: argparse.Namespace) -> int:
     from .report.diff import compare
-    from .report.terminal import printable
 
     difference = compare(read_report(options.old), read_report(options.new))
     if options.json:
-        print(json.dumps({"regression": difference.regression, **asdict(difference)}, indent=1))
+        print(printable_json({"regression": difference.regression, **asdict(difference)}))
     else:
         print(printable("\n".join(difference.lines())))
     return int(difference.regression)

@@ -10,7 +10,7 @@ from .diff import Difference
 from .grouping import short
 from .hosts import Spread, importance, spread
 from .model import Report, Row
-from .terminal import finding_fields, marked_test_lines, printable, some, verdict_words
+from .terminal import finding_fields, marked_test_lines, some, verdict_words, without_controls
 
 _CLASSES = {"failed": "f", "passed": "p", "xpassed": "p", "xfailed": "x", "skipped": "s"}
 _KEY = {"p": "passed", "f": "failed", "w": "passed with a warning", "x": "accepted failure", "s": "skipped"}
@@ -127,4 +127,4 @@ def _list(lines: Iterable[str]) -> str:
 
 
 def _text(text: str) -> str:
-    return html.escape(printable(text))
+    return html.escape(without_controls(text))
