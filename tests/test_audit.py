@@ -1,6 +1,7 @@
 """The audit, end to end, on real wheels and on shared objects built here."""
 
 import json
+import re
 import os
 import sys
 
@@ -9,7 +10,8 @@ import torch
 from support.packages import FINE, OF_ANOTHER_TORCH, Package, needs_nvcc
 from support.stack import compile_library, needs, wheels
 
-from pytest_gpucompat.binaries import packages
+from pytest_gpucompat.binaries import packages, torch_architectures
+from pytest_gpucompat.binaries.architectures import Code
 from pytest_gpucompat.binaries.will_it_run import architecture_findings
 
 
@@ -230,3 +232,33 @@ def test_a_cuda_that_predates_the_gpu_only_warns(monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "11.3")
     (finding,) = architecture_findings(packages.Package("torch", "1.12", (), ()), {"8.6": None, "8.9": None})
     assert (finding.cause, finding.severity) == ("arch-unsupported", "warning") and "CUDA 11.8" in finding.fix
+
+
+@pytest.mark.gpucompat_requires("cuda")
+def test_every_architecture_that_torch_lists_passes_quietly(project):
+    flags = project.run(sys.executable, "-c", "import torch; print(torch._C._cuda_getArchFlags())").out
+    listed = re.findall(r"sm_\d+", flags)
+    result = audit(project, "-k", "torch or nvidia", f"--gpucompat-target={','.join(listed)}")
+    assert listed and result.code == 0
+    assert [row["id"] for row in result.report["checks"] if row["findings"]] == []
+
+
+@needs_nvcc
+def test_what_torch_links_in_may_lack_a_listed_architecture(tmp_path, monkeypatch):
+    built = Package(tmp_path, "like_torch")
+    kernels = built.device_code("libtorch_cuda.so", "sm_75", "sm_80")
+    magma = built.device_code("libtorch_cuda_linalg.so", "sm_80")
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch_architectures, "_listed", lambda: [Code((7, 5)), Code((8, 0)), Code((9, 0))])
+
+    def findings(name, files, capability):
+        return list(architecture_findings(packages.Package(name, "1", tuple(map(str, files)), ()), {capability: None}))
+
+    assert findings("torch", [kernels, magma], "7.5") == []
+    assert [each.severity for each in findings("torch", [kernels, magma], "9.0")] == ["error"]
+    (volta,) = findings("torch", [kernels, magma], "7.0")
+    assert volta.severity == "error" and "a CUDA before 13.0" in volta.fix
+
+    sparse = magma.rename(magma.with_name("libcusparseLt.so.0"))
+    assert findings("nvidia-cusparselt-cu13", [sparse], "7.5") == []
+    assert [each.severity for each in findings("nvidia-cusparselt-cu13", [sparse], "9.0")] == ["warning"]

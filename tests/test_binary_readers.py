@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.packages import OF_ANOTHER_TORCH, TORCH_LIB, ZEROS, Package, needs_nvcc
 
-from pytest_gpucompat.binaries.architectures import Code, first_cuda_if_newer, parse_targets
+from pytest_gpucompat.binaries.architectures import Code, cuda_that_dropped, first_cuda_if_newer, parse_targets
 from pytest_gpucompat.binaries.elf import BadBinary, Elf
 from pytest_gpucompat.binaries.fatbin import containers, read_device_code
 
@@ -100,11 +100,14 @@ def test_fatbin_of_a_real_build(tmp_path, flags):
 @pytest.mark.parametrize(
     "code, runs, fails",
     [
-        (Code((8, 6)), [(8, 6), (8, 9)], [(8, 0), (9, 0)]),
+        (Code((8, 6)), [(8, 6), (8, 9)], [(8, 0), (8, 7), (9, 0)]),
+        (Code((8, 7)), [(8, 7)], [(8, 9)]),
+        (Code((7, 0)), [(7, 0), (7, 5)], [(7, 2)]),
+        (Code((10, 1)), [(10, 1), (11, 0)], [(10, 3)]),
         (Code((9, 0), "a"), [(9, 0)], [(10, 0)]),
         (Code((10, 0), "a"), [(10, 0)], [(10, 3)]),
         (Code((10, 0), "f"), [(10, 0), (10, 3)], [(12, 0)]),
-        (Code((8, 0), "", (8, 4)), [(8, 0), (12, 0)], [(7, 5)]),
+        (Code((8, 0), "", (8, 4)), [(8, 0), (8, 7), (12, 0)], [(7, 5)]),
         (Code((9, 0), "a", (8, 4)), [(9, 0)], [(10, 0)]),
         (Code((10, 0), "f", (8, 8)), [(10, 3)], [(12, 0)]),
     ],
@@ -117,6 +120,15 @@ def test_compatibility_rules(code, runs, fails):
 def test_only_ptx_depends_on_the_driver():
     assert Code((8, 6)).runs_on((8, 9), "12.2")
     assert [Code((8, 0), "", (8, 7)).runs_on((9, 0), cuda) for cuda in ("12.7", "12.8")] == [False, True]
+
+
+def test_orin_runs_the_cards_code_from_cuda_13_2():
+    assert [Code((8, 0)).runs_on((8, 7), cuda=cuda) for cuda in ("13.0", "13.2")] == [False, True]
+
+
+def test_cuda_that_dropped_the_gpu():
+    pairs = [("7.0", "12.9"), ("7.0", "13.0"), ("6.1", "13.2"), ("7.5", "13.0"), ("3.7", "13.0"), ("7.0", None)]
+    assert [cuda_that_dropped(*pair) for pair in pairs] == [None, "13.0", "13.0", None, "12.0", None]
 
 
 def test_cuda_that_predates_the_gpu():

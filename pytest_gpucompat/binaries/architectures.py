@@ -33,6 +33,13 @@ _FIRST_CUDA = {
     (12, 0): "12.8",
     (12, 1): "12.9",
 }
+# The newest capability that each CUDA no longer knows.
+_DROPPED_BY_CUDA = {"11.0": (3, 2), "12.0": (3, 7), "13.0": (7, 2)}
+# Jetson's GPUs share no machine code with the cards of their generation.
+_JETSON = {(5, 3), (6, 2), (7, 2), (8, 7), (10, 1), (11, 0)}
+_CUDA_THAT_UNIFIED_ORIN = (13, 2)
+# CUDA 13 renamed sm_101 to sm_110.
+_THOR = {(10, 1), (11, 0)}
 # Where PTX ISA x.y did not come with CUDA (x+4).y.
 _CUDA_OF_ISA = {
     (6, 0): (9, 0),
@@ -54,14 +61,20 @@ class Code(NamedTuple):
     def __str__(self) -> str:
         return "{}_{}{}{}".format("compute" if self.isa else "sm", *self.capability, self.suffix)
 
-    def runs_on(self, gpu: Version, driver_cuda: str | None = None) -> bool:
-        """With no driver to ask, PTX is taken to be known to it."""
+    def runs_on(self, gpu: Version, driver_cuda: str | None = None, cuda: str | None = None) -> bool:
+        """`cuda` is the version it was built with. With no driver to ask, PTX is taken to be known to it."""
         if self.isa and driver_cuda and self.needs_cuda > release(driver_cuda):
             return False
-        if self.suffix == "a":
-            return gpu == self.capability
-        forward = self.isa is not None and self.suffix != "f"
-        return self.capability <= gpu and (forward or self.capability[0] == gpu[0])
+        if self.capability == gpu or {self.capability, gpu} == _THOR:
+            return True
+        if self.suffix == "a" or self.capability > gpu:
+            return False
+        if self.isa:
+            return self.suffix != "f" or self.capability[0] == gpu[0]
+        unified = gpu == (8, 7) and release(cuda or "") >= _CUDA_THAT_UNIFIED_ORIN
+        if self.capability in _JETSON or (gpu in _JETSON and not unified and self.suffix != "f"):
+            return False
+        return self.capability[0] == gpu[0]
 
     @property
     def needs_cuda(self) -> Version:
@@ -88,3 +101,9 @@ def first_cuda_if_newer(capability: str, cuda: str | None) -> str | None:
     """The first CUDA that knew this GPU, if `cuda` is older."""
     first = _FIRST_CUDA.get(release(capability)[:2])  # type: ignore[arg-type]
     return first if first and cuda and release(cuda) < release(first) else None
+
+
+def cuda_that_dropped(capability: str, cuda: str | None) -> str | None:
+    """The first CUDA that no longer knew this GPU, if `cuda` is that one or later."""
+    first = next((version for version, newest in _DROPPED_BY_CUDA.items() if release(capability) <= newest), None)
+    return first if first and cuda and release(cuda) >= release(first) else None

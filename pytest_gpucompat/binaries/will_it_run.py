@@ -13,15 +13,18 @@ from ..diagnosis.catalogue import finding
 from ..matrix.versions import release
 from ..report.model import Finding
 from . import names
-from .architectures import Code, first_cuda_if_newer
+from .architectures import Code, cuda_that_dropped, first_cuda_if_newer
 from .elf import BadBinary, Elf
 from .fatbin import read_device_code
 from .gpu_libraries import CPU_BUILD_WORDS, GENERAL_FIX, cuda_build_fix
 from .loader import read_elf
 from .packages import Package
+from .torch_architectures import TORCH_KERNELS, torch_lists
 
 # cuFFT keeps most of its kernels outside the section that lists architectures.
 _UNREADABLE_DEVICE_CODE = "libcufft"
+# torch installs these everywhere, and calls them only on GPUs that have the hardware.
+_USED_FROM = {"libcusparseLt": (8, 0)}
 
 
 def cpu_build_findings(package: Package) -> Iterator[Finding]:
@@ -61,8 +64,13 @@ def architecture_findings(package: Package, gpus: Mapping[str, str | None]) -> I
         shares = {elf: _runnable_share(containers, capability, driver_cuda) for elf, containers in code.items()}
         # Many libraries keep some source files for one architecture, and choose among them at run time.
         gaps = [elf for elf, share in shares.items() if share == 0 or (elf in own and share < 0.5)]
+        gaps = [elf for elf in gaps if release(capability) >= _USED_FROM.get(_stem(elf), ())]
         if package.name == "torch":
-            fatal = any(elf in gaps for elf in own)
+            kernels = [elf for elf in own if TORCH_KERNELS.fullmatch(_stem(elf))]
+            # What torch links in, such as MAGMA, has its own list of architectures, and torch knows when to call it.
+            if gaps and any(shares[elf] for elf in kernels) and torch_lists(capability):
+                gaps = []
+            fatal = any(elf in gaps for elf in kernels)
         else:
             fatal = bool(own and package.modules) and not any(shares[elf] for elf in own)
         if gaps:
@@ -99,7 +107,11 @@ def _gap(
     if not rebuildable or package.name == "torch":
         fix = f"Install a build of {package.name} for a CUDA version that supports {_sm(capability)}"
         fix += f', or build it with TORCH_CUDA_ARCH_LIST="{architectures}".' if rebuildable else "."
-    if too_new:
+    dropped = cuda_that_dropped(capability, sys.modules["torch"].version.cuda)
+    if dropped:
+        evidence.append(f"CUDA {dropped} dropped {_sm(capability)}, so it cannot even be rebuilt for this GPU")
+        fix = f"Install a torch built with a CUDA before {dropped}, and the packages that go with it."
+    elif too_new:
         needed = ".".join(map(str, min(too_new)))
         evidence.append(f"its PTX needs a driver for CUDA {needed}, and this driver is for CUDA {driver_cuda}")
         fix = f"Update the driver to one for CUDA {needed}. Or: {fix}"
@@ -107,9 +119,9 @@ def _gap(
 
 
 def _runnable_share(containers: Counter[frozenset[Code]], capability: str, driver_cuda: str | None) -> float:
-    gpu = release(capability)
+    gpu, cuda = release(capability), sys.modules["torch"].version.cuda
     runnable = (
-        count for entries, count in containers.items() if any(each.runs_on(gpu, driver_cuda) for each in entries)
+        count for entries, count in containers.items() if any(each.runs_on(gpu, driver_cuda, cuda) for each in entries)
     )
     return sum(runnable) / sum(containers.values())
 
@@ -118,6 +130,10 @@ def _readable(package: Package) -> Iterator[Elf]:
     for file in dict.fromkeys(map(os.path.realpath, package.files)):
         with contextlib.suppress(BadBinary):  # The load audit reports it.
             yield read_elf(file)
+
+
+def _stem(elf: Elf) -> str:
+    return os.path.basename(elf.path).partition(".so")[0]
 
 
 def _is_nvidias(elf: Elf) -> bool:
