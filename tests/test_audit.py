@@ -1,8 +1,8 @@
 """The audit, end to end, on real wheels and on shared objects built here."""
 
 import json
-import re
 import os
+import re
 import sys
 
 import pytest
