@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import gc
+import io
+import os
 import sys
+import traceback
 from dataclasses import asdict
 from pathlib import Path
-from typing import Sequence
+from typing import Iterator, Sequence, TextIO
 
 from . import __version__
-from .report.reading import ReportError, merge, read_report
+from .report.reading import Merger, ReportError, read_report
 from .report.terminal import printable, printable_json
 
 
@@ -45,18 +50,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "--output",
         metavar="PATH",
         action="append",
-        required=True,
+        default=[],
         type=Path,
         help=".json, .md or .html; repeatable",
     )
+    joining.add_argument("--check", action="store_true", help="exit 1 unless the verdict is passed or cpu-only")
     joining.set_defaults(run=_merge)
 
     options = parser.parse_args(arguments)
     try:
         return options.run(options)
     except (_BadInput, ReportError) as error:
-        print(printable(f"gpucompat: {error}"), file=sys.stderr)
-        return 2
+        problem = " ".join(str(error).splitlines())
+    except MemoryError:
+        problem = "out of memory"
+    except Exception:  # Python's own exit code would be 1, which stands for a regression or a failed fleet.
+        problem = f"internal error\n{traceback.format_exc()}"
+    with contextlib.suppress(OSError):
+        _write(printable(f"gpucompat: {problem}"), sys.stderr)
+    return 2
 
 
 def _matrix(options: argparse.Namespace) -> int:
@@ -64,7 +76,7 @@ def _matrix(options: argparse.Namespace) -> int:
     from .report.terminal import matrix_lines
 
     host = Matrix().to_dict()
-    print(printable_json(host) if options.json else "\n".join([*matrix_lines(host), f"Python {host['python']}"]))
+    _say(printable_json(host) if options.json else "\n".join([*matrix_lines(host), f"Python {host['python']}"]))
     return 0
 
 
@@ -83,42 +95,79 @@ def _explain(options: argparse.Namespace) -> int:
         raise _BadInput(f"cannot read {options.file}: {error.strerror or error}") from None
     findings = explain(hits, Host(Matrix()).facts() if options.here else None)
     if options.json:
-        print(printable_json({"findings": [asdict(finding) for finding in findings]}))
+        _say(printable_json({"findings": [asdict(finding) for finding in findings]}))
     elif findings:
-        print("\n\n".join("\n".join(finding_lines(finding)) for finding in findings))
+        _say("\n\n".join("\n".join(finding_lines(finding)) for finding in findings))
     else:
-        print("  cause:     unknown: nothing in this log matches a known cause")
+        _say("  cause:     unknown: nothing in this log matches a known cause")
     return 0
 
 
 def _diff(options: argparse.Namespace) -> int:
     from .report.diff import compare
 
-    difference = compare(read_report(options.old), read_report(options.new))
+    with _without_garbage_collection():
+        difference = compare(read_report(options.old), read_report(options.new))
     if options.json:
-        print(printable_json({"regression": difference.regression, **asdict(difference)}))
+        _say(printable_json({"regression": difference.regression, **asdict(difference)}))
     else:
-        print(printable("\n".join(difference.lines())))
+        _say(printable("\n".join(difference.lines())))
     return int(difference.regression)
 
 
 def _merge(options: argparse.Namespace) -> int:
-    import gc
-
     from .report.files import check_writable, write_report
-    from .report.terminal import summary_lines, verdict_line
+    from .report.terminal import some, summary_lines, verdict_line
 
+    if not (options.output or options.check):
+        raise _BadInput("merge needs -o PATH, --check, or both")
     try:
         for path in options.output:
             check_writable(path)
     except ValueError as error:
         raise _BadInput(str(error)) from None
-    gc.disable()  # A fleet's rows are many and none is garbage.
-    report = merge(map(read_report, dict.fromkeys(options.reports)))
-    for path in options.output:
-        try:
-            write_report(report, path)
-        except OSError as error:
-            raise _BadInput(f"cannot write {path}: {error.strerror}") from None
-    print("\n".join([*summary_lines(report), verdict_line(report)]))
-    return 0
+    merger = Merger()
+    with _without_garbage_collection():
+        for path in dict.fromkeys(options.reports):
+            merger.add(read_report(path))
+        report = merger.report()
+        for path in options.output:
+            try:
+                write_report(report, path)
+            except OSError as error:
+                raise _BadInput(f"cannot write {path}: {error.strerror}") from None
+        lines = [*summary_lines(report), verdict_line(report)]
+    if merger.repeated:
+        lines.insert(0, printable(f"given more than once, and counted once: {some(dict.fromkeys(merger.repeated))}"))
+    _say("\n".join(lines))
+    return int(options.check and report.verdict not in ("passed", "cpu-only"))
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A fleet's rows are many and none is garbage."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def _say(text: str) -> None:
+    try:
+        _write(text, sys.stdout)
+    except BrokenPipeError:
+        pass  # The reader has had enough, as `head` does. The exit code still gives the result.
+    except OSError as error:
+        raise _BadInput(f"cannot write the output: {error.strerror}") from None
+
+
+def _write(text: str, stream: TextIO) -> None:
+    if isinstance(stream, io.TextIOWrapper):
+        stream.reconfigure(errors="backslashreplace")
+    try:
+        print(text, file=stream, flush=True)
+    except OSError:
+        # Python would try what is left again as it exits, and change the exit code.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        raise

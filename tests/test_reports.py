@@ -2,11 +2,10 @@ import json
 import re
 import xml.etree.ElementTree as ElementTree
 from html.parser import HTMLParser
-from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
-from support.reports import report, validate
+from support.reports import STORED, report, validate
 
 from pytest_gpucompat.report.diff import compare
 from pytest_gpucompat.report.files import render_json, write_report
@@ -16,7 +15,6 @@ from pytest_gpucompat.report.page import render_html
 from pytest_gpucompat.report.reading import merge, read_report
 from pytest_gpucompat.report.terminal import summary_lines
 
-STORED = sorted((Path(__file__).parent / "stored_reports").glob("*.json"))
 NASTY = "<script>alert(1)</script> | **b** _i_ [a](http://x.example) ![i](y) `c` "
 NASTY += '\x1b[31m</pre>\n\n# h\n"><img src=x> \udc80'
 
@@ -171,7 +169,9 @@ def test_bad_reports_say_what_is_wrong(project, text, words):
 def test_merge_keeps_namesakes_apart_and_fails_a_host_that_died(project):
     died = report("b", x="passed")
     died.interrupted = True
-    for number, each in enumerate([report("a", x="passed"), report("a", x="passed"), died]):
+    namesake = report("a", x="passed")
+    namesake.checks[0].seconds = 0.1
+    for number, each in enumerate([report("a", x="passed"), namesake, died]):
         write_report(each, project.folder / f"{number}.json")
     result = project.cli("merge", "0.json", "1.json", "2.json", "-o", "report.json", "-o", "all.html")
     validate(result.report)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from ..matrix.libraries import normalise
+from .extent import extents, fails_more_widely, runs_less_widely, same_hosts, vanished_hosts
 from .hosts import ABSENT, importance, spread
 from .model import BASELINE_ID, Report, Row, overall_outcome
 from .terminal import some
 
 _WORST_FIRST = ("failed", "xfailed", "skipped", "xpassed", "passed")
 _MOST_CHANGES = 25
+_MOST_CULPRITS = 100
 
 
 @dataclass(frozen=True)
@@ -28,10 +31,15 @@ class Difference:
     gone: list[str] = field(default_factory=list)
     newly_passing: list[str] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
+    failing_less: list[str] = field(default_factory=list)
+    # By id, for a check that changed on some hosts or devices only: on how many.
+    extents: dict[str, str] = field(default_factory=dict)
+    fewer_hosts: int = 0
+    vanished_hosts: list[str] = field(default_factory=list)
 
     @property
     def regression(self) -> bool:
-        return bool(self.newly_failing or self.newly_skipped or self.gone)
+        return bool(self.newly_failing or self.newly_skipped or self.gone or self.fewer_hosts)
 
     def lines(self) -> list[str]:
         labelled = {
@@ -39,14 +47,24 @@ class Difference:
             "newly skip": self.newly_skipped,
             "gone": self.gone,
             "newly pass": self.newly_passing,
+            "still fail, on fewer hosts": self.failing_less,
         }
-        lines = [f"{label}: {some(ids, 10)}" for label, ids in labelled.items() if ids] or ["no check changed"]
+        lines = [f"{label}: {some(map(self._with_extent, ids), 10)}" for label, ids in labelled.items() if ids]
+        if self.fewer_hosts:
+            names = some(self.vanished_hosts, 10) or "names have changed, so which is not known"
+            lines.insert(0, f"vanished: {self.fewer_hosts} of the hosts ({names})")
+        lines = lines or ["no check changed"]
         for change in self.changes[:_MOST_CHANGES]:
             lines.append(
                 f"{'suspect' if change.suspect else 'changed'}: {change.what} {change.before} -> {change.after}"
             )
         more = len(self.changes) - _MOST_CHANGES
-        return lines + [f"and {more} more changes; gpucompat diff --json lists all"] * (more > 0)
+        if more > 0:
+            lines.append(f"and {more} more changes; gpucompat diff --json lists all")
+        return lines
+
+    def _with_extent(self, name: str) -> str:
+        return f"{name} ({self.extents[name]})" if name in self.extents else name
 
 
 def _by_host(report: Report) -> dict[str, dict[str, list[Row]]]:
@@ -93,14 +111,42 @@ def compare(old: Report, new: Report) -> Difference:
             difference.newly_passing.append(name)
     excused = {*after, *new.deselected, *requirements}
     difference.gone = [name for name, outcome in before.items() if outcome != "skipped" and name not in excused]
+    _add_partial_changes(old, new, difference, excused={*new.deselected, *requirements})
+    difference.fewer_hosts, difference.vanished_hosts = vanished_hosts(old, new)
     difference.changes = _changes(old, new, difference)
     return difference
+
+
+def _add_partial_changes(old: Report, new: Report, difference: Difference, excused: set[str]) -> None:
+    """What the worst outcome hides: it is the same whether one host has it or all."""
+    earlier, later, same = extents(old), extents(new), same_hosts(old, new)
+    told = {BASELINE_ID, *difference.newly_failing, *difference.newly_skipped, *difference.gone}
+    for name, before in earlier.items():
+        if name in told:
+            continue
+        if name not in later:
+            if before.ran and name not in excused:
+                difference.gone.append(name)
+            continue
+        after = later[name]
+        if extent := fails_more_widely(before, after, same):
+            difference.newly_failing.append(name)
+        elif after.listed - after.ran and (extent := runs_less_widely(before, after, same)):
+            difference.newly_skipped.append(name)
+        elif name not in excused and (extent := runs_less_widely(before, after, same)):
+            difference.gone.append(name)
+        elif after.failed and len(after.failed) < len(before.failed):
+            extent = f"on {len(after.failed)} of {after.hosts} hosts, was {len(before.failed)} of {before.hosts}"
+            difference.failing_less.append(name)
+        if extent:
+            difference.extents[name] = extent
 
 
 def _changes(old: Report, new: Report, difference: Difference) -> list[Change]:
     worse = {*difference.newly_failing, *difference.newly_skipped, *difference.gone}
     findings = [each for row in new.checks if row.id in worse for each in row.findings if each.severity == "error"]
-    named = [normalise(name).replace("::", "-") for name in (*worse, *(each.culprit or "" for each in findings))]
+    culprits = Counter(each.culprit for each in findings if each.culprit).most_common(_MOST_CULPRITS)
+    named = [normalise(name).replace("::", "-") for name in (*worse, *dict(culprits))]
     before, after = spread(old), spread(new)
     ranked = []
     for fact in dict.fromkeys([*before, *after]):
@@ -108,7 +154,8 @@ def _changes(old: Report, new: Report, difference: Difference) -> list[Change]:
         if was == now or (fact.startswith("loaded ") and ABSENT in (was, now)):
             continue
         stem = normalise(fact).replace("nvidia-", "").replace("loaded lib", "").split("-cu")[0]
-        blamed = any(f"-{stem}-" in f"-{name}-" or (name[:1] == "/" and name in normalise(now)) for name in named)
+        paths = normalise(now)
+        blamed = any(f"-{stem}-" in f"-{name}-" or (name[:1] == "/" and name in paths) for name in named)
         rank = -1 if blamed else importance(fact)
         ranked.append((rank, Change(fact, was, now, bool(worse) and rank < 1)))
     return [change for _, change in sorted(ranked, key=lambda entry: entry[0])]

@@ -53,8 +53,12 @@ def importance(fact: str) -> int:
     return 0 if fact in ("gpus", *_CORE) else 1 if fact.startswith(("loaded ", "$", *_GPU_STACK)) else 2
 
 
+def _described(host: Mapping[str, Any]) -> bool:
+    return any(value for key, value in host.items() if key != "run")
+
+
 def spread(report: Report) -> Spread:
-    facts = {name: facts_of(host) for name, host in report.hosts.items() if any(host.values())}
+    facts = {name: facts_of(host) for name, host in report.hosts.items() if _described(host)}
     names = dict.fromkeys(["gpus", *_CORE, *sorted({fact for each in facts.values() for fact in each})])
     table: Spread = {}
     for fact in sorted(names, key=importance):

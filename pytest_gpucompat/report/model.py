@@ -72,7 +72,12 @@ class Report:
 
     @property
     def verdict(self) -> str:
-        return verdict(self.checks, self.interrupted)
+        return verdict(self.checks, self.interrupted or bool(self.unverified_hosts))
+
+    @property
+    def unverified_hosts(self) -> list[str]:
+        verified = {row.host for row in self.checks if row.verified}
+        return [name for name in self.hosts if name not in verified]
 
 
 def verdict(rows: Iterable[Row], interrupted: bool = False) -> str:

@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import json
+from collections import Counter
 from pathlib import Path
-from typing import Any, Iterable
+from typing import Any, Container, Iterable
 
-from .model import ID_PREFIX, OUTCOMES, SCHEMA, Report, Row
+from .copies import SeenRuns, fingerprint
+from .loading import ReportError, load_json, well_typed
+from .model import ID_PREFIX, SCHEMA, Report, Row
 
-
-class ReportError(ValueError):
-    pass
+__all__ = ["Merger", "ReportError", "free_name", "lost_host", "merge", "read_report"]
 
 
 def read_report(path: str | Path) -> Report:
-    """Raises ReportError, which says whether the file is unreadable, corrupt, foreign or too new."""
-    try:
-        data = json.loads(Path(path).read_bytes())  # From bytes, json detects a BOM and UTF-16.
-    except OSError as error:
-        raise ReportError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise ReportError(f"{path} is corrupt or is not a JSON report: {error}") from None
+    """Raises ReportError, which says whether the file is unreadable, past a limit, corrupt, foreign or too new."""
+    data = load_json(path)
     schema = data.get("schema") if isinstance(data, dict) else None
     if type(schema) is int and schema > SCHEMA:
         raise ReportError(
@@ -28,63 +23,36 @@ def read_report(path: str | Path) -> Report:
         )
     if schema != SCHEMA or not {"hosts", "checks"} & set(data):
         raise ReportError(f"{path} is foreign: it is JSON, but not a gpucompat report")
-    try:
-        return _report(data)
-    except (KeyError, TypeError, AttributeError) as error:
-        problem = f"{error} is missing" if isinstance(error, KeyError) else str(error)
-        raise ReportError(f"{path} is a corrupt report: {problem}") from None
+    return _report(well_typed(data, path))
 
 
 def _report(data: dict[str, Any]) -> Report:
-    report = Report(_typed(data["hosts"], dict, "hosts"), [_row(row) for row in _typed(data["checks"], list, "checks")])
-    for name, host in report.hosts.items():
-        for gpu in _typed(_typed(host, dict, f"host {name}").get("gpus", []), list, "gpus"):
-            _typed(gpu, dict, "a GPU")
-        for key in ("libraries", "loaded", "environment"):
-            _typed(host.get(key, {}), dict, key)
+    report = Report(data["hosts"], [_row(row) for row in data["checks"]])
     for row in report.checks:
         if row.host not in report.hosts:
-            report.hosts[row.host] = {"gpus": [], "libraries": {}}
-    report.deselected = [_typed(each, str, "a deselected id") for each in data.get("deselected", [])]
-    report.created, report.marked_tests = (
-        data.get("created"),
-        _typed(data.get("marked_tests", {}), dict, "marked_tests"),
-    )
-    for count in report.marked_tests.values():
-        _typed(count, int, "a count of marked tests")
+            report.hosts[row.host] = _unknown_host()
+    report.deselected = data.get("deselected", [])
+    report.created = data.get("created")
+    report.marked_tests = data.get("marked_tests", {})
     report.interrupted = bool(data.get("interrupted", data.get("verdict") == "incomplete" and report.checks))
     return report
 
 
 def _row(data: dict[str, Any]) -> Row:
     row = Row.from_dict(data)
-    if not (type(row.id) is type(row.host) is type(row.device) is str and row.outcome in OUTCOMES):
-        raise TypeError(f"check {row.id!r} has a bad id, host, device or outcome")
-    for text in (row.reason, row.error, row.reproduce):
-        if text is not None:
-            _typed(text, str, f"a text of {row.id}")
-    for finding in row.findings:
-        for text in (
-            finding.cause,
-            finding.fix or "",
-            finding.culprit or "",
-            *_typed(finding.evidence, list, "evidence"),
-        ):
-            _typed(text, str, f"a finding of {row.id}")
     if "kind" not in data:
         family = row.id[len(ID_PREFIX) :].partition("-")[0]
         row.kind = {"binary": "audit", "require": "requirement"}.get(family, "kernel")
     return row
 
 
-def _typed(value: Any, kind: type, what: str) -> Any:
-    if not isinstance(value, kind):
-        raise TypeError(f"{what} is {type(value).__name__}, not {kind.__name__}")
-    return value
+def _unknown_host() -> dict[str, Any]:
+    return {"gpus": [], "libraries": {}}
 
 
-def free_name(name: str, taken: Any) -> str:
-    number, candidate = 1, name
+def free_name(name: str, taken: Container[str], number: int = 1) -> str:
+    """`number`: where the search starts, if the lower ones are known to be taken."""
+    candidate = name
     while candidate in taken:
         number += 1
         candidate = f"{name}#{number}"
@@ -99,23 +67,65 @@ def lost_host(host: str, why: str) -> Row:
 
 
 def merge(reports: Iterable[Report]) -> Report:
-    merged = Report()
-    deselected: dict[str, None] = {}
+    merger = Merger()
     for report in reports:
-        names = {}
-        for name, host in report.hosts.items():
-            names[name] = free_name(name, merged.hosts)
-            merged.hosts[names[name]] = host
-        for row in report.checks:
-            row.host = names[row.host]
-        merged.checks += report.checks
-        if report.interrupted and report.verdict != "failed":
-            merged.checks += [
-                lost_host(name, "its run ended before all checks had reported") for name in names.values()
-            ]
-        deselected.update(dict.fromkeys(report.deselected))
-        for outcome, count in report.marked_tests.items():
-            merged.marked_tests[outcome] = merged.marked_tests.get(outcome, 0) + count
-        merged.created = max(filter(None, [merged.created, report.created]), default=None, key=str)
-    merged.deselected = list(deselected)
-    return merged
+        merger.add(report)
+    return merger.report()
+
+
+class Merger:
+    """Takes over the rows of the reports that it is given."""
+
+    def __init__(self) -> None:
+        self.repeated: list[str] = []
+        self._merged = Report()
+        self._seen = SeenRuns()
+        self._runs: dict[str, dict[str, Any]] = {}
+        self._namesakes: Counter[str] = Counter()
+        self._deselected: dict[str, None] = {}
+        self._marked_tests: Counter[str] = Counter()
+
+    def add(self, report: Report) -> None:
+        hosts = report.hosts or {"(unnamed)": _unknown_host()}
+        rows: dict[str, list[Row]] = {name: [] for name in hosts}
+        lost = report.interrupted and report.verdict != "failed"
+        why = "its run ended before all checks had reported"
+        checks = [*report.checks, *(lost_host(name, why) for name in hosts if lost)]
+        for row in checks:
+            rows[row.host].append(row)
+        # Only a report of one host says when that host started and what its marked tests did.
+        whole = {"created": report.created, "marked_tests": report.marked_tests} if len(hosts) == 1 else {}
+        marked_tests, names, added = Counter(report.marked_tests), {}, []
+        for name, host in hosts.items():
+            run = host.get("run", whole)
+            identity = (fingerprint(name, host, rows[name]), run.get("created"))
+            if self._seen.has(*identity):
+                self.repeated.append(name)
+                marked_tests.subtract(run.get("marked_tests", {}))
+            else:
+                names[name] = self._admit(name, host, run)
+                added.append(identity)
+        for identity in added:  # Only now, since the hosts of one report are never copies of each other.
+            self._seen.add(*identity)
+        for row in checks:
+            if row.host in names:
+                row.host = names[row.host]
+                self._merged.checks.append(row)
+        if names:
+            self._marked_tests.update(marked_tests)
+        self._deselected.update(dict.fromkeys(report.deselected))
+        self._merged.created = max(filter(None, [self._merged.created, report.created]), default=None)
+
+    def _admit(self, wish: str, host: dict[str, Any], run: dict[str, Any]) -> str:
+        name = free_name(wish, self._merged.hosts, max(self._namesakes[wish], 1))
+        self._namesakes[wish] += 1
+        self._merged.hosts[name], self._runs[name] = {**_unknown_host(), **host}, run
+        return name
+
+    def report(self) -> Report:
+        merged = self._merged
+        merged.deselected, merged.marked_tests = list(self._deselected), dict(self._marked_tests)
+        if len(merged.hosts) > 1:
+            for name, run in self._runs.items():
+                merged.hosts[name]["run"] = run
+        return merged

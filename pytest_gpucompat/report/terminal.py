@@ -126,23 +126,30 @@ def verdict_words(report: Report) -> str:
     counts = Counter(row.outcome for row in report.checks)
     tally = ", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items())) or "no check ran"
     gpus = {(row.host, row.device) for row in report.checks if row.verified_on_gpu}
-    cpu_hosts = len(set(report.hosts) - {host for host, _ in gpus})
+    failing = {row.host for row in report.checks if row.outcome == "failed"}
+    unverified = [host for host in report.unverified_hosts if host not in failing]
     meaning = "nothing was verified on a GPU"
     if gpus:
         meaning = f"kernels were verified on {len(gpus)} GPU{'s' * (len(gpus) > 1)}"
-        meaning += f", but on none on {cpu_hosts} of the hosts" * bool(cpu_hosts)
+        with_gpus = {host for host, _ in gpus}
+        if cpu_hosts := [host for host in report.hosts if host not in with_gpus]:
+            meaning += f", but on none on {len(cpu_hosts)} of the hosts: {some(cpu_hosts)}"
+    idle = "nothing was verified"
+    if len(report.hosts) > 1:
+        idle += f" on {len(unverified)} of {len(report.hosts)} hosts: {some(unverified, 10)}"
     verdict = report.verdict
     if verdict == "failed":
-        failing = {row.host for row in report.checks if row.outcome == "failed"}
-        where = f" on {len(failing)} of {len(report.hosts)} hosts" * (len(report.hosts) > 1)
-        meaning = f"not all checks passed{where}" + f"; {meaning}" * (not gpus)
+        where = f" on {len(failing)} of {len(report.hosts)} hosts" if len(report.hosts) > 1 else ""
+        meaning = f"not all checks passed{where}" if gpus else f"not all checks passed{where}; {meaning}"
+        if unverified:
+            meaning += f"; {idle}"
     elif verdict == "incomplete":
-        meaning = "the run was interrupted" if report.interrupted else "nothing was verified"
+        meaning = "the run was interrupted" if report.interrupted else idle
     return f"{meaning} ({tally})"
 
 
 def verdict_line(report: Report) -> str:
-    return f"gpucompat verdict: {report.verdict} - {verdict_words(report)}"
+    return printable(f"gpucompat verdict: {report.verdict} - {verdict_words(report)}")
 
 
 def _labelled(label: str, texts: Iterable[str]) -> list[str]:

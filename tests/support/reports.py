@@ -6,9 +6,11 @@ from pathlib import Path
 import jsonschema
 
 import pytest_gpucompat
+from pytest_gpucompat.cli import main
 from pytest_gpucompat.report.model import Finding, Report, Row
 
 SCHEMA = json.loads((Path(pytest_gpucompat.__file__).parent / "report/schema.json").read_text())
+STORED = sorted((Path(__file__).parents[1] / "stored_reports").glob("*.json"))
 
 
 def validate(data):
@@ -25,3 +27,9 @@ def report(host="a", driver="580.1", libraries=(), culprit="thing", **outcomes):
                 [Finding("abi-mismatch", culprit=culprit, evidence=["why"], fix="mend it")],
             )
     return Report({host: facts}, rows)
+
+
+def command(capsys, *arguments):
+    """Runs `gpucompat` in this process. Returns its exit code and all that it printed."""
+    code = main(list(map(str, arguments)))
+    return code, "".join(capsys.readouterr())
