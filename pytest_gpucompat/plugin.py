@@ -6,6 +6,8 @@ PYTEST_DONT_REWRITE
 from __future__ import annotations
 
 import functools
+import os
+import shlex
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -65,7 +67,7 @@ _KERNEL_FIXTURES = (
 )
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     group = parser.getgroup("gpucompat", "checks of the PyTorch GPU stack")
     for name, text in _FLAGS.items():
         group.addoption(f"--{name}", action="store_true", help=text)
@@ -76,6 +78,26 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addini(
         "gpucompat_xfail", "accepted failures of checks: ID-PATTERN | CONDITION | ... | REASON", type="linelist"
     )
+    # The earliest moment: the next plugin to load may be the one that imports a broken torch.
+    config: Any = pluginmanager.get_plugin("pytestconfig")
+    if hasattr(config, "known_args_namespace"):
+        _claim_reports(config)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    # Given to pytest.main(), the plugin is registered before the ini is found.
+    if not early_config.pluginmanager.hasplugin("gpucompat-claim"):
+        _claim_reports(early_config)
+
+
+def _claim_reports(config: pytest.Config) -> None:
+    variable = os.environ.get("PYTEST_ADDOPTS", "")
+    arguments = [*config.getini("addopts"), *shlex.split(variable), *map(str, config.invocation_params.args)]
+    if any(each.startswith(("--gpucompat", "gpucompat::", "@")) for each in arguments):
+        from .session.early import claim_early
+
+        claim_early(config, arguments, _SWITCHES)
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -42,7 +42,7 @@ def test_lost_coverage_fails_unless_deselected_and_spares_the_baseline(project, 
 
 def test_a_good_night_replaces_the_baseline(project, baseline):
     assert project.checks("-k", "mine", *NIGHTLY, NAMES="kept lost new").code == 0
-    assert "mine-cpu-new" in baseline.read_text()
+    assert "mine-cpu-new" in baseline.read_text() and not (project.folder / "base.latest.json").exists()
 
 
 def test_a_corrupt_baseline_is_refused_and_left_alone(project):
@@ -50,6 +50,15 @@ def test_a_corrupt_baseline_is_refused_and_left_alone(project):
     result = project.checks(*NIGHTLY)
     assert result.code == pytest.ExitCode.USAGE_ERROR and "corrupt" in result.out
     assert (project.folder / "base.json").read_text() == "{"
+    assert (
+        result.report["verdict"] == json.loads((project.folder / "base.latest.json").read_text())["verdict"] == "failed"
+    )
+
+
+def test_a_run_that_verified_nothing_does_not_become_the_first_baseline(project):
+    project.checks(*NIGHTLY, "no_such_folder")
+    assert not (project.folder / "base.json").exists()
+    assert json.loads((project.folder / "base.latest.json").read_text())["verdict"] == "incomplete"
 
 
 @needs("torch>=2.13")

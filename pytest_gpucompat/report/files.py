@@ -58,5 +58,15 @@ def write_report(report: Report, path: Path, difference: Difference | None = Non
             scratch.unlink()
 
 
+def discard(path: Path) -> None:
+    """Do away with an earlier report that cannot be replaced. Neither way needs room on the disk."""
+    with contextlib.suppress(OSError):
+        if path.suffix.lower() in _RENDERERS and path.is_file() and os.access(path, os.W_OK):
+            if os.access(path.resolve().parent, os.W_OK):
+                path.resolve().unlink()
+            else:
+                os.truncate(path, 0)
+
+
 def _beside(path: Path) -> Path:
     return path.resolve().with_name(f".gpucompat-{uuid.uuid4().hex[:8]}")

@@ -15,6 +15,7 @@ import pytest
 
 from ..isolation.jobs import IMPORT_ALLOWANCE
 from ..isolation.journal import Journal, describe_exit
+from ..report.terminal import printable
 from .runtime import UNSUPPORTED, runtime_of
 
 
@@ -34,8 +35,18 @@ def run_isolated(item: pytest.Item, nextitem: pytest.Item | None, mark: pytest.M
     if reports[-1].when != "teardown":
         reports.append(_report(item, "teardown", None, 0))
     for report in reports:
+        _keep_as_text(report)
         hooks.pytest_runtest_logreport(report=report)
     hooks.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+
+
+def _keep_as_text(report: pytest.TestReport) -> None:
+    report.sections = [(title, printable(text)) for title, text in report.sections]
+    if isinstance(report.longrepr, tuple):
+        path, line, reason = report.longrepr
+        report.longrepr = (path, line, printable(reason))
+    elif printable(report.longreprtext) != report.longreprtext:
+        report.longrepr = printable(report.longreprtext)
 
 
 def _report(item: pytest.Item, when: Any, failure: str | None, seconds: float) -> pytest.TestReport:

@@ -15,6 +15,8 @@ if __name__ == "__main__":
 
 import pytest
 
+from pytest_gpucompat.session.early import ISOLATED_CHILD
+
 # What belongs to the session as a whole, and not to one test of it.
 _SWITCHED_OFF: dict[str, Any] = {
     **dict.fromkeys(("numprocesses", "xmlpath", "htmlpath", "report_log", "pastebin"), None),
@@ -29,6 +31,7 @@ _SWITCHED_OFF: dict[str, Any] = {
 
 class OneTest:
     def __init__(self, folder: str, order: dict[str, Any]) -> None:
+        self.__name__ = ISOLATED_CHILD  # What pytest registers it as.
         self.folder, self.order = folder, order
         self._item: pytest.Item | None = None
 
@@ -79,7 +82,8 @@ def main(folder: str) -> int:
         order = json.load(stream)
     faulthandler.register(signal.SIGUSR1, os.dup(2))
     # What is captured dies with the process, unless it is passed on too.
-    arguments = ["--capture=tee-sys", *["--no-cov"] * order["without_coverage"], *order["arguments"]]
+    without_coverage = ["--no-cov"] if order["without_coverage"] else []
+    arguments = ["--capture=tee-sys", *without_coverage, *order["arguments"]]
     return pytest.main(arguments, plugins=[OneTest(folder, order)])
 
 

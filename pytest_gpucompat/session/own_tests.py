@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, Generator
+from typing import TYPE_CHECKING, Any, Generator
 
 import pytest
 
 from ..report.model import Finding
 from ..report.terminal import finding_lines
 from .items import CheckItem
+
+if TYPE_CHECKING:
+    from ..diagnosis.facts import Facts
 
 _MOST_FINDINGS = 3
 
@@ -18,7 +21,7 @@ class OwnTests:
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
         report = (yield).get_result()
         if report.failed and call.excinfo and not isinstance(item, CheckItem):
-            add_section(report, explain_failure(_messages(call.excinfo.value), report.capstderr))
+            add_section(report, explain_failure(messages_of(call.excinfo.value), report.capstderr))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
@@ -27,7 +30,7 @@ class OwnTests:
             add_section(report, explain_failure(raised, report.capstderr))
 
 
-def explain_failure(raised: str, stderr: str) -> list[Finding]:
+def explain_failure(raised: str, stderr: str, facts: Facts | None = None) -> list[Finding]:
     """Output can choose among the causes that the exception suggests, but is never blamed on its own."""
     from ..diagnosis.matching import hits_in_text
     from ..diagnosis.reasoning import explain
@@ -35,7 +38,7 @@ def explain_failure(raised: str, stderr: str) -> list[Finding]:
     hits = hits_in_text(raised)
     suggested = {hit.signature.cause for hit in hits}
     printed = [hit for hit in hits_in_text(stderr) if hit.signature.cause in suggested] if hits else []
-    return explain([*hits, *printed])[:_MOST_FINDINGS]
+    return explain([*hits, *printed], facts)[:_MOST_FINDINGS]
 
 
 def add_section(report: pytest.TestReport | pytest.CollectReport, findings: list[Finding]) -> None:
@@ -43,7 +46,7 @@ def add_section(report: pytest.TestReport | pytest.CollectReport, findings: list
         report.sections.append(("gpucompat", "\n".join(line for each in findings for line in finding_lines(each))))
 
 
-def _messages(error: BaseException | None) -> str:
+def messages_of(error: BaseException | None) -> str:
     """The chain of exceptions without source lines or assertions, which may only quote an error."""
     messages, seen = [], set()
     while error is not None and id(error) not in seen:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,10 @@ import pytest
 
 from ..report import terminal
 from ..report.diff import Difference, compare, covered_everywhere
-from ..report.files import check_writable, write_report
+from ..report.files import write_report
 from ..report.hosts import facts_of, importance
 from ..report.model import Report
+from .claim import Claim, latest
 from .gathering import Gathering
 from .marked_tests import count_marked_tests
 from .runtime import Runtime
@@ -22,18 +23,13 @@ _MOST_HOSTS_IN_JUNIT = 64
 
 
 class Reporting:
-    def __init__(self, runtime: Runtime, gathering: Gathering) -> None:
+    def __init__(self, runtime: Runtime, gathering: Gathering, claim: Claim) -> None:
+        self._claim = claim
         self._runtime = runtime
         self._gathering = gathering
         self._report = Report()
         self._difference: Difference | None = None
         self._notices: list[str] = []
-        self._paths = list(map(runtime.for_this_host, runtime.settings.reports))
-        for path in self._paths:
-            try:
-                check_writable(path)
-            except ValueError as error:
-                raise pytest.UsageError(f"--gpucompat-report: {error}") from None
         if runtime.settings.baseline and runtime.baseline is None:
             self._notices.append(f"no baseline yet at {runtime.for_this_host(runtime.settings.baseline)}")
 
@@ -42,14 +38,16 @@ class Reporting:
         preloaded = ", ".join(runtime.settings.preload) or "nothing (name your imports with --gpucompat-preload)"
         lines = terminal.matrix_lines(runtime.matrix.to_dict())
         lines.append(f"device {runtime.device}, level {runtime.settings.level}, preloaded {preloaded}")
-        return [f"gpucompat: {line}" for line in lines]
+        return [terminal.printable(f"gpucompat: {line}") for line in lines]
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionstart(self) -> None:
-        # If this process is killed, what stays behind must not be an earlier run's green.
-        for path in self._paths:
-            if not self._is_baseline(path):
-                write_report(Report({self._runtime.host: self._runtime.describe_host()}, interrupted=True), path)
+        # If this process is killed, what stays behind should say where it ran.
+        report = self._claim.unfinished()
+        report.hosts[self._runtime.host] = self._runtime.describe_host()
+        problems = self._claim.write(report)
+        if problems:
+            raise pytest.UsageError(*problems)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -58,44 +56,46 @@ class Reporting:
         report.marked_tests = count_marked_tests(plugins.get_plugin("terminalreporter"))
         if self._runtime.baseline:
             self._difference = compare(self._runtime.baseline, report)
-        for path in map(self._sparing_the_baseline, self._paths):
+        self._claim.release()
+        for asked in self._claim.paths:
+            path = self._sparing_the_baseline(asked)
             try:
                 write_report(report, path, self._difference)
-                self._notices.append(f"report written to {path}")
             except OSError as error:
                 self._notices.append(f"ERROR: cannot write {path}: {error.strerror}")
-                session.exitstatus = session.exitstatus or pytest.ExitCode.INTERNAL_ERROR
+                session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
+                continue
+            self._notices.append(f"report written to {path}")
+            if self._claim.is_baseline(path):
+                with contextlib.suppress(OSError):
+                    latest(path).unlink()
         for junit in (plugin for plugin in plugins.get_plugins() if type(plugin).__name__ == "LogXML"):
             _describe_for_junit(report, junit)
 
-    def _is_baseline(self, path: Path) -> bool:
-        baseline = self._runtime.settings.baseline
-        return bool(baseline and os.path.realpath(path) == os.path.realpath(self._runtime.for_this_host(baseline)))
-
     def _sparing_the_baseline(self, path: Path) -> Path:
-        baseline, report = self._runtime.baseline, self._report
-        if not (baseline and self._difference and self._is_baseline(path)):
+        if not self._claim.is_baseline(path):
             return path
-        partial = report.interrupted or set(report.deselected).intersection(covered_everywhere(baseline))
+        baseline, report = self._runtime.baseline, self._report
+        unfinished = report.interrupted or report.verdict == "incomplete"
+        if not (baseline and self._difference):
+            return latest(path) if unfinished else path
+        partial = unfinished or set(report.deselected).intersection(covered_everywhere(baseline))
         if not (self._difference.regression or partial):
             return path
         self._notices.append(f"the baseline is kept, since this run {'was partial' if partial else 'regressed'}")
-        return path.with_suffix(".latest.json")
+        return latest(path)
 
     @pytest.hookimpl(trylast=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         report = self._report
         lines = [*terminal.summary_lines(report), *self._gathering.poisoning_lines()]
         if self._difference:
-            lines += [
-                "since the baseline:",
-                *(f"  {terminal.printable(line)}" for line in self._difference.lines()),
-            ]
+            lines += ["since the baseline:", *(f"  {line}" for line in self._difference.lines())]
         if report.marked_tests:
             lines += terminal.marked_test_lines(report.marked_tests)
         terminalreporter.section("gpucompat")
         for line in (*lines, *self._notices):
-            terminalreporter.line(line)
+            terminalreporter.line(terminal.printable(line))
         terminalreporter.line(terminal.verdict_line(report), bold=True, **{_COLOURS[report.verdict]: True})
 
 

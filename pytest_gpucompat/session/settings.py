@@ -17,6 +17,7 @@ from ..isolation.jobs import Join
 from ..matrix.conditions import Condition, parse_condition
 from ..matrix.facts import Matrix
 from ..registry import LEVELS
+from ..report.terminal import printable
 from ..suite.accepted import Accepted
 
 DEFAULT_TIMEOUT = 120.0
@@ -58,6 +59,14 @@ def read_settings(config: pytest.Config) -> Settings:
     )
 
 
+def ini_folder(config: pytest.Config) -> Path:
+    return config.inipath.parent if config.inipath else config.rootpath
+
+
+def path_from(base: Path, text: str) -> Path:
+    return base / os.path.expanduser(text)
+
+
 def _join(environ: Mapping[str, str]) -> Join:
     try:
         member = int(environ["RANK"])
@@ -88,7 +97,7 @@ class _Reader:
         return tuple(_parse(origin, text, parse) for origin, text, _ in self._given(name))
 
     def paths(self, name: str) -> tuple[Path, ...]:
-        return tuple(base / os.path.expanduser(text) for _, text, base in self._given(name))
+        return tuple(path_from(base, text) for _, text, base in self._given(name))
 
     def _given(self, name: str) -> list[tuple[str, str, Path]]:
         """The ini's values and then the command line's, each with its origin and its base for paths."""
@@ -96,10 +105,9 @@ class _Reader:
         try:
             ini = config.getini(key) or None
         except TypeError as error:  # A TOML value of the wrong type.
-            raise pytest.UsageError(str(error)) from None
-        ini_folder = config.inipath.parent if config.inipath else config.rootpath
+            raise pytest.UsageError(printable(str(error))) from None
         sources = [
-            (f"ini key {key}", ini, ini_folder),
+            (f"ini key {key}", ini, ini_folder(config)),
             (f"--gpucompat-{name}", config.getoption(key, None), config.invocation_params.dir),
         ]
         return [
@@ -114,7 +122,7 @@ def _parse(origin: str, text: str, parse: Callable[[str], T]) -> T:
     try:
         return parse(text.strip())
     except ValueError as error:
-        raise pytest.UsageError(f"{origin}: {error}") from None
+        raise pytest.UsageError(printable(f"{origin}: {error}")) from None
 
 
 def _choice(choices: Sequence[str]) -> Callable[[str], str]:

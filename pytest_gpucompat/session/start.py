@@ -10,33 +10,35 @@ from typing import Any
 
 import pytest
 
+from ..errors import DetectionError
+from .claim import Claim, claim_of
+from .early import only_lists
 from .runtime import UNSUPPORTED, Runtime, runtime_of
 
 
 def start(config: pytest.Config, checks_on: bool) -> None:
     runtime = runtime_of(config)
     # Without the checks, device=cuda still must not let marked tests skip their way to green.
-    if not checks_on and (runtime.settings.device != "cuda" or runtime.matrix.hardware.gpus):
+    if not checks_on and (runtime.settings.device != "cuda" or _torch_has_a_gpu(runtime)):
         return
     if UNSUPPORTED:
         raise pytest.UsageError(UNSUPPORTED)
     workerinput = getattr(config, "workerinput", None)
-    listing = any(config.getoption(name, False) for name in ("collectonly", "showfixtures", "markers", "setuponly"))
+    listing = only_lists(config.option)
     controls_workers = config.getoption("dist", "no") != "no" and bool(config.getoption("tx", None)) and not listing
     if runtime.settings.join and controls_workers:
         raise pytest.UsageError("--gpucompat-join cannot be combined with xdist: torchrun starts the processes")
-    if workerinput is None and not listing and not controls_workers:
-        # Importing torch takes longer than all of pytest's start, so it begins now.
-        runtime.engine.launcher(runtime.boot())
 
     register = config.pluginmanager.register
     if workerinput is None and not listing:
+        claim = _claim_reports(runtime)
+        _start_engine(runtime, controls_workers)
         from .gathering import Gathering
         from .reporting import Reporting
 
         gathering = Gathering(runtime)
         register(gathering, "gpucompat-gathering")
-        register(Reporting(runtime, gathering), "gpucompat-reporting")
+        register(Reporting(runtime, gathering, claim), "gpucompat-reporting")
         _treat_sigterm_as_interrupt(config)
     if controls_workers and workerinput is None:
         from .workers import Workers
@@ -44,6 +46,44 @@ def start(config: pytest.Config, checks_on: bool) -> None:
         register(Workers(runtime), "gpucompat-workers")
     else:
         _register_runner(runtime, workerinput, checks_on, listing)
+    from .full_disk import FullDisk
+
+    register(FullDisk(in_worker=workerinput is not None), "gpucompat-full-disk")
+
+
+def _torch_has_a_gpu(runtime: Runtime) -> bool:
+    try:
+        return bool(runtime.matrix.hardware.gpus and runtime.matrix.cuda)
+    except DetectionError:
+        return False  # The requirement runs, and says why.
+
+
+def _claim_reports(runtime: Runtime) -> Claim:
+    """Again, now that the settings are final."""
+    claim, settings = claim_of(runtime.config), runtime.settings
+    if settings.join:
+        claim.join_as(settings.join.member)
+    runtime.host = claim.host
+    baselines = [settings.baseline] if settings.baseline else []
+    problems = claim.stake(settings.reports, baselines, runtime.config.getoption("xmlpath", None))
+    if problems:
+        raise pytest.UsageError(*problems)
+    return claim
+
+
+def _start_engine(runtime: Runtime, controls_workers: bool) -> None:
+    try:
+        engine = runtime.engine
+        if not controls_workers:
+            # Importing torch takes longer than all of pytest's start, so it begins now.
+            engine.launcher(runtime.boot())
+    except OSError as error:
+        from .full_disk import no_room
+
+        problem = no_room(error)
+        if problem:
+            raise pytest.UsageError(problem) from None
+        raise
 
 
 def _register_runner(runtime: Runtime, workerinput: dict[str, Any] | None, checks_on: bool, listing: bool) -> None:
