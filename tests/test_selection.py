@@ -85,7 +85,13 @@ def test_a_projects_hooks_and_autouse_fixtures_do_not_break_or_drop_checks(proje
 
 
 @pytest.mark.parametrize(
-    "deselect", [["-k", "nothing"], ["-m", "nothing"], ["--deselect=gpucompat"], ["--lf", "--lfnf=none"]]
+    "deselect",
+    [
+        ["--gpucompat-only", "-k", "nothing"],
+        ["-m", "not gpucompat"],
+        ["--deselect=gpucompat"],
+        ["gpucompat::require", "--lf", "--lfnf=none"],
+    ],
 )
 def test_requirements_survive_deselection(project, deselect):
     project.write("conftest.py", "import pytest\ndef pytest_itemcollected(item): item.add_marker(pytest.mark.skip)")

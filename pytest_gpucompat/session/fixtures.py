@@ -46,7 +46,7 @@ def run_kernel(request: pytest.FixtureRequest, fixture: str) -> KernelResult:
     if own_files:
         suite.outcomes = {}  # The files may have changed since the last test.
     placed = {
-        each: place(each, runtime.matrix, suite.boot, None, runtime.own_device, size)
+        each: place(each, runtime.matrix, suite.boot, None, runtime.seat_device, size)
         for each, size in {case: world_size, **wanted}.items()
     }
     row = dict(suite.run_placed(placed))[case][0]
@@ -83,7 +83,9 @@ def _default_requests(request: pytest.FixtureRequest, runtime: Runtime, fixture:
     """The default parameter sets of all selected tests, so that one spawn serves them."""
     if not isinstance(getattr(request, "param", None), Variant):
         return {}
-    specs = (getattr(item, "callspec", None) for item in request.session.items)
-    wishes = (spec.params.get(fixture) for spec in specs if spec)
-    variants = {wish.label: wish for wish in wishes if isinstance(wish, Variant)}
+    if fixture not in runtime.decisions:
+        specs = (getattr(item, "callspec", None) for item in request.session.items)
+        wishes = (spec.params.get(fixture) for spec in specs if spec)
+        runtime.decisions[fixture] = {wish.label: wish for wish in wishes if isinstance(wish, Variant)}
+    variants = runtime.decisions[fixture]
     return dict(_case(runtime, _family(fixture), variant) for variant in variants.values())

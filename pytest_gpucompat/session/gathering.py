@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+from dataclasses import replace
 from datetime import datetime, timezone
 from typing import Any, Sequence
 
@@ -12,7 +13,8 @@ import pytest
 
 from ..report.model import ID_PREFIX, Report, Row
 from ..report.reading import free_name, lost_host
-from ..report.terminal import failure_text, some
+from ..report.terminal import failure_text, printable, some
+from .gate import Gate
 from .runtime import Runtime
 
 
@@ -31,7 +33,12 @@ class Gathering:
         self._owed: dict[str, set[str]] = {}
         self._order: dict[str, int] = {}
         self._poisoned: dict[str, list[str]] = {}
+        self.checks_on = True
 
+    def pytest_configure(self, config: pytest.Config) -> None:
+        config.pluginmanager.register(Gate(self), "gpucompat-gate")
+
+    @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._expect("", [item.nodeid for item in session.items])
 
@@ -56,6 +63,7 @@ class Gathering:
             rows = [Row.from_dict(row) for row in payload["rows"]]
             if "host" in payload:
                 self._report.hosts[self._name(key, rows[0].host)].update(payload["host"])
+                self.checks_on = payload.get("checks_on", True)
                 self._report.deselected = list(dict.fromkeys(self._report.deselected + payload["deselected"]))
         elif report.failed and report.nodeid.startswith(ID_PREFIX):  # The worker died.
             rows = [lost_host("", report.longreprtext)]
@@ -98,17 +106,19 @@ class Gathering:
         self._report.interrupted |= excinfo.type in (KeyboardInterrupt, pytest.exit.Exception)
 
     def report(self) -> Report:
-        report = self._report
+        report = replace(self._report, hosts=dict(self._report.hosts))
         report.checks = sorted(self._rows.values(), key=lambda row: (self._order.get(row.id, -1), row.host))
         report.interrupted |= any(self._owed.values())
+        silent = [key for key in self._owed if key not in self._names] if len(self._owed) > 1 else []
+        for key in silent:  # A host that reported nothing still belongs to the fleet.
+            report.hosts[free_name(key, report.hosts)] = {"gpus": [], "libraries": {}}
         if not report.hosts:
             report.hosts[self._runtime.host] = self._runtime.describe_host()
         return report
 
     def poisoning_lines(self) -> list[str]:
-        return [
-            f"{test} poisoned the CUDA context"
-            + f"; these failures are its consequence: {some(dict.fromkeys(victims), 10)}" * bool(victims)
-            + ". Mend it, or mark it gpucompat_isolated."
-            for test, victims in self._poisoned.items()
-        ]
+        lines = []
+        for test, victims in self._poisoned.items():
+            harm = f"; these failures are its consequence: {some(dict.fromkeys(victims), 10)}" if victims else ""
+            lines.append(printable(f"{test} poisoned the CUDA context{harm}. Mend it, or mark it gpucompat_isolated."))
+        return lines

@@ -9,7 +9,7 @@ from typing import Any, Callable, Iterable
 import pytest
 
 from ..report.model import Row, overall_outcome
-from ..report.terminal import failure_text
+from ..report.terminal import failure_text, printable
 from ..suite.plan import Case
 from .markers import skip_at_the_test
 
@@ -64,7 +64,7 @@ class CheckItem(pytest.Function):
                 if value and (f"gpucompat.{name}", value) not in self.user_properties:
                     self.user_properties.append((f"gpucompat.{name}", value))
         outcome = overall_outcome(self.rows)
-        reason = next(row.reason or "" for row in self.rows if row.outcome == outcome)
+        reason = printable(next(row.reason or "" for row in self.rows if row.outcome == outcome))
         if outcome in ("xfailed", "xpassed"):
             self.add_marker(pytest.mark.xfail(reason=reason, strict=False))
         if outcome in ("failed", "xfailed"):

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import time
+from collections import deque
 from dataclasses import asdict
 from pathlib import Path
-from typing import Generator, Iterable
+from typing import Generator
 
 from ..isolation.journal import Journal
 from ..report.model import Row
@@ -22,31 +23,32 @@ _POLL_SECONDS = 0.02
 class Results:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
-        self.cases: list[Case] = []
+        self.cases: dict[str, Case] = {}
         self.deselected: list[str] = []
+        self.checks_on = True
         self.finished: dict[str, list[Row]] = {}
+        self._unseen: deque[str] = deque()
         self._arrivals: Generator[Finished, None, None] | None = None
 
-    def expect(self, cases: list[Case], deselected: list[str]) -> None:
-        self.cases, self.deselected = cases, deselected
+    def expect(self, cases: list[Case], deselected: list[str], checks_on: bool) -> None:
+        self.cases = {case.id: case for case in cases}
+        self.deselected, self.checks_on = deselected, checks_on
 
     def rows(self, case: Case) -> list[Row]:
-        if case not in self.cases:
-            self.cases.append(case)
-        self.wait_for_any([case])
+        self.cases.setdefault(case.id, case)
+        while case.id not in self.finished:
+            self._advance()
         return self.finished[case.id]
 
-    def wait_for_any(self, cases: Iterable[Case]) -> Case:
-        cases = list(cases)
-        while True:
-            for case in cases:
-                if case.id in self.finished:
-                    return case
+    def next_arrival(self) -> str | None:
+        """Each id once, in the order of finishing, and then None."""
+        while not self._unseen and len(self.finished) < len(self.cases):
             self._advance()
+        return self._unseen.popleft() if self._unseen else None
 
     def wait_for_all(self) -> None:
-        for case in self.cases:
-            self.wait_for_any([case])
+        for case in self.cases.values():
+            self.rows(case)
         if self._arrivals:
             self.stop()
             self.runtime.engine.retire()
@@ -64,6 +66,7 @@ class Results:
             self._arrivals = None
         else:
             self.finished[case.id] = rows
+            self._unseen.append(case.id)
 
     def _run_the_rest(self) -> Generator[Finished, None, None]:
         settings = self.runtime.settings
@@ -71,13 +74,14 @@ class Results:
             suite = self.runtime.suite()
         suite.required, suite.accepted, suite.join = settings.required, settings.accepted, settings.join
         suite.experiment_seconds, suite.announce = settings.diagnose, self._announce
-        waiting = [case for case in self.cases if case.id not in self.finished]
+        waiting = [case for case in self.cases.values() if case.id not in self.finished]
         rows = dict(self.finished)
         for case, own in suite.run([case for case in waiting if case is not BASELINE]):
             rows[case.id] = own
             yield case, own
         if BASELINE in waiting:
-            covered = [each for each in self.runtime.covered_by_baseline or () if each not in self.deselected]
+            deselected = set(self.deselected)
+            covered = [each for each in self.runtime.covered_by_baseline or () if each not in deselected]
             yield BASELINE, [coverage_row(covered, rows, self.runtime.host)]
 
     def _announce(self, text: str) -> None:

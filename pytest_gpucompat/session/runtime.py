@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Iterator
 import pytest
 
 from ..isolation.jobs import Boot, Job, Outcome
+from ..matrix.conditions import parse_condition, unmet
 from ..matrix.facts import Matrix, host_name
 from ..matrix.hardware import PROBE_SECONDS, detect_hardware
 from ..registry import built_in_checks, checks_in, entry_point_checks
@@ -64,6 +65,19 @@ class Runtime:
 
     @property
     def own_device(self) -> str:
+        """For the project's tests, which must not be handed a GPU that is demanded but absent."""
+        if self.settings.device == "cuda":
+            problems = unmet([parse_condition("gpus>=1", self.matrix)], self.matrix)
+            if problems:
+                pytest.fail(
+                    f"gpucompat_device is cuda, but no GPU is usable: {problems[0]}. "
+                    "Pass --gpucompat-device=auto to run on the CPU here.",
+                    pytrace=False,
+                )
+        return self.seat_device
+
+    @property
+    def seat_device(self) -> str:
         if self.device == "cpu":
             return "cpu"
         return f"cuda:{self.seat % max(len(self.matrix.hardware.gpus), 1)}"

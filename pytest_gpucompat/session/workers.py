@@ -38,6 +38,12 @@ class Workers:
                 "or for one GPU to a worker, -n with --gpucompat-gpu-per-worker."
             )
 
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        # With -x, xdist would stop before the checks. The workers drop the project's tests instead.
+        controller = self._runtime.config.pluginmanager.get_plugin("dsession")
+        if report.failed and controller and 0 < (controller.maxfail or 0) <= controller.countfailures + 1:
+            controller.countfailures -= 1
+
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput["gpucompat_covered"] = self._runtime.covered_by_baseline
         key = host_key(node.gateway.spec)
