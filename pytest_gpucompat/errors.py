@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from typing import TYPE_CHECKING, Iterable
+from typing import TYPE_CHECKING, Any, Iterable, Mapping
 
 if TYPE_CHECKING:
     from .report.model import Finding
@@ -12,9 +12,13 @@ if TYPE_CHECKING:
 class CheckFailed(RuntimeError):
     """A kernel failed, gave wrong numbers or refused its input."""
 
+    findings: tuple[Finding, ...] = ()
+
     def __init__(self, message: str, findings: Iterable[Finding] = ()) -> None:
         super().__init__(message)
-        self.findings = tuple(findings)
+        given: Any = findings or ()
+        is_one = isinstance(given, (str, Mapping)) or not isinstance(given, Iterable)
+        self.findings = (given,) if is_one else tuple(given)
 
 
 class ConditionError(ValueError):

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import inspect
 import itertools
 import pkgutil
 import re
+import sys
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Callable, Dict, Iterable, Mapping, Sequence
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, Callable, Container, Dict, Iterable, Mapping, Sequence
 
 if TYPE_CHECKING:
     from .matrix.facts import Matrix
@@ -43,6 +46,25 @@ class Check:
     audit: bool = False
     # Variants that depend on what is installed. Their ids name no device, and they run once for each host.
     discover: Callable[[Matrix, Sequence[str], str], Iterable[Variant]] | None = field(default=None, repr=False)
+    # The globals of the module whose top level declared it.
+    namespace: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    def __call__(self, *arguments: Any, **params: Any) -> None:
+        """Being callable lets a decorator stand above `@check` too."""
+        return self.function(*arguments, **params)
+
+    @functools.cached_property
+    def address(self) -> tuple[str, str, str]:
+        """The module, its file and the name in it by which a child finds what to call, with all its decorators."""
+        for name, value in list(self.namespace.items()):
+            if _check_behind(value) is self:
+                return self.namespace["__name__"], self.namespace["__file__"], name
+        function = inspect.unwrap(self.function)
+        return function.__module__, function.__globals__["__file__"], function.__name__
+
+
+# By the id of a module's globals, and the line and family. It shows the checks that the module has lost since.
+_declared: dict[int, dict[tuple[int, str], Check]] = {}
 
 
 def check(
@@ -68,14 +90,24 @@ def check(
     variants = tuple(_variant(family, dict(entry), shared) for entry in params or [{}])
 
     def declare(function: Callable[..., None]) -> Check:
-        if "<" in function.__qualname__ or "." in function.__qualname__:
+        caller = sys._getframe(1)
+        at_top_level = caller.f_locals is caller.f_globals and "__file__" in caller.f_globals
+        if not at_top_level and not getattr(function, "__qualname__", "").isidentifier():
             raise ValueError(f"check {family!r} must be a module-level function, so that a child can import it")
+        lazy_kinds = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+        if any(is_lazy(function) for is_lazy in lazy_kinds):
+            raise ValueError(f"check {family!r} is async or a generator, so its body would not run")
+        signature = inspect.signature(function, follow_wrapped=False)  # A decorator may supply arguments.
         for variant in variants:
             try:
-                inspect.signature(function).bind(None, **variant.params)
+                signature.bind(None, **variant.params)
             except TypeError as error:
                 raise ValueError(f"check {family!r} cannot be called with (run, **params): {error}") from None
-        return Check(family, function, variants, distributed, group or family, gpu_memory)
+        namespace = caller.f_globals if at_top_level else {}
+        declared = Check(family, function, variants, distributed, group or family, gpu_memory, namespace=namespace)
+        if at_top_level:
+            _declared.setdefault(id(namespace), {})[caller.f_lineno, family] = declared
+        return declared
 
     return declare
 
@@ -117,9 +149,27 @@ def checks_in(namespaces: Iterable[object]) -> list[Check]:
     found: dict[Check, None] = {}
     for namespace in namespaces:
         for value in list(vars(namespace).values()) if inspect.ismodule(namespace) else [namespace]:
-            if type(value) is Check:
-                found[value] = None
+            declared = _check_behind(value)
+            if declared:
+                found[declared] = None
+        if inspect.ismodule(namespace):
+            _refuse_lost_checks(vars(namespace), found)
     return list(found)
+
+
+def _check_behind(value: object) -> Check | None:
+    while type(value) is FunctionType:
+        value = vars(value).get("__wrapped__")
+    return value if type(value) is Check else None
+
+
+def _refuse_lost_checks(namespace: dict[str, Any], found: Container[Check]) -> None:
+    for (line, family), declared in _declared.get(id(namespace), {}).items():
+        if declared not in found:
+            raise ValueError(
+                f"check {family!r} ({namespace['__file__']}:{line}) would never run, because no name in its module "
+                "refers to it. Give its function a name of its own, and put other decorators below @check."
+            )
 
 
 def built_in_checks() -> list[Check]:

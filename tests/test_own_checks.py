@@ -1,11 +1,13 @@
 """The public API for a project's own checks."""
 
 import shlex
+import types
 
 import pytest
 
 import pytest_gpucompat
 from pytest_gpucompat import check
+from pytest_gpucompat.registry import checks_in
 
 CHECK = """
     from pytest_gpucompat import check
@@ -79,8 +81,32 @@ def test_mistakes_found_at_collection(project, source, words):
     assert result.code != 0 and words in result.out
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        '@pytest.mark.skip\n@check("lost")\ndef f(run): pass',
+        '@check("lost")\ndef f(run): pass\n@check("kept")\ndef f(run): pass',
+    ],
+    ids=["swallowed by a decorator", "name used twice"],
+)
+def test_a_check_that_would_never_run_is_refused(source):
+    module = types.ModuleType("conftest")
+    vars(module).update(__file__="conftest.py", check=check, pytest=pytest)
+    exec(source, vars(module))
+    with pytest.raises(ValueError, match=r"check 'lost' \(conftest.py:\d\) would never run"):
+        checks_in([module])
+
+
 def takes_size(run, size):
     pass
+
+
+async def coroutine(run):
+    pass
+
+
+def generator(run):
+    yield
 
 
 @pytest.mark.parametrize(
@@ -94,6 +120,8 @@ def takes_size(run, size):
         (lambda: check("a", params={"size": [object()]}), "strings, numbers"),
         (lambda: check("a", params={"sise": [1]})(takes_size), "cannot be called"),
         (lambda: check("a")(lambda run: None), "module-level"),
+        (lambda: check("a")(coroutine), "async or a generator"),
+        (lambda: check("a")(generator), "async or a generator"),
     ],
 )
 def test_mistakes_found_at_declaration(declare, words):

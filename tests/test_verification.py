@@ -1,9 +1,12 @@
 """What may count as a pass."""
 
+import contextlib
+
+import numpy
 import pytest
 import torch
 
-from pytest_gpucompat import CheckFailed
+from pytest_gpucompat import CheckFailed, Run
 from pytest_gpucompat.checks import _reference
 from pytest_gpucompat.checks._compare import relative_error
 
@@ -36,6 +39,51 @@ def test_rounding_passes_at_its_own_precision_only():
 def test_never_passes(actual, reference, why):
     with pytest.raises(CheckFailed, match=why):
         relative_error(actual, reference, "float16", "x")
+
+
+@pytest.fixture
+def run(tmp_path):
+    return Run("cpu", 0, 1, tmp_path / "scratch", contextlib.nullcontext)
+
+
+@pytest.mark.parametrize(
+    "actual, reference",
+    [
+        (torch.tensor([2**53 + 1]), torch.tensor([2**53])),
+        (torch.tensor([1, -(2**63)]), torch.tensor([1, 1 - 2**63])),
+        (torch.tensor([2**53 + 1]), torch.tensor([2.0**53], dtype=torch.float64)),
+        (torch.tensor([2**63 - 1]), [2**63 - 2]),
+    ],
+)
+def test_integers_compare_as_integers(run, actual, reference):
+    run.verify(actual, actual.clone())
+    with pytest.raises(CheckFailed, match=f"is {actual[-1].item()}, expected"):
+        run.verify(actual, reference)
+
+
+@pytest.mark.parametrize(
+    "reference, values",
+    [
+        (numpy.array([0.1, 0.2]), [0.1, 0.2]),
+        (numpy.array([0.2, 0.1])[::-1], [0.1, 0.2]),
+        (numpy.array([0.1, 0.2], ">f8"), [0.1, 0.2]),
+        (numpy.array([1, 2], "uint16"), [1, 2]),
+        (numpy.float64(0.1), 0.1),
+        ([[0.1, 2]], [[0.1, 2]]),
+        (0.1, 0.1),
+    ],
+)
+def test_references_that_are_not_tensors(run, reference, values):
+    actual = torch.tensor(values, dtype=torch.float64)
+    run.verify(actual, reference, precision="exact")
+    run.verify(run.put(reference, "float64"), actual, precision="exact")
+    with pytest.raises(CheckFailed):
+        run.verify(actual + 1e-9, reference)
+
+
+def test_the_output_must_be_a_tensor(run):
+    with pytest.raises(TypeError, match="must be a tensor on cpu, not list"):
+        run.verify([1.0], [1.0])
 
 
 def test_reference_must_be_float64():

@@ -19,6 +19,27 @@ TOLERANCES = {
 }
 # A norm hides one bad element among millions, so each element has a limit too.
 _ELEMENT_FACTOR = 4
+# From here on, float64 takes neighbouring integers for one.
+_LARGEST_EXACT_INTEGER = 2**53
+
+
+def as_tensor(values: Any) -> Any:
+    """A tensor as it is; a numpy array, a number or a list of them as a CPU tensor that loses no digit."""
+    import torch
+
+    if isinstance(values, torch.Tensor):
+        return values
+    if hasattr(values, "__array__"):
+        import numpy
+
+        array = numpy.asarray(values)
+        # A copy, since torch takes no negative stride or foreign byte order, and old torch no wide unsigned type.
+        dtype = "int64" if array.dtype.name in ("uint16", "uint32") else array.dtype.name
+        return torch.from_numpy(numpy.array(array, dtype, order="C"))
+    guess = torch.tensor(values, device="cpu")
+    if guess.is_floating_point() or guess.is_complex():
+        return torch.tensor(values, dtype=torch.complex128 if guess.is_complex() else torch.float64, device="cpu")
+    return guess
 
 
 def dtype_name(tensor: Any) -> str:
@@ -53,6 +74,9 @@ def relative_error(actual: Any, reference: Any, precision: str, what: str) -> fl
         raise wrong_result(f"{what}: {not_finite} of {got.numel()} values are NaN or infinite")
 
     scale = want.abs().max()
+    has_integers = "exact" in (precision_of(actual), precision_of(reference))
+    if precision == "exact" and has_integers and (scale >= _LARGEST_EXACT_INTEGER or not torch.equal(got, want)):
+        _compare_integers(actual, reference, what)
     difference = (got - want).abs() / scale
     error = float(difference.norm() / (want.abs() / scale).norm())
     tolerance = TOLERANCES[precision]
@@ -62,6 +86,14 @@ def relative_error(actual: Any, reference: Any, precision: str, what: str) -> fl
         worst = int(difference.argmax())
         raise wrong_result(f"{what}: element {worst} is {got[worst].item():.6g}, expected {want[worst].item():.6g}")
     return error
+
+
+def _compare_integers(actual: Any, reference: Any, what: str) -> None:
+    """In Python, which compares an integer of any size exactly, with another or with a float."""
+    pairs = zip(actual.detach().cpu().flatten().tolist(), reference.detach().flatten().tolist())
+    for index, (got, want) in enumerate(pairs):
+        if got != want:
+            raise wrong_result(f"{what}: element {index} is {got}, expected {want}")
 
 
 def wrong_result(message: str) -> CheckFailed:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import importlib
 import os
+import pickle
+import threading
 from pathlib import Path
 from typing import Any, Callable, ContextManager, NoReturn
 
+from ..errors import CheckFailed
 from ..report.model import Finding
-from ._compare import dtype_name, precision_of, relative_error, wrong_result
+from ._compare import as_tensor, dtype_name, precision_of, relative_error, wrong_result
 
 
 class Skipped(BaseException):
@@ -35,6 +38,11 @@ class Run:
         self._scratch = scratch
         self.importing = importing
         self._draws = 0
+        self._process = os.getpid()
+        self._comparing = threading.Lock()
+        self._failure: BaseException | None = None
+        # A forked child shares no memory with the process that reports.
+        self._failure_in_fork = scratch.with_name(f"{scratch.name}-failure")
 
     @property
     def on_gpu(self) -> bool:
@@ -63,23 +71,56 @@ class Run:
         return values.to(getattr(torch, dtype)).double()
 
     def put(self, tensor: Any, dtype: str = "float32", requires_grad: bool = False) -> Any:
-        """A copy of a tensor on the device under test."""
+        """A copy of a tensor, array or list on the device under test."""
         import torch
 
-        converted = tensor.detach().to(getattr(torch, dtype))
+        converted = as_tensor(tensor).detach().to(getattr(torch, dtype))
         return converted.to(self.device, copy=True).requires_grad_(requires_grad)
 
     def verify(self, actual: Any, reference: Any, what: str = "output", *, precision: str | None = None) -> None:
         """Fail unless `actual`, on the device under test, matches the float64 CPU `reference`.
 
-        `precision` names the tolerance where it is not that of `actual`'s dtype.
+        `precision` names the tolerance where it is not that of `actual`'s dtype. A failure is final: the check
+        fails even if it catches the exception.
         """
+        if os.getpid() != self._process:
+            self._verify_in_fork(actual, reference, what, precision)
+            return
+        with self._comparing:
+            try:
+                self._compare(actual, reference, what, precision)
+            except BaseException as error:
+                self._failure = self._failure or error
+                raise
+
+    def failed_comparison(self) -> BaseException | None:
+        """The first failure of `verify`, once no thread is in the middle of one."""
+        with self._comparing:
+            if self._failure is None and self._failure_in_fork.exists():
+                self._failure = pickle.loads(self._failure_in_fork.read_bytes())
+            return self._failure
+
+    def _verify_in_fork(self, actual: Any, reference: Any, what: str, precision: str | None) -> None:
+        try:
+            self._compare(actual, reference, what, precision)
+        except Exception as error:
+            failure = CheckFailed(f"in a forked child: {error}", getattr(error, "findings", ()))
+            draft = self._failure_in_fork.with_suffix(f".{os.getpid()}")
+            draft.write_bytes(pickle.dumps(failure))
+            draft.replace(self._failure_in_fork)
+            raise
+
+    def _compare(self, actual: Any, reference: Any, what: str, precision: str | None) -> None:
+        import torch
+
+        if not isinstance(actual, torch.Tensor):
+            raise TypeError(f"{what} must be a tensor on {self.device}, not {type(actual).__name__}")
         if str(actual.device) != self.device:
             raise wrong_result(f"{what} is on {actual.device}, so it does not prove {self.device}")
         precision = precision or precision_of(actual)
         if precision == "float32" and self.on_gpu and _tf32_is_forced():
             precision = "tf32"
-        error = relative_error(actual, reference, precision, what)
+        error = relative_error(actual, as_tensor(reference), precision, what)
         self.comparisons += 1
         self.details.setdefault("dtype", dtype_name(actual))
         self.details.setdefault("shape", list(actual.shape))

@@ -23,7 +23,6 @@ def nvrtc(run: Run) -> None:
 @check("triton", requires=["triton", "sm>=7.0"], devices=["cuda"])
 def triton(run: Run) -> None:
     compiler(run, "CC")
-    os.environ.pop("TRITON_INTERPRET", None)
     rows = run.randn(16, 100)
     run.verify(run.load(f"{__package__}._triton_kernel").softmax(run.put(rows)), rows.softmax(1))
 
@@ -44,7 +43,9 @@ def torch_compile(run: Run) -> None:
     dynamo = run.load("torch._dynamo")
     if not dynamo.is_dynamo_supported():
         run.skip(f"torch {torch.__version__} cannot compile on this Python")
-    dynamo.config.suppress_errors = False
+    dynamo.config.suppress_errors = dynamo.config.disable = False
+    if hasattr(torch.compiler, "set_stance"):
+        torch.compiler.set_stance("default")
     run.load("torch._inductor.config").compile_threads = 1  # A pool costs more than two kernels do.
     run.load("torch._inductor.compile_fx")
 
@@ -52,6 +53,7 @@ def torch_compile(run: Run) -> None:
         return (x.sin() * y + x).relu().sum(1)
 
     inputs = {"x": run.randn(32, 64), "y": run.randn(32, 64)}
-    verify_both_ways(run, torch.compile(block, fullgraph=True), inputs, "float32", block)
+    with run.importing():  # Compiling takes as long as a big import, so it gets the same deadline.
+        verify_both_ways(run, torch.compile(block, fullgraph=True), inputs, "float32", block)
     if not run.load("torch._inductor.metrics").generated_kernel_count:
         raise CheckFailed("torch.compile generated no kernel, so the result came from eager mode")

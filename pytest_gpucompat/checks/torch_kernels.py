@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any, Callable
 
 from ..registry import check
@@ -65,6 +66,12 @@ def cuda_graphs(run: Run) -> None:
     import torch
 
     source = run.put(run.randn(64, 64))
+    # A capture may not call cudaMalloc, so it depends on the pools of torch's allocator.
+    if getattr(torch.cuda, "get_allocator_backend", str)() == "pluggable":
+        run.skip("CUDA graphs need torch's own allocator, and another is plugged in", optional=True)
+    # Which values of the variable count differs between versions, so the allocator is asked.
+    if "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ and not torch.cuda.memory_allocated():
+        run.skip("PYTORCH_NO_CUDA_MEMORY_CACHING switches off the allocator that CUDA graphs need", optional=True)
     (source.sin() * 2 + source).sum(0)  # Kernels cannot be loaded during a capture.
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import faulthandler
 import gc
 import importlib
 import os
-import signal
 import sys
 import sysconfig
 from types import FrameType
@@ -15,6 +13,8 @@ from typing import Any, Iterator
 
 from .failures import describe_exception
 from .journal import Journal
+from .preloads import add_working_folder, is_absent, unknown_preload
+from .python_settings import keeping_process_state, reset_interpreter
 
 # One for the process, like `sys.modules`. Forked workers inherit it.
 record: dict[str, Any] = {"failure": None, "changes": {}, "brought": {}}
@@ -22,12 +22,15 @@ record: dict[str, Any] = {"failure": None, "changes": {}, "brought": {}}
 
 def make_imports(boot: dict[str, Any], journal: Journal | None) -> None:
     before = dict(os.environ)
-    with without_collector(), _watching_environ() as setters:
+    add_working_folder(boot["preload"])
+    reset_interpreter()
+    with without_collector(), keeping_process_state(), _watching_environ() as setters:
         for name in (*boot["preload"], "torch"):
             if journal:
                 journal.write("importing", module=name)
             known = set(sys.modules)
-            _attempt(name, importlib.import_module, name)
+            _attempt(name, _import, name)
+            reset_interpreter()
             if name != "torch":
                 record["brought"][name] = _third_party([new for new in list(sys.modules) if new not in known])
     for name in {*before, *os.environ}:
@@ -36,10 +39,19 @@ def make_imports(boot: dict[str, Any], journal: Journal | None) -> None:
             record["changes"][name] = change
     for statement in boot["statements"]:
         _attempt(statement, exec, statement, {"os": os, "torch": sys.modules.get("torch")})
-    # A preload may have taken these signals over.
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    faulthandler.unregister(signal.SIGUSR1)
-    faulthandler.register(signal.SIGUSR1)
+
+
+def _import(name: str) -> None:
+    process = os.getpid()
+    try:
+        importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if name.partition(".")[0] == "torch" or not is_absent(name, error):
+            raise
+        raise unknown_preload(error.name or name) from None
+    finally:
+        if os.getpid() != process:  # The module forked, and only one of the two may serve.
+            os._exit(0)
 
 
 def _attempt(name: str, function: Any, *arguments: Any) -> None:

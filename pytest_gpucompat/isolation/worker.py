@@ -12,14 +12,17 @@ import time
 from dataclasses import asdict
 from typing import Any, Dict, Iterator, Sequence
 
-from ..checks._run import Run, Skipped
+from ..checks._run import Run
 from ..errors import CheckFailed
-from . import imports
+from . import calling, imports
 from .failures import describe_exception
 from .journal import Journal
 from .loaded import loaded_cuda_libraries
+from .python_settings import reset_interpreter
+from .torch_settings import default_settings, reset_gpu_settings
 
 JobSpec = Dict[str, Any]
+_BUILT_IN = "pytest_gpucompat.checks."
 
 
 def read_batch(journal: Journal) -> list[JobSpec]:
@@ -58,13 +61,15 @@ class Worker:
         try:
             import torch
 
-            # Checks run side by side, and spconv's CPU build is wrong at random with more threads.
-            torch.set_num_threads(1)
-            if self.device != "cpu":
-                torch.cuda.init()
-                torch.cuda.set_device(self.device)
-                torch.ones(1, device=self.device).cpu()
-                self._has_context = True
+            with default_settings():
+                if self.device != "cpu":
+                    started_by_a_preload = torch.cuda.is_initialized()
+                    torch.cuda.init()
+                    torch.cuda.set_device(self.device)
+                    if started_by_a_preload:
+                        reset_gpu_settings()
+                    torch.ones(1, device=self.device).cpu()
+                    self._has_context = True
         except BaseException as error:
             self.report(None, describe_exception(error))
             return False
@@ -87,20 +92,21 @@ class Worker:
 
         scratch = self.journal.folder / f"job-{index}-{self.slot}"
         run = Run(self.device, self.rank, self.world_size, scratch, importing)
+        ending = None
         try:
             with importing():
+                reset_interpreter()
                 function = _find_function(job)
-            with contextlib.nullcontext() if job["audit"] else _known_state():
-                function(run, **json.loads(job["params"]))
+                reset_interpreter()
+            with contextlib.nullcontext() if job["audit"] else default_settings():
+                calling.call(function, run, json.loads(job["params"]), job["module"].startswith(_BUILT_IN))
             if self._has_context:
                 sys.modules["torch"].cuda.synchronize()
-            if not (run.comparisons or job["audit"]):
+            if not (run.failed_comparison() or run.comparisons or job["audit"]):
                 raise CheckFailed("the check returned without calling run.verify(), so it proved nothing")
-            result: dict[str, Any] = {"status": "passed", "findings": []}
-        except Skipped as skip:
-            result = {"status": "skipped", "message": str(skip), "findings": []}
         except BaseException as error:
-            result = describe_exception(error)
+            ending = error
+        result = calling.result_of(run, ending)
         result["findings"] += map(asdict, run.warnings)
         return {**result, "details": run.details, "seconds": time.perf_counter() - started}
 
@@ -115,26 +121,6 @@ class Worker:
         return {"loaded": loaded_cuda_libraries(), "torch_kernel_ran": self._has_context}
 
 
-@contextlib.contextmanager
-def _known_state() -> Iterator[None]:
-    """Neither a preload nor the previous check may change the precision that a tolerance assumes."""
-    import torch
-
-    benchmark = torch.backends.cudnn.benchmark
-    if torch.empty(0).device.type != "cpu":  # References are made without naming a device.
-        torch.set_default_tensor_type(torch.FloatTensor)
-        if hasattr(torch, "set_default_device"):
-            torch.set_default_device("cpu")
-    torch.set_default_dtype(torch.float32)
-    torch.backends.cuda.matmul.allow_tf32 = False
-    torch.backends.cudnn.allow_tf32 = False
-    torch.set_grad_enabled(True)
-    if torch.are_deterministic_algorithms_enabled():
-        torch.use_deterministic_algorithms(False)  # It would refuse kernels that work.
-    yield
-    torch.backends.cudnn.benchmark = benchmark
-
-
 def _find_function(job: JobSpec) -> Any:
     """Conftests share a module name, so the file decides."""
     name, file = job["module"], job["file"]
@@ -146,8 +132,7 @@ def _find_function(job: JobSpec) -> Any:
         assert spec and spec.loader
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
-    declared = getattr(module, job["function"])
-    return getattr(declared, "function", declared)
+    return getattr(module, job["function"])
 
 
 def _file_of(name: str) -> str | None:
