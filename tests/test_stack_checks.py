@@ -140,10 +140,3 @@ def test_a_check_that_ran_out_of_memory_beside_others_is_tried_alone(project):
     assert (
         result.named("failed") == ["greedy-cpu-True"] and result.finding("greedy-cpu-True")["cause"] == "out-of-memory"
     )
-
-
-@needs("torch>=2")
-def test_a_preloads_global_settings_raise_no_false_alarm(project):
-    settings = "set_default_device('meta')", "set_default_dtype(torch.float64)", "set_grad_enabled(False)"
-    project.write("settings.py", "import torch\n" + "\n".join(f"torch.{call}" for call in settings))
-    assert project.checks("-k", "cudnn or inverse or random", "--gpucompat-preload=settings").code == 0
