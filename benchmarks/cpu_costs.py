@@ -1,4 +1,4 @@
-"""What needs no GPU to measure: python benchmarks/cpu_costs.py [startup marks audit extensions explain fleet]"""
+"""Costs that need no GPU: python benchmarks/cpu_costs.py [startup marks audit extensions explain fleet namesakes]"""
 
 import json
 import os
@@ -169,8 +169,23 @@ def fleet():
     print(f"merge and render 1,000 hosts of {len(rows)} rows: {seconds:.1f} s, {memory:.0f} MB")
 
 
+def namesakes():
+    """Ten times the hosts should take ten times as long. Ten checks each, and every failure has its own culprit."""
+    real = json.loads(STORED.read_text())
+    for count in (1000, 10_000):
+        Path(f"of{count}").mkdir()
+        for number in range(count):
+            rows = [{**row, "seconds": number / 1000} for row in real["checks"][:10]]
+            rows[-1].update(outcome="failed", findings=[{"cause": "unknown", "culprit": f"/lib/{number}.so"}])
+            Path(f"of{count}/{number}.json").write_text(json.dumps({**real, "checks": rows}))
+        outputs = ["-o", "all.json", "-o", "all.md", "-o", "all.html"]
+        merging, _ = measure(*COMMAND, "merge", *Path().glob(f"of{count}/*.json"), *outputs)
+        comparing, _ = measure(*COMMAND, "diff", "all.json", "all.json")
+        print(f"{count:,} hosts of one name: merge and render {merging:.1f} s, diff {comparing:.1f} s")
+
+
 if __name__ == "__main__":
-    for benchmark in sys.argv[1:] or ["startup", "marks", "audit", "extensions", "explain", "fleet"]:
+    for benchmark in sys.argv[1:] or ["startup", "marks", "audit", "extensions", "explain", "fleet", "namesakes"]:
         with tempfile.TemporaryDirectory() as folder:
             os.chdir(folder)
             globals()[benchmark]()

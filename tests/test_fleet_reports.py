@@ -42,6 +42,11 @@ def test_a_host_that_verified_nothing_is_named_and_the_fleet_does_not_pass(outco
         assert all("nothing was verified on 1 of 2 hosts: idle" in render(each) for each in (merged, failed))
 
 
+def test_diff_names_a_new_host_that_verified_nothing():
+    difference = compare(fleet("pp"), merge([fleet("pp"), report("idle")]))
+    assert (difference.regression, difference.lines()) == (True, ["nothing was verified on: idle"])
+
+
 def test_a_report_without_hosts_does_not_vanish_in_a_merge():
     assert merge([report(x="passed"), Report()]).verdict == "incomplete"
     assert merge([report(x="passed"), Report(interrupted=True)]).verdict == "failed"

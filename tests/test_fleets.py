@@ -120,6 +120,23 @@ def test_a_host_that_dies_fails_and_the_others_results_survive(project, other_py
     assert sum(row["outcome"] == "passed" for row in result.report["checks"]) == 6
 
 
+def test_a_host_that_verifies_nothing_keeps_the_fleet_from_passing(project, other_python, over_ssh):
+    project.write(
+        "conftest.py",
+        """
+        import sys
+        def pytest_collection_modifyitems(items):
+            if "other" in sys.prefix:
+                items.clear()
+        """,
+    )
+    result = project.checks(
+        "--dist=each", over_ssh("a", sys.executable), over_ssh("b", other_python), "-k", "inverse", "--gpucompat-only"
+    )
+    assert result.code != 0 and (result.report["verdict"], len(result.report["hosts"])) == ("incomplete", 2)
+    assert "nothing was verified on 1 of 2 hosts" in result.out
+
+
 def test_a_killed_run_leaves_a_report_that_fails_its_host(project):
     project.write("conftest.py", "import os\ndef pytest_runtest_setup(): os.kill(os.getpid(), 9)")
     project.pytest("gpucompat::inverse", "--gpucompat-report=nodes/{host}.json")

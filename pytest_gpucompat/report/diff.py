@@ -36,10 +36,12 @@ class Difference:
     extents: dict[str, str] = field(default_factory=dict)
     fewer_hosts: int = 0
     vanished_hosts: list[str] = field(default_factory=list)
+    # The hosts of a fleet that verified nothing, if there are more of them than before.
+    unverified_hosts: list[str] = field(default_factory=list)
 
     @property
     def regression(self) -> bool:
-        return bool(self.newly_failing or self.newly_skipped or self.gone or self.fewer_hosts)
+        return bool(self.newly_failing or self.newly_skipped or self.gone or self.fewer_hosts or self.unverified_hosts)
 
     def lines(self) -> list[str]:
         labelled = {
@@ -53,6 +55,8 @@ class Difference:
         if self.fewer_hosts:
             names = some(self.vanished_hosts, 10) or "names have changed, so which is not known"
             lines.insert(0, f"vanished: {self.fewer_hosts} of the hosts ({names})")
+        if self.unverified_hosts:
+            lines.append(f"nothing was verified on: {some(self.unverified_hosts, 10)}")
         lines = lines or ["no check changed"]
         for change in self.changes[:_MOST_CHANGES]:
             lines.append(
@@ -113,6 +117,8 @@ def compare(old: Report, new: Report) -> Difference:
     difference.gone = [name for name, outcome in before.items() if outcome != "skipped" and name not in excused]
     _add_partial_changes(old, new, difference, excused={*new.deselected, *requirements})
     difference.fewer_hosts, difference.vanished_hosts = vanished_hosts(old, new)
+    if len(new.hosts) > 1 and len(new.unverified_hosts) > len(old.unverified_hosts):
+        difference.unverified_hosts = new.unverified_hosts
     difference.changes = _changes(old, new, difference)
     return difference
 

@@ -12,11 +12,11 @@ MOST_GIB = 2
 MOST_LEVELS = 100
 _BLOCK = 2**20
 _BEFORE_THE_BRACE = b"\xef\xbb\xbf\xff\xfe\0 \t\r\n"  # Byte order marks, the padding of UTF-16, and white space.
-_TYPES = {"string": str, "boolean": bool, "integer": int, "number": (int, float), "array": list, "object": dict}
+_TYPES = {"string": str, "boolean": bool, "integer": int, "number": float, "array": list, "object": dict}
 # All that a reader insists on. The schema asks more of a writer.
 _ESSENTIAL = frozenset(["hosts", "checks", "id", "host", "device", "outcome", "cause"])
 # To pass over one of these would lose results, so a wrong type is refused.
-_CONTAINERS = frozenset(["gpus", "libraries", "loaded", "environment", "findings", "evidence", "deselected"])
+_CONTAINERS = frozenset(["gpus", "libraries", "loaded", "environment", "findings", "evidence"])
 
 
 class ReportError(ValueError):
@@ -80,7 +80,7 @@ def well_typed(data: dict[str, Any], path: str | Path) -> dict[str, Any]:
 def _validator() -> Callable[[Any], Any]:
     import fastjsonschema
 
-    return fastjsonschema.compile(_schema())  # type: ignore[no-any-return]
+    return fastjsonschema.compile(_schema())
 
 
 @lru_cache(maxsize=None)
@@ -108,26 +108,32 @@ def _schema() -> dict[str, Any]:
 def _mended(value: Any, rule: dict[str, Any]) -> Any:
     """What other tools and hand edits make of a report: a null for an absent field, 580.1 for "580.1", 0 for false."""
     wanted = _wanted(rule)
+    if value is None:
+        return None
     if wanted is str and not isinstance(value, str):
         return json.dumps(value)
     if wanted is bool:
         return bool(value) and str(value).lower() != "false"
     if isinstance(value, list) and "items" in rule:
-        return [_mended(each, rule["items"]) for each in value]
+        return [_mended(each, rule["items"]) for each in value if each is not None or _wanted(rule["items"]) is dict]
     if isinstance(value, dict) and "additionalProperties" in rule:
         inner = rule["additionalProperties"]
+        table = {name: _mended(each, inner) for name, each in value.items()}
         # A null version is a package that is absent, but a host never drops out.
-        kept = (name for name, each in value.items() if each is not None or "properties" in inner)
-        return {name: _mended(value[name], inner) for name in kept}
+        return {name: each for name, each in table.items() if _fits(each, inner) or _wanted(inner) is dict}
     if isinstance(value, dict):
         for name, inner in rule.get("properties", {}).items():
             if name not in value or (name in rule["required"] and _wanted(inner) is str):
                 continue
             given = value.pop(name)
-            mended = None if given is None else _mended(given, inner)
-            if isinstance(mended, _wanted(inner)) or name in rule["required"] or (given and name in _CONTAINERS):
+            mended = _mended(given, inner)
+            if _fits(mended, inner) or name in rule["required"] or (given and name in _CONTAINERS):
                 value[name] = mended
     return value
+
+
+def _fits(value: Any, rule: dict[str, Any]) -> bool:
+    return type(value) is _wanted(rule) or (type(value) is int and _wanted(rule) is float)
 
 
 def _wanted(rule: dict[str, Any]) -> Any:
