@@ -77,6 +77,7 @@ def test_any_field_with_any_value_is_read_or_refused(capsys, monkeypatch, value)
         (("checks", 0, "intermittent"), "false", False),
         (("checks", 0, "seconds"), ABSENT, 0),
         (("checks", 0, "seconds"), True, 0),
+        (("checks", 0, "seconds"), "1.5", 1.5),
         (("checks", 0, "details"), None, {}),
         (("checks", 0, "findings"), None, []),
         (("checks", 0, "id"), "no prefix", "no prefix"),

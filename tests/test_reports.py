@@ -13,7 +13,7 @@ from pytest_gpucompat.report.markdown import render_markdown
 from pytest_gpucompat.report.model import Finding, Row, verdict
 from pytest_gpucompat.report.page import render_html
 from pytest_gpucompat.report.reading import merge, read_report
-from pytest_gpucompat.report.terminal import summary_lines
+from pytest_gpucompat.report.terminal import failure_text, summary_lines
 
 NASTY = "<script>alert(1)</script> | **b** _i_ [a](http://x.example) ![i](y) `c` "
 NASTY += '\x1b[31m</pre>\n\n# h\n"><img src=x> \udc80'
@@ -100,6 +100,18 @@ def test_hostile_text_stays_text(tmp_path):
     for suffix in ("md", "html", "json"):
         write_report(hostile, tmp_path / f"report.{suffix}")
     assert read_report(tmp_path / "report.json") == hostile
+
+
+def test_a_failure_that_another_check_has_told_points_there():
+    (failed,) = report(x="failed").checks
+    failed.error = "Traceback"
+    assert "mend it" in failure_text([failed]) and "Traceback" in failure_text([failed])
+    failed.details["same_as"] = "gpucompat::first"
+    assert failure_text([failed]).splitlines() == [
+        "it broke [cuda:0]",
+        "  cause:     abi-mismatch (certain, culprit: thing)",
+        "  same as:   gpucompat::first, which has the evidence, the fix and the raw error",
+    ]
 
 
 def test_a_fleet_shows_which_host_differs_and_fits_a_summary():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 from functools import lru_cache
@@ -112,6 +113,9 @@ def _mended(value: Any, rule: dict[str, Any]) -> Any:
         return None
     if wanted is str and not isinstance(value, str):
         return json.dumps(value)
+    if wanted in (int, float) and isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            return wanted(value)
     if wanted is bool:
         return bool(value) and str(value).lower() != "false"
     if isinstance(value, list) and "items" in rule:

@@ -21,7 +21,7 @@ def read_report(path: str | Path) -> Report:
         raise ReportError(
             f"{path} has the newer schema {schema}, and this version reads {SCHEMA}: upgrade pytest-gpucompat"
         )
-    if schema != SCHEMA or not {"hosts", "checks"} & set(data):
+    if schema not in (SCHEMA, str(SCHEMA)) or not {"hosts", "checks"} & set(data):
         raise ReportError(f"{path} is foreign: it is JSON, but not a gpucompat report")
     return _report(well_typed(data, path))
 

@@ -83,6 +83,11 @@ def failure_text(rows: Sequence[Row]) -> str:
         devices = ", ".join(each.device for each in (row, *others))
         lines = [f"{row.reason}" + f" [{devices}]" * (devices != "cpu")]
         lines += _labelled("repeats", ["no: intermittent, it passed when run again"] * row.intermittent)
+        if row.findings and (told_by := row.details.get("same_as")):
+            lines += _labelled("cause", finding_fields(row.findings[0]).get("cause", []))
+            lines += _labelled("same as", [f"{told_by}, which has the evidence, the fix and the raw error"])
+            sections.append("\n".join(lines))
+            continue
         lines += [line for finding in row.findings for line in finding_lines(finding)]
         lines += _labelled("reproduce", [row.reproduce] if row.reproduce else [])
         sections.append("\n".join(lines) + f"\n\n{row.error}" * bool(row.error))
