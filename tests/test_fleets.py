@@ -121,20 +121,13 @@ def test_a_host_that_dies_fails_and_the_others_results_survive(project, other_py
 
 
 def test_a_host_that_verifies_nothing_keeps_the_fleet_from_passing(project, other_python, over_ssh):
-    project.write(
-        "conftest.py",
-        """
-        import sys
-        def pytest_collection_modifyitems(items):
-            if "other" in sys.prefix:
-                items.clear()
-        """,
-    )
+    project.write("pytest.ini", "[pytest]\ngpucompat_preload = app\npythonpath = .\ngpucompat_xfail = inverse | known")
     result = project.checks(
         "--dist=each", over_ssh("a", sys.executable), over_ssh("b", other_python), "-k", "inverse", "--gpucompat-only"
     )
-    assert result.code != 0 and (result.report["verdict"], len(result.report["hosts"])) == ("incomplete", 2)
-    assert "nothing was verified on 1 of 2 hosts" in result.out
+    assert outcomes_by_host(result) == {"this": {"xpassed"}, "other": {"xfailed"}}
+    assert "incomplete - nothing was verified on 1 of 2 hosts" in result.out
+    assert result.code != 0
 
 
 def test_a_killed_run_leaves_a_report_that_fails_its_host(project):
