@@ -1,6 +1,7 @@
 """No earlier green survives a run, however early it ends."""
 
 import json
+import sys
 import xml.etree.ElementTree as ElementTree
 
 import pytest
@@ -98,6 +99,13 @@ def test_listing_leaves_reports_alone(project, last, listing):
     before = last.read_bytes()
     project.pytest("--gpucompat-report=last.json", listing)
     assert last.read_bytes() == before
+
+
+def test_a_plugin_given_to_pytest_main_claims_too(project, last):
+    project.write("conftest.py", BROKEN_TORCH)
+    script = "import pytest; pytest.main(['--gpucompat-report=last.json'], plugins=['pytest_gpucompat.plugin'])"
+    project.run(sys.executable, "-c", script, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    assert first_finding(last)["cause"] == "missing-library"
 
 
 def test_ini_keys_alone_claim_nothing(project, last):

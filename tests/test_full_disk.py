@@ -31,7 +31,7 @@ def test_no_room_for_temporary_files(project, hook, workers):
     project.write(
         "conftest.py",
         f"""
-        import errno, os
+        import errno, os, pathlib
         mkdir = os.mkdir
         def no_room(path, *arguments, **options):
             if os.path.join(os.environ["TMPDIR"], "gpucompat-") in str(path):
@@ -39,6 +39,7 @@ def test_no_room_for_temporary_files(project, hook, workers):
             mkdir(path, *arguments, **options)
         def pytest_{hook}():
             os.mkdir = no_room
+            pathlib.Path.mkdir = lambda path, **_: path.is_dir() or no_room(path)  # Python 3.8's bypasses os.
         """,
     )
     result = project.checks("gpucompat::inverse", f"-n{workers}")

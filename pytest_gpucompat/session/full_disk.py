@@ -39,13 +39,9 @@ class FullDisk:
         outcome = yield
         self._problem = no_room(outcome.excinfo[1]) if outcome.excinfo else None
         if self._problem:
-            session.shouldstop = self._problem  # xdist's controller prints this, and stops the other workers.
+            session.shouldstop = self._problem  # pytest prints this, and xdist stops the other workers.
             outcome.force_result(True)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._problem and not self._in_worker:
             session.exitstatus = pytest.ExitCode.INTERRUPTED
-
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if self._problem:
-            terminalreporter.line(f"ERROR: {self._problem}", red=True)

@@ -74,6 +74,7 @@ def _claim_reports(runtime: Runtime) -> Claim:
 def _start_engine(runtime: Runtime, controls_workers: bool) -> None:
     try:
         engine = runtime.engine
+        engine.workspace  # noqa: B018  (made now, so that a full disk is refused before the session)
         if not controls_workers:
             # Importing torch takes longer than all of pytest's start, so it begins now.
             engine.launcher(runtime.boot())
