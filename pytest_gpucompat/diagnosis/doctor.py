@@ -12,10 +12,13 @@ from ..report.model import Finding
 from .catalogue import catalogue, finding
 from .experiments import Laboratory, Lesson
 from .facts import Facts, Host
+from .hanging import explain_hang
 from .matching import hits_in_text
 from .reasoning import explain
+from .remedies import Lead
 
 _BUILT_IN = "pytest_gpucompat.checks."
+_NO_ROOM = re.compile("No space left on device|Disk quota exceeded")
 _SHOWN_WHEN_UNDECIDED = ("shadowed", "memory_low", "memory_plenty", "shm_small", "all_libraries_pinned")
 
 
@@ -26,6 +29,10 @@ class Diagnosis:
     intermittent: bool = False
     # Each CUDA library that the process had loaded, and the package that owns that copy.
     loaded: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def lead(self) -> Lead:
+        return Lead({each.cause for each in self.findings}, self.facts.suspects)
 
 
 def diagnose(
@@ -44,7 +51,8 @@ def diagnose(
             first = diagnoses[job].findings[0]
             return first.cause, first.culprit, job.backend, job.group if first.culprit is None else None
 
-        for job, lesson in laboratory.investigate({job: failures[job] for job in to_try}, kind).items():
+        leads = {job: diagnoses[job].lead for job in to_try}
+        for job, lesson in laboratory.investigate({job: failures[job] for job in to_try}, kind, leads).items():
             _learn(diagnoses[job], lesson)
     return diagnoses
 
@@ -56,8 +64,10 @@ def _from_the_evidence(job: Job, outcome: Outcome, audited: Sequence[Finding], h
     declared = [Finding(**each) for each in outcome.findings]
     findings = [each for each in declared if each.severity == "error"]
     for each in findings:
-        each.fix = each.fix or catalogue()[each.cause].fix
-    findings = findings or _from_the_text(outcome, facts, audited)
+        each.evidence = [each.evidence] if isinstance(each.evidence, str) else list(map(str, each.evidence or ()))
+        if each.cause in catalogue():  # A project's check may name a cause of its own.
+            each.fix = each.fix or catalogue()[each.cause].fix
+    findings = findings or _from_the_outcome(job, outcome, facts, audited)
     first = findings[0]
     if first.cause in ("unknown", "wrong-result") or first.confidence == "possible":
         first.evidence += [line for name in _SHOWN_WHEN_UNDECIDED for line in facts.holding.get(name, [])[:2]]
@@ -65,6 +75,17 @@ def _from_the_evidence(job: Job, outcome: Outcome, audited: Sequence[Finding], h
         first.evidence += facts.context
     loaded = {path: host.owner(path) for path in outcome.facts.get("loaded", ())}
     return Diagnosis([*findings, *(each for each in declared if each.severity != "error")], facts, loaded=loaded)
+
+
+def _from_the_outcome(job: Job, outcome: Outcome, facts: Facts, audited: Sequence[Finding]) -> list[Finding]:
+    if outcome.facts.get("disk_full"):
+        return [finding("disk-full", None, [outcome.facts["disk_full"]])]
+    findings = _from_the_text(outcome, facts, audited)
+    if outcome.failure == "hang":
+        return explain_hang(job, outcome, facts, findings)
+    if findings[0].cause == "unknown" and _NO_ROOM.search(outcome.message):
+        return [finding("disk-full", None, [outcome.message], confidence="likely")]
+    return findings
 
 
 def _from_the_text(outcome: Outcome, facts: Facts, audited: Sequence[Finding]) -> list[Finding]:
@@ -101,7 +122,7 @@ def _learn(diagnosis: Diagnosis, lesson: Lesson) -> None:
     diagnosis.intermittent = lesson.intermittent
     first, remedy = diagnosis.findings[0], lesson.remedy
     if remedy and lesson.verified:
-        if remedy.cause and first.cause != "wrong-result":
+        if remedy.cause and first.cause != "wrong-result" and first.cause in catalogue():
             # The experiment has chosen among the candidates.
             agreeing = next((each for each in diagnosis.findings if each.cause == remedy.cause), first)
             beside_the_point = [

@@ -11,10 +11,10 @@ from typing import Callable, Hashable, Iterator, Mapping, Sequence
 from ..isolation.engine import Engine
 from ..isolation.jobs import Job, Outcome
 from ..matrix.hardware import Gpu
-from .remedies import Remedy, remedies_for
+from .remedies import Lead, Remedy, remedies_for
 
 # A check that hung for minutes need not be given as long to hang again.
-_HANG_SECONDS = 30.0
+_SHORTEST_HANG, _LONGEST_HANG = 4.0, 30.0
 
 
 @dataclass
@@ -36,36 +36,68 @@ class _OutOfTime(Exception):
 
 class Laboratory:
     def __init__(self, engine: Engine, gpus: Sequence[Gpu], seconds: float, startup: Mapping[str, str]) -> None:
-        self._engine, self._gpus, self._seconds, self._startup = engine, gpus, seconds, startup
-        self._deadline = time.monotonic() + seconds
+        self._engine, self._gpus, self._startup = engine, gpus, startup
+        left = engine.hangs.seconds_left
+        self._deadline = time.monotonic() + min(seconds, left)
+        self._out_of_time = f"the experiments ran out of their {seconds:g} s (--gpucompat-diagnose)"
+        if left < seconds:
+            self._out_of_time = "the experiments were cut short, to end within three deadlines (--gpucompat-timeout)"
         self._numbers = itertools.count(1)
         self._shortened: set[Job] = set()
 
-    def investigate(self, failures: Mapping[Job, Outcome], kind: Callable[[Job], Hashable]) -> dict[Job, Lesson]:
+    def investigate(
+        self, failures: Mapping[Job, Outcome], kind: Callable[[Job], Hashable], leads: Mapping[Job, Lead]
+    ) -> dict[Job, Lesson]:
         """Jobs of one `kind` share one search, but each earns its own `verified`."""
         lessons = {job: Lesson() for job in failures}
         self._shortened = {job for job, outcome in failures.items() if outcome.failure == "hang"}
-        unfinished = list(failures)
+        kinds: dict[Hashable, list[Job]] = {}
+        for job in failures:
+            kinds.setdefault(kind(job), []).append(job)
+        unfinished = set(failures)
         try:
-            (again,) = self._try([(None, unfinished)])
-            for job, passed in zip(failures, again):
-                lessons[job].intermittent = passed
-            unfinished = [job for job in failures if not lessons[job].intermittent]
-            while unfinished:
-                alike = [job for job in unfinished if kind(job) == kind(unfinished[0])]
-                settled = self._solve(alike, failures[alike[0]], lessons)
-                unfinished = [job for job in unfinished if job not in settled]
+            unfinished -= self._first_round(list(kinds.values()), failures, leads, lessons)
+            for jobs in kinds.values():
+                while alike := [job for job in jobs if job in unfinished]:
+                    first = alike[0]
+                    remedies = self._remedies(first, failures[first], leads[first])
+                    unfinished.difference_update(self._solve(alike, failures[first], remedies, lessons))
         except _OutOfTime:
             for job in unfinished:
-                lessons[job].notes.append(
-                    f"the experiments ran out of their {self._seconds:g} s (--gpucompat-diagnose)"
-                )
+                lessons[job].notes.append(self._out_of_time)
         return lessons
 
-    def _solve(self, alike: list[Job], outcome: Outcome, lessons: dict[Job, Lesson]) -> list[Job]:
+    def _remedies(self, job: Job, outcome: Outcome, lead: Lead) -> list[Remedy]:
+        return sorted(remedies_for(job, outcome, self._startup), key=lead.fit, reverse=True)
+
+    def _first_round(
+        self,
+        kinds: Sequence[list[Job]],
+        failures: Mapping[Job, Outcome],
+        leads: Mapping[Job, Lead],
+        lessons: dict[Job, Lesson],
+    ) -> set[Job]:
+        """Repeat each job, beside the remedy that the evidence points at. Returns the jobs that this settles."""
+        hunches: list[tuple[Remedy, list[Job]]] = []
+        for alike in kinds:
+            job = alike[0]
+            best = self._remedies(job, failures[job], leads[job])[:1]
+            # A remedy with no culprit would leave the guilty import unnamed.
+            hunches += [(remedy, alike) for remedy in best if remedy.culprit and leads[job].fit(remedy)]
+        again, *mended = self._try([(None, list(failures)), *hunches])
+        for job, passed in zip(failures, again):
+            lessons[job].intermittent = passed
+        for (remedy, alike), results in zip(hunches, mended):
+            for job, passed in zip(alike, results):
+                if passed and not lessons[job].intermittent:
+                    lessons[job] = Lesson(remedy=remedy, verified=True)
+        return {job for job, lesson in lessons.items() if lesson.intermittent or lesson.verified}
+
+    def _solve(
+        self, alike: list[Job], outcome: Outcome, remedies: Sequence[Remedy], lessons: dict[Job, Lesson]
+    ) -> list[Job]:
         """Returns the jobs that need no further search."""
         job, lesson = alike[0], lessons[alike[0]]
-        remedies = list(remedies_for(job, outcome, self._startup))
         preload = job.boot.preload
         with_no_preload = bool(preload) and self._try([(Remedy("", preload=()), [job])])[0][0]
         lesson.remedy = self._first_that_works(remedies, job)
@@ -167,5 +199,6 @@ class Laboratory:
     def _copy(self, job: Job, remedy: Remedy | None, number: int, place: int) -> Job:
         copy = remedy.applied_to(job) if remedy else job
         boot = replace(copy.boot, trial=number)
-        timeout = min(boot.timeout, _HANG_SECONDS) if job in self._shortened else None
+        shorter = min(max(boot.timeout / 3, _SHORTEST_HANG), _LONGEST_HANG, boot.timeout)
+        timeout = shorter if job in self._shortened else None
         return replace(copy, boot=boot, group=str(place), timeout=timeout)

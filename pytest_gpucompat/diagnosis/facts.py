@@ -8,7 +8,7 @@ import shutil
 from dataclasses import dataclass, field
 from typing import Any, Iterator, Mapping
 
-from ..binaries.architectures import first_cuda_if_newer
+from ..binaries.architectures import cuda_that_dropped, first_cuda_if_newer
 from ..binaries.discovery import pinned_libraries
 from ..binaries.elf import BadBinary, Elf
 from ..binaries.mixed import strays
@@ -32,6 +32,8 @@ class Facts:
     # Worth showing whatever the cause.
     context: list[str] = field(default_factory=list)
     torch_kernel_ran: bool | None = None
+    # The files that the evidence points at.
+    suspects: list[str] = field(default_factory=list)
 
     def lines(self) -> list[str]:
         return [*(line for lines in self.holding.values() for line in lines), *self.context]
@@ -78,9 +80,12 @@ class Host:
         if gpu and torch and torch.cuda:
             first = first_cuda_if_newer(gpu.sm, torch.cuda)
             pair = f"torch has CUDA {torch.cuda}, and the GPU is sm {gpu.sm}"
-            yield (
-                ("cuda_predates_gpu", f"{pair}, which came with CUDA {first}") if first else ("cuda_knows_gpu", pair)
-            )
+            if first:
+                yield "cuda_predates_gpu", f"{pair}, which came with CUDA {first}"
+            elif dropped := cuda_that_dropped(gpu.sm, torch.cuda):
+                yield "cuda_dropped_gpu", f"{pair}, which CUDA {dropped} dropped"
+            else:
+                yield "cuda_knows_gpu", pair
         if torch and torch.cuda and hardware.driver_cuda:
             pair = f"driver {hardware.driver} is for CUDA {hardware.driver_cuda}, and torch has CUDA {torch.cuda}"
             # Within one major version a newer CUDA runs on an older driver, so that proves nothing either way.
@@ -95,6 +100,7 @@ class Host:
             facts.culprits.setdefault("shadowed", os.path.dirname(path))
             yield "shadowed", f"loaded {path} (from {self.owner(path)}) in place of the copy in {wheel}"
         replaced = {path: names for path in preload.replace(":", " ").split() if (names := _cuda_exports(path))}
+        facts.suspects += [*replaced, *stray]
         for path, names in replaced.items():
             facts.culprits["shadowed"] = path
             yield "shadowed", f"LD_PRELOAD has {path}, which replaces {', '.join(names[:4])}"

@@ -7,7 +7,7 @@ import json
 import os
 import re
 from dataclasses import dataclass, field, replace
-from typing import Any, Iterator, Mapping
+from typing import Any, Collection, Iterator, Mapping
 
 from ..isolation.jobs import Job, Outcome
 from ..report.environment import is_recorded
@@ -29,6 +29,8 @@ class Remedy:
     preload: tuple[str, ...] | None = None
     # Replaces those of a job's parameters that it has.
     params: Mapping[str, Any] = field(default_factory=dict)
+    # The libraries, folders or modules that it takes out of play.
+    removes: tuple[str, ...] = ()
 
     def applied_to(self, job: Job) -> Job:
         boot = job.boot
@@ -41,6 +43,33 @@ class Remedy:
         )
         params = {name: self.params.get(name, value) for name, value in json.loads(job.params).items()}
         return replace(job, boot=boot, params=json.dumps(params, sort_keys=True))
+
+
+@dataclass(frozen=True)
+class Lead:
+    """Where the evidence points, before any experiment."""
+
+    causes: Collection[str] = ()
+    suspects: Collection[str] = ()
+
+    def fit(self, remedy: Remedy) -> int:
+        """2 if the remedy removes a suspect, 1 if it is for a cause that is in question, else 0."""
+        removed = set(map(os.path.realpath, remedy.removes))
+        for suspect in map(os.path.realpath, self.suspects):
+            if suspect in removed or os.path.dirname(suspect) in removed:
+                return 2
+        return int(remedy.cause in self.causes)
+
+
+def stuck_preload(job: Job, outcome: Outcome) -> tuple[str, str, str] | None:
+    """Where a hang is in the code of a preload, or of what it brought: the preload, that module and its file."""
+    for file in filter(None, (call["file"] for call in outcome.facts.get("stuck", ()))):
+        for preload in job.boot.preload:
+            for module in (preload, *outcome.facts.get("brought", {}).get(preload, ())):
+                path = re.escape(module.replace(".", "/"))
+                if module.partition(".")[0] != "torch" and re.search(rf"/{path}(\.py$|/)", file):
+                    return preload, module, file
+    return None
 
 
 def remedies_for(job: Job, outcome: Outcome, startup: Mapping[str, str]) -> Iterator[Remedy]:
@@ -56,6 +85,11 @@ def remedies_for(job: Job, outcome: Outcome, startup: Mapping[str, str]) -> Iter
         yield Remedy(f"Import in this order: {', '.join(preload[::-1])}.", preload=preload[::-1])
     if outcome.root == "import":
         return
+    if stuck := stuck_preload(job, outcome):
+        guilty, module, file = stuck
+        others = tuple(name for name in preload if name != guilty)
+        fix = f"Do not import {guilty} in the process that starts the work."
+        yield Remedy(fix, culprit=module, preload=others, removes=(file,))
     text = f"{job.function} {outcome.message} {outcome.traceback}"
     if json.loads(job.params).get("benchmark") or (preload and re.search("cudnn|engine", text, re.I)):
         statement = "torch.backends.cudnn.benchmark = False"
@@ -82,7 +116,13 @@ def _undo_imports(changes: Mapping[str, Mapping[str, Any]]) -> Iterator[Remedy]:
         shown = statement if is_recorded(name) or before is None else f"restore {name}"
         fix = f"Undo what importing {by[-1] if by else 'the preloads'} does to {name}, right after the imports: {shown}"
         cause = "library-shadowed" if name.startswith("LD_") else None
-        yield Remedy(fix, cause, by[-1].partition(".")[0] if by else None, statement=statement)
+        culprit = by[-1].partition(".")[0] if by else None
+        yield Remedy(fix, cause, culprit, statement=statement, removes=_added(before, changes[name]["after"]))
+
+
+def _added(before: str | None, after: str | None) -> tuple[str, ...]:
+    """The entries that a list of paths has gained."""
+    return tuple(set(re.findall(r"[^: ]+", after or "")) - set(re.findall(r"[^: ]+", before or "")))
 
 
 def _undo_conftests(environ: Mapping[str, str], startup: Mapping[str, str]) -> Iterator[Remedy]:
@@ -96,16 +136,19 @@ def _undo_conftests(environ: Mapping[str, str], startup: Mapping[str, str]) -> I
         listed = ", ".join(names)
         cause = "library-shadowed" if all(name.startswith("LD_") for name in names) else None
         fix = f"Leave {listed} as it was when pytest started: a conftest or test module, or an import, changes it."
-        yield Remedy(fix, cause, listed, "project", environ={name: startup.get(name) for name in names})
+        removes = tuple(path for name in names for path in _added(startup.get(name), environ.get(name)))
+        yield Remedy(fix, cause, listed, "project", {name: startup.get(name) for name in names}, removes=removes)
 
 
 def _shorten_loader_path(environ: Mapping[str, str]) -> Iterator[Remedy]:
     for library in re.findall(r"[^: ]+", environ.get("LD_PRELOAD", ""))[:_MOST_OF_A_KIND]:
         rest = " ".join(each for each in re.findall(r"[^: ]+", environ["LD_PRELOAD"]) if each != library)
-        yield Remedy(f"Take {library} out of LD_PRELOAD.", None, library, "image", environ={"LD_PRELOAD": rest or None})
+        fix = f"Take {library} out of LD_PRELOAD."
+        yield Remedy(fix, None, library, "image", environ={"LD_PRELOAD": rest or None}, removes=(library,))
     folders = list(filter(None, environ.get("LD_LIBRARY_PATH", "").split(":")))
     holding = [folder for folder in dict.fromkeys(folders) if glob.glob(os.path.join(glob.escape(folder), "*.so*"))]
     for dropped in [[folder] for folder in holding[:_MOST_OF_A_KIND]] + [holding] * (len(holding) > 1):
         rest = ":".join(folder for folder in folders if folder not in dropped)
         fix = f"Take {' and '.join(dropped)} off LD_LIBRARY_PATH."
-        yield Remedy(fix, "library-shadowed", ":".join(dropped), environ={"LD_LIBRARY_PATH": rest or None})
+        shorter = {"LD_LIBRARY_PATH": rest or None}
+        yield Remedy(fix, "library-shadowed", ":".join(dropped), environ=shorter, removes=tuple(dropped))

@@ -9,14 +9,19 @@ import time
 from dataclasses import asdict, fields
 from typing import Any, Sequence
 
+from .hangs import Hangs, given_up
 from .jobs import IMPORT_ALLOWANCE, Job, Outcome
 from .journal import Journal, describe_exit
 from .launcher import Launcher
 from .loaded import loaded_cuda_libraries
-from .workspace import dump_stacks, signal_group
+from .starvation import Starvation
+from .stuck import Call, native_call, preloaded_libraries, whole_call
+from .workspace import signal_group
 
 _GRACE_SECONDS = 1.0
 _GIVE_UP_SECONDS = 10.0
+# A failure sends the rest to a new worker, so a worker is not told of more than this.
+_MOST_FOR_A_WORKER = 256
 _BEFORE_THE_CHECKS = {
     "start": "starting a worker",
     "spawn": "starting the ranks",
@@ -26,8 +31,12 @@ _BEFORE_THE_CHECKS = {
 
 
 class Batch:
-    def __init__(self, jobs: Sequence[Job], alone: bool = False) -> None:
+    def __init__(self, jobs: Sequence[Job], alone: bool = False, ) -> None:
         self.jobs = list(jobs)
+        # The hang that ended the worker which these jobs were first meant for.
+        self.behind: Outcome | None = None
+        self._share = len(jobs) if jobs[0].backend else min(len(jobs), _MOST_FOR_A_WORKER)
+        self.largest = max(jobs[: self._share], key=lambda job: job.gpu_memory)
         # `alone`: nothing else may run meanwhile. `crowded`: something else did.
         self.alone = alone
         self.crowded = False
@@ -43,6 +52,8 @@ class Batch:
         self._phases: dict[int, str] = {0: "start"}
         self._job_started: dict[int, tuple[float, int]] = {}
         self._facts: dict[str, Any] = {}
+        self._starvation = Starvation()
+        self._looked_at = time.monotonic()
 
     @property
     def unanswered(self) -> list[Job]:
@@ -52,13 +63,15 @@ class Batch:
     def ended(self) -> bool:
         return self._ended_at is not None
 
-    def start(self, launcher: Launcher, journal: Journal) -> None:
-        self._launcher, self._journal, self.started = launcher, journal, True
-        specs = [{f.name: getattr(job, f.name) for f in fields(job) if f.name != "boot"} for job in self.jobs]
+    def start(self, launcher: Launcher, journal: Journal, hangs: Hangs) -> None:
+        self._launcher, self._journal, self._hangs = launcher, journal, hangs
+        names = [each.name for each in fields(Job) if each.name != "boot"]
+        specs = [{name: getattr(job, name) for name in names} for job in self.jobs[: self._share]]
         (journal.folder / "jobs").write_text(json.dumps(specs, default=asdict))
         self._set_deadline(0, "start")
         self._process = launcher.launch(journal)
         self._leader = self._process.pid if self._process else None
+        self.started = True
 
     def poll(self) -> list[tuple[Job, Outcome]]:
         """The outcomes since the last call."""
@@ -69,9 +82,9 @@ class Batch:
         if code is not None:
             self._handle({"event": "exit", "code": code})
         now = time.monotonic()
-        if self._ended_at is None and now > max(self._deadlines.values()):
-            self._time_out()
-        elif self._ended_at is not None and not self.gone and now - self._ended_at > _GRACE_SECONDS:
+        if self._ended_at is None:
+            self._watch(now)
+        elif not self.gone and now - self._ended_at > _GRACE_SECONDS:
             self._kill()
             self.gone = now - self._ended_at > _GIVE_UP_SECONDS
         fresh, self._fresh = self._fresh, []
@@ -114,19 +127,49 @@ class Batch:
         job = self.jobs[0]
         if phase in ("start", "spawn", "import"):
             return job.boot.timeout * IMPORT_ALLOWANCE
-        return job.timeout or job.boot.timeout
+        return job.timeout if job.timeout and phase == "check" else job.boot.timeout
 
     def _set_deadline(self, slot: int, phase: str) -> None:
         self._phases[slot] = phase
         self._deadlines[slot] = time.monotonic() + self._seconds_for(phase)
+        self._starvation, self._looked_at = Starvation(), time.monotonic()
 
-    def _time_out(self) -> None:
+    def _watch(self, now: float) -> None:
         slot = max(self._deadlines, key=self._deadlines.__getitem__)
-        pids = list(self._pids.values()) or list(filter(None, [self._leader]))
-        facts = {"loaded": loaded_cuda_libraries(pids[0])} if pids else {}
-        dump_stacks(pids)
-        message = f"hung: no result within {self._seconds_for(self._phases[slot]):g} s"
-        self._answer(Outcome("failed", message, "hang", facts=facts), slot)
+        seconds, overdue = self._seconds_for(self._phases[slot]), now - self._deadlines[slot]
+        credit = self._starvation.credit(self._working_pids, seconds)
+        if overdue > credit:
+            self._time_out(slot, seconds, overdue)
+        elif self.behind and self.jobs[0].backend and not self._job_started and self._hangs.seconds_left + credit < 0:
+            # With a short deadline, starting ranks anew can take longer than the hang may cost.
+            self._answer_with([given_up(self.behind)] * len(self.jobs))
+        elif self._phases[slot] == "check" and now - self._looked_at > self._hangs.leash(self.jobs[0]):
+            known = self._hangs.like(self._calls(with_python=self._hangs.need_python))
+            self._looked_at = time.monotonic()
+            if known:
+                self._answer_with([given_up(known)])
+
+    @property
+    def _working_pids(self) -> list[int]:
+        return [pid for _, pid in sorted(self._pids.items())] or list(filter(None, [self._leader]))
+
+    def _calls(self, with_python: bool) -> list[Call]:
+        preloaded = preloaded_libraries(self.jobs[0].boot.environ)
+        calls = {pid: native_call(pid, preloaded) for pid in self._working_pids}
+        return [whole_call(pid, call, self._journal) if with_python else call for pid, call in calls.items()]
+
+    def _time_out(self, slot: int, seconds: float, overdue: float) -> None:
+        pids = self._working_pids
+        facts: dict[str, Any] = {"loaded": loaded_cuda_libraries(pids[0])} if pids else {}
+        calls = self._calls(with_python=True)
+        facts["stuck"] = list(map(asdict, calls))
+        seen = [call for call in calls if call.file or call.library]
+        message = f"hung: no result within {seconds:g} s"
+        if seen:
+            message += f", in {max(seen, key=lambda call: bool(call.preloaded))}"
+        outcome = Outcome("failed", message, "hang", facts=facts)
+        self._answer(outcome, slot)
+        self._hangs.add(outcome, calls if seen and not outcome.root else [], seconds, overdue)
 
     def _answer(self, outcome: Outcome, slot: int) -> None:
         if self.ended:
@@ -145,10 +188,13 @@ class Batch:
                 outcome.message = f"{_BEFORE_THE_CHECKS[phase].format(device=device)}: {outcome.message}"
                 outcome.facts["phase"] = phase
                 outcome.root = device if phase == "context" else phase
-        count = len(self.unanswered) if outcome.root else 1
-        self._fresh += [(job, outcome) for job in self.unanswered[:count]]
-        self._answered += count
-        if outcome.status == "failed" or not self.unanswered:
+        self._answer_with([outcome] * (len(self.jobs) - self._answered if outcome.root else 1))
+
+    def _answer_with(self, outcomes: Sequence[Outcome]) -> None:
+        self._fresh += zip(self.jobs[self._answered : self._answered + len(outcomes)], outcomes)
+        self._answered += len(outcomes)
+        failed = outcomes[0].status == "failed"
+        if failed or self._answered >= self._share:
             self._ended_at = time.monotonic()
-        if outcome.status == "failed":
+        if failed:
             self._kill(signal.SIGTERM)

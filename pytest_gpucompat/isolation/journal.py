@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import json
 import os
 import signal
@@ -22,11 +24,13 @@ class Journal:
         self._position = 0
 
     def write(self, event: str, **fields: Any) -> None:
-        line = json.dumps({"event": event, **fields}, default=str) + "\n"
+        # The first line break ends what a full disk may have left of the event before.
+        line = f"\n{json.dumps({'event': event, **fields}, default=str)}\n".encode()
         # One appending write, so that ranks do not interleave.
         descriptor = os.open(self._events, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         try:
-            os.write(descriptor, line.encode())
+            if os.write(descriptor, line) < len(line):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self._events))
         finally:
             os.close(descriptor)
 
@@ -40,7 +44,11 @@ class Journal:
             return []
         whole = data[: data.rfind(b"\n") + 1]
         self._position += len(whole)
-        return [json.loads(line) for line in whole.splitlines()]
+        events = []
+        for line in filter(None, whole.splitlines()):
+            with contextlib.suppress(ValueError):  # Cut short, which its writer was told.
+                events.append(json.loads(line))
+        return events
 
     def output_size(self) -> int:
         try:

@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 import time
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,9 @@ from . import entry
 from .environment import environment_for
 from .jobs import IMPORT_ALLOWANCE, Boot, Outcome
 from .journal import Journal, describe_exit
-from .workspace import Workspace, dump_stacks, signal_group
+from .starvation import Starvation
+from .stuck import native_call, preloaded_libraries, whole_call
+from .workspace import Workspace, signal_group
 
 
 class Launcher:
@@ -25,6 +28,7 @@ class Launcher:
         self._journal = workspace.journal()
         self._module = "Python"
         self._deadline = time.monotonic() + boot.timeout * IMPORT_ALLOWANCE
+        self._starvation = Starvation()
         self.settled = False
         self.forkable = False
         # If a preload failed but torch imported, audits can still run.
@@ -37,8 +41,13 @@ class Launcher:
         self._environ = environment_for(boot, self._journal.folder, bytecode)
         self._environ[entry.BOOT_FILE] = str(boot_file)
         reading, self._requests = os.pipe()
-        self._server = self._start(self._journal, reading)
-        os.close(reading)
+        try:
+            self._server = self._start(self._journal, reading)
+        except OSError:
+            os.close(self._requests)
+            raise
+        finally:
+            os.close(reading)
 
     @property
     def import_output(self) -> str:
@@ -56,9 +65,8 @@ class Launcher:
                 self._handle(event)
             if not self.settled and code is not None:
                 self._fail("crash" if code < 0 else "exit", describe_exit(code))
-            elif not self.settled and time.monotonic() > self._deadline:
-                dump_stacks([self._server.pid])
-                self._fail("hang", f"hung for {self._boot.timeout * IMPORT_ALLOWANCE:g} s")
+            elif not self.settled:
+                self._watch()
         return self.settled
 
     def launch(self, journal: Journal) -> subprocess.Popen[bytes] | None:
@@ -78,6 +86,12 @@ class Launcher:
         arguments = [entry.__file__, str(journal.folder), *map(str, pipe)]
         return self._workspace.start(arguments, journal, self._environ, self._boot.cwd, pipe)
 
+    def _watch(self) -> None:
+        pid, seconds = self._server.pid, self._boot.timeout * IMPORT_ALLOWANCE
+        if time.monotonic() > self._deadline + self._starvation.credit([pid], seconds):
+            call = whole_call(pid, native_call(pid, preloaded_libraries(self._boot.environ)), self._journal)
+            self._fail("hang", f"hung for {seconds:g} s", stuck=[asdict(call)])
+
     def _handle(self, event: dict[str, Any]) -> None:
         if event["event"] == "importing":
             self._module = event["module"]
@@ -88,7 +102,7 @@ class Launcher:
             facts = {**self.facts, **event["failure"].pop("facts")}
             self.failure = Outcome(**event["failure"], output=self.import_output, root="import", facts=facts)
 
-    def _fail(self, failure: str, what: str) -> None:
+    def _fail(self, failure: str, what: str, **facts: Any) -> None:
         signal_group(self._server.pid, signal.SIGKILL)
         self.settled = True
         self.failure = Outcome(
@@ -97,5 +111,5 @@ class Launcher:
             failure,
             output=self.import_output,
             root="import",
-            facts={"failed_import": self._module},
+            facts={"failed_import": self._module, **facts},
         )

@@ -5,7 +5,9 @@ It waits in a session of its own, out of reach of Ctrl-C, until pytest says so o
 
 from __future__ import annotations
 
+import contextlib
 import os
+import resource
 import select
 import shutil
 import signal
@@ -13,6 +15,8 @@ import sys
 import time
 
 MARK = "GPUCOMPAT_RUN"
+# RLIMIT_LOCKS, which Linux ignores. Every descendant inherits it, so a random value there marks the run's own.
+BRAND = 10
 # The one entry of the folder that can be a link to another place.
 BYTECODE = "bytecode"
 _GRACE_SECONDS = 0.5
@@ -36,8 +40,8 @@ def _wait_for_the_end(parent: int) -> set[int]:
     return sessions
 
 
-def _survivors(sessions: set[int], mark: bytes) -> list[int]:
-    """The mark in the environment finds a daemon that left its session."""
+def _survivors(sessions: set[int], mark: bytes, brand: int) -> list[int]:
+    """The mark finds a daemon that left its session, and the brand one that cleared its environment too."""
     found = []
     for name in filter(str.isdigit, os.listdir("/proc")):
         try:
@@ -46,7 +50,7 @@ def _survivors(sessions: set[int], mark: bytes) -> list[int]:
             state, session, threads = fields[0], int(fields[3]), int(fields[17])
             if state == b"Z" and threads <= 1:
                 continue
-            if session not in sessions:
+            if session not in sessions and not _is_branded(int(name), brand):
                 with open(f"/proc/{name}/environ", "rb") as stream:
                     if mark not in stream.read().split(b"\0"):
                         continue
@@ -56,13 +60,33 @@ def _survivors(sessions: set[int], mark: bytes) -> list[int]:
     return found
 
 
-def main(folder: str, parent: int) -> None:
+def _is_branded(pid: int, brand: int) -> bool:
+    try:
+        return resource.prlimit(pid, BRAND)[0] == brand
+    except OSError:
+        return False
+
+
+def _remove(folder: str) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    if os.path.exists(folder):  # A check has left a folder that its owner may not read or change.
+        with contextlib.suppress(OSError):
+            os.chmod(folder, 0o700)
+        for parent, names, _ in os.walk(folder):
+            for path in (os.path.join(parent, name) for name in names):
+                if not os.path.islink(path):
+                    with contextlib.suppress(OSError):
+                        os.chmod(path, 0o700)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def main(folder: str, parent: int, brand: int) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     sessions = _wait_for_the_end(parent)
     start = time.monotonic()
     while time.monotonic() - start < _GIVE_UP_SECONDS:
-        survivors = _survivors(sessions, os.fsencode(f"{MARK}={folder}"))
+        survivors = _survivors(sessions, os.fsencode(f"{MARK}={folder}"), brand)
         if not survivors:
             break
         # SIGTERM first: multiprocessing's resource tracker outlives it and clears /dev/shm.
@@ -74,8 +98,8 @@ def main(folder: str, parent: int) -> None:
                 continue
         time.sleep(0.01)
     shutil.rmtree(os.path.realpath(os.path.join(folder, BYTECODE)), ignore_errors=True)
-    shutil.rmtree(folder, ignore_errors=True)
+    _remove(folder)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import itertools
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -16,16 +18,22 @@ from typing import Mapping, Sequence
 from . import warden
 from .journal import Journal
 
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _DUMP_SECONDS = 0.4
+_PROBE_BYTES = 64 << 10
 
 
 class Workspace:
     def __init__(self) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="gpucompat-"))
+        try:
+            self.folder = Path(tempfile.mkdtemp(prefix="gpucompat-"))
+        except FileNotFoundError as error:  # How tempfile says that it could write to none of its folders.
+            raise OSError(errno.ENOSPC, error.strerror) from None
+        self._brand = int.from_bytes(os.urandom(7), "big")
         self._numbers = itertools.count()
         self._children: list[subprocess.Popen[bytes]] = []
         self._warden = subprocess.Popen(
-            [sys.executable, "-I", "-S", warden.__file__, str(self.folder), str(os.getpid())],
+            [sys.executable, "-I", "-S", warden.__file__, str(self.folder), str(os.getpid()), str(self._brand)],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -50,7 +58,7 @@ class Workspace:
         self._forget_ended_sessions()
         with open(journal.output, "ab") as output:
             child = subprocess.Popen(
-                [sys.executable, "-u", *arguments],
+                [sys.executable, *self._flags(environ), "-u", *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -59,9 +67,30 @@ class Workspace:
                 pass_fds=pass_fds,
                 start_new_session=True,
             )
+        with contextlib.suppress(OSError, ValueError):
+            resource.prlimit(child.pid, warden.BRAND, (self._brand, resource.getrlimit(warden.BRAND)[1]))
         self._children.append(child)
         self._tell(str(child.pid))
         return child
+
+    def lack_of_room(self) -> str | None:
+        """A child that cannot write cannot say so either, so this is asked after each failure."""
+        try:
+            with tempfile.TemporaryFile(dir=self.folder) as probe:
+                probe.write(bytes(_PROBE_BYTES))
+        except OSError as error:
+            if error.errno in NO_ROOM:
+                return f"nothing more can be written in {self.folder.parent}: {error.strerror}"
+        return None
+
+    def _flags(self, environ: Mapping[str, str]) -> list[str]:
+        """This interpreter's flags, but for its taste in warnings, and for -B where the cache is the run's own."""
+        flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        own_cache = environ.get("PYTHONPYCACHEPREFIX") == str(self.folder / warden.BYTECODE)
+        # That list, which is multiprocessing's, has only some of the -X options.
+        flags += [f"-X{name}" if value is True else f"-X{name}={value}" for name, value in sys._xoptions.items()]
+        unwanted = ("-W", "-b", "-B", "-Xpycache_prefix") if own_cache else ("-W", "-b")
+        return [flag for flag in flags if not flag.startswith(unwanted)]
 
     def close(self) -> None:
         self._forget_ended_sessions()

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Callable, Generator, Iterator, List, Sequence,
 
 from ..errors import DetectionError
 from ..isolation.engine import Engine
+from ..isolation.hangs import AFTER_A_HANG, Hangs
 from ..isolation.jobs import Boot, Job, Join, Outcome, startup_environ
 from ..matrix.conditions import Condition, unmet
 from ..matrix.facts import Matrix
@@ -47,16 +48,33 @@ class Suite:
 
     def run_placed(self, placed: dict[Case, list[Placement]]) -> Iterator[Finished]:
         waiting = dict(placed)
-        jobs = dict.fromkeys(job for case in placed for job in _jobs(placed[case]) if job not in self.outcomes)
-        yield from self._take_unfailed(waiting)
-        for job, outcome in self.engine.run(list(jobs), self.matrix.hardware.gpus):
+        cases_of: dict[Job, list[Case]] = {}
+        for case, placements in placed.items():
+            for job in _jobs(placements):
+                cases_of.setdefault(job, []).append(case)
+        jobs = [job for job in cases_of if job not in self.outcomes]
+        yield from self._take_unfailed(list(waiting), waiting)
+        self.engine.hangs = Hangs()
+        for job, outcome in self.engine.run(jobs, self.matrix.hardware.gpus):
             self.outcomes[job] = outcome
-            yield from self._take_unfailed(waiting)
+            yield from self._take_unfailed(cases_of[job], waiting)
         # Failures wait for the rest, since one may be the root of others.
         diagnoses = self._diagnose(waiting) if waiting else {}
-        roots: dict[str, str] = {}
+        roots = self._hung(waiting)
+        told: dict[object, str] = {}
         for case, placements in waiting.items():
-            yield case, self._rows(case, placements, roots, diagnoses)
+            rows = self._rows(case, placements, roots, diagnoses)
+            _refer_to_the_first_alike(rows, told)
+            yield case, rows
+
+    def _hung(self, failed: dict[Case, list[Placement]]) -> dict[str, str]:
+        """By message, the check that waited out its deadline, to which those that were given up refer."""
+        hung: dict[str, str] = {}
+        for case, placements in failed.items():
+            for outcome in (self.outcomes[job] for job in _jobs(placements)):
+                if outcome.failure == "hang" and not outcome.root and not self._acceptance(case):
+                    hung.setdefault(outcome.message, case.id)
+        return hung
 
     def _diagnose(self, failed: dict[Case, list[Placement]]) -> dict[Job, Diagnosis]:
         from ..diagnosis.doctor import diagnose
@@ -70,13 +88,15 @@ class Suite:
                 if outcome.status == "failed":
                     failures[job] = outcome
                     # An audit has confirmed itself, and other hosts would not join a second attempt.
-                    if not (job.join or self._acceptance(case) or (job.audit and not outcome.root)):
+                    if not self._acceptance(case) and _worth_another_try(job, outcome):
                         to_try.setdefault(outcome.message if outcome.root else job, job)
         audits = [outcome for job, outcome in self.outcomes.items() if job.audit and not outcome.root]
         audited = [Finding(**each) for outcome in audits for each in outcome.findings if each["severity"] == "error"]
         laboratory = None
         if to_try and self.experiment_seconds:
-            self.announce(f"trying {len(to_try)} failed again, for up to {self.experiment_seconds:g} s")
+            seconds = min(self.experiment_seconds, self.engine.hangs.seconds_left)
+            if seconds > 0:
+                self.announce(f"trying {len(to_try)} failed again, for up to {round(seconds, 2):g} s")
             gpus = self.matrix.hardware.gpus
             laboratory = Laboratory(self.engine, gpus, self.experiment_seconds, startup_environ())
         return diagnose(failures, audited, self.matrix, laboratory, list(to_try.values()))
@@ -84,10 +104,10 @@ class Suite:
     def _acceptance(self, case: Case) -> Accepted | None:
         return next((entry for entry in self.accepted if entry.covers(case, self.matrix)), None)
 
-    def _take_unfailed(self, waiting: dict[Case, list[Placement]]) -> Iterator[Finished]:
-        for case, placements in list(waiting.items()):
-            outcomes = [self.outcomes.get(job) for job in _jobs(placements)]
-            if all(outcome and outcome.status != "failed" for outcome in outcomes):
+    def _take_unfailed(self, cases: Sequence[Case], waiting: dict[Case, list[Placement]]) -> Iterator[Finished]:
+        for case in cases:
+            outcomes = [self.outcomes.get(job) for job in _jobs(waiting.get(case, []))]
+            if case in waiting and all(outcome and outcome.status != "failed" for outcome in outcomes):
                 yield case, self._rows(case, waiting.pop(case), {}, {})
 
     def _rows(
@@ -102,11 +122,7 @@ class Suite:
             row.details["loaded"] = outcome.facts.get("loaded", [])
             optional = row.details.pop("optional", placement.optional)
             if outcome.root and not accepted and roots.setdefault(outcome.message, case.id) != case.id:
-                row.outcome, row.reason, row.findings = (
-                    "skipped",
-                    f"{BLOCKED}{roots[outcome.message]}",
-                    [],
-                )
+                row.outcome, row.reason, row.findings = "skipped", f"{BLOCKED}{roots[outcome.message]}", []
             elif placement.job and outcome.status == "failed":
                 diagnosis = diagnoses[placement.job]
                 row.findings, row.intermittent = diagnosis.findings, diagnosis.intermittent
@@ -151,9 +167,32 @@ class Suite:
             if "gpus=0" in row.reason:
                 from ..diagnosis.catalogue import finding
 
-                cause = "cpu-only-build" if "CPU-only" in row.reason else "no-device"
-                row.findings = [finding(cause, "torch" if "torch" in row.reason else None, problems)]
+                if self.matrix.torch_build is None:
+                    row.findings = [finding("missing-package", "torch", problems)]
+                else:
+                    cause = "cpu-only-build" if "CPU-only" in row.reason else "no-device"
+                    row.findings = [finding(cause, "torch" if "torch" in row.reason else None, problems)]
         return row
+
+
+def _worth_another_try(job: Job, outcome: Outcome) -> bool:
+    # An audit has confirmed itself, and other hosts would not join a second attempt.
+    if job.join or (job.audit and not outcome.root):
+        return False
+    explained = outcome.facts.get("disk_full") or (outcome.root == "import" and outcome.findings)
+    return not explained and outcome.root != AFTER_A_HANG
+
+
+def _refer_to_the_first_alike(rows: Sequence[Row], told: dict[object, str]) -> None:
+    """So that the terminal can tell one failure once. Only a named culprit shows that two failures are one."""
+    for row in rows:
+        if row.outcome == "failed" and row.findings and row.findings[0].culprit:
+            first = row.findings[0]
+            story = (first.cause, first.culprit, first.fix, first.fix_verified, row.intermittent, row.reason)
+            if first.fix_verified:
+                story = (*story[:-1], None)
+            if told.setdefault(story, row.id) != row.id:
+                row.details["same_as"] = told[story]
 
 
 def _jobs(placements: list[Placement]) -> list[Job]:

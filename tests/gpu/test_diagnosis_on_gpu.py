@@ -1,3 +1,5 @@
+import time
+
 import pytest
 from support.packages import Package, needs_nvcc
 
@@ -9,15 +11,44 @@ def test_cv2_among_eight_preloads(project, cv2_beside_an_old_cudnn):
     project.write("augment.py", "import cv2")
     project.write("yaml_like.py", "")
     preloads = [f"--gpucompat-preload=app{number}" for number in range(8)]
+    started = time.monotonic()
     result = project.diagnosed(
         "gpucompat::conv3d_ddp-cuda-float16", "gpucompat::inverse", "gpucompat::binary-torch", *preloads
     )
+    failures = result.out[result.out.index("= FAILURES =") :]
+    before_the_raw_error = failures[: failures.index("Traceback")].count("\n")
+    lines = result.out.count("\n")
+    print(f"cv2: {time.monotonic() - started:.1f} s, {lines} lines, {before_the_raw_error} before the raw error")
+    assert before_the_raw_error <= 24
     assert result.named("failed") == ["conv3d_ddp-cuda-float16-benchmark", "conv3d_ddp-cuda-float16-heuristic"]
     for name in result.named("failed"):
         finding = result.finding(name)
         assert (finding["cause"], finding["culprit"], finding["fix_verified"]) == ("library-shadowed", "cv2", True)
         assert f"loaded {cv2_beside_an_old_cudnn}/libcudnn" in "\n".join(finding["evidence"])
     assert result.finding("binary-torch")["severity"] == "warning"
+
+
+@pytest.mark.parametrize("deadline", [6, 20])
+def test_a_hung_all_reduce_costs_one_deadline_and_is_explained(project, inject, deadline):
+    def timed():
+        started = time.monotonic()
+        return project.diagnosed("--gpucompat-only", f"--gpucompat-timeout={deadline}"), time.monotonic() - started
+
+    healthy, usual = timed()
+    inject(ncclAllReduce="hang")
+    result, seconds = timed()
+    not_run = [name for name, row in result.rows.items() if (row["reason"] or "").startswith("not run: see ")]
+    findings = [result.finding(name) for name in result.named("failed")]
+    print(f"hang: {seconds:.1f} s of {3 * deadline + usual:.1f} s, {len(result.out.splitlines())} lines")
+    print(f"hang: failed {result.named('failed')}, not run {not_run}, {findings}")
+    assert (healthy.code, result.code) == (0, 1) and seconds <= 3 * deadline + usual
+    for finding in findings:
+        assert (finding["cause"], finding["culprit"]) == ("library-shadowed", project.environ["LD_PRELOAD"])
+        assert "stuck in ncclAllReduce of libfault.so" in finding["evidence"][0]
+    lost = set(healthy.named("passed")) - set(result.named("passed"))
+    assert "nccl-cuda-all_reduce" in lost and all(name.startswith(("conv3d_ddp", "nccl")) for name in lost)
+    if deadline == 20:
+        assert findings[0]["fix_verified"] and "nccl-cuda-broadcast" not in lost
 
 
 def test_a_preloaded_library_is_found_and_its_removal_verified(project, inject):

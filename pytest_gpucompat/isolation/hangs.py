@@ -1,0 +1,58 @@
+"""The hangs of one run, and the time that the run may still spend because of them."""
+
+from __future__ import annotations
+
+import math
+import time
+from dataclasses import replace
+from typing import Sequence
+
+from .jobs import Job, Outcome
+from .stuck import Call
+
+# The root of a job that was given up because another one had hung.
+AFTER_A_HANG = "hang"
+_SHORTEST_LEASH = 1.0
+_LEAVING_SECONDS = 1.0
+
+
+class Hangs:
+    """The first hang costs one deadline. The checks behind it and the experiments share two more."""
+
+    def __init__(self) -> None:
+        self._known: dict[frozenset[object], Outcome] = {}
+        # Whether one of them can be recognised by its Python frame only.
+        self.need_python = False
+        self._due = math.inf
+        self._deadline = 0.0
+
+    def add(self, outcome: Outcome, calls: Sequence[Call], deadline: float, overdue: float = 0.0) -> None:
+        if self._due == math.inf:
+            self._due, self._deadline = time.monotonic() - overdue, deadline
+        if calls:
+            self._known.setdefault(_identity(calls), outcome)
+            self.need_python |= not any(call.preloaded for call in calls)
+
+    def like(self, calls: Sequence[Call]) -> Outcome | None:
+        return self._known.get(_identity(calls))
+
+    def leash(self, job: Job) -> float:
+        """How long a job runs before it is compared with the known hangs. A trial has a short deadline instead."""
+        return max(job.boot.timeout / 8, _SHORTEST_LEASH) if self._known and not job.boot.trial else math.inf
+
+    @property
+    def out_of_patience(self) -> bool:
+        return time.monotonic() > self._due + self._deadline / 2
+
+    @property
+    def seconds_left(self) -> float:
+        return self._due + 2 * self._deadline - _LEAVING_SECONDS - time.monotonic()
+
+
+def given_up(hang: Outcome) -> Outcome:
+    return replace(hang, root=hang.root or AFTER_A_HANG, seconds=0.0)
+
+
+def _identity(calls: Sequence[Call]) -> frozenset[object]:
+    """Where one rank is in a replaced function, the others only wait for it."""
+    return frozenset(call.identity for call in [call for call in calls if call.preloaded] or calls)
