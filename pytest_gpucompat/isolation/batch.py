@@ -31,7 +31,11 @@ _BEFORE_THE_CHECKS = {
 
 
 class Batch:
-    def __init__(self, jobs: Sequence[Job], alone: bool = False, ) -> None:
+    def __init__(
+        self,
+        jobs: Sequence[Job],
+        alone: bool = False,
+    ) -> None:
         self.jobs = list(jobs)
         # The hang that ended the worker which these jobs were first meant for.
         self.behind: Outcome | None = None
