@@ -113,6 +113,13 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 @pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    # Ahead of pytest-split: the checks differ between runners, and would move the borders of its shares.
+    if config.pluginmanager.hasplugin("gpucompat-collection"):  # That puts them back.
+        items[:] = [item for item in items if not item.nodeid.startswith("gpucompat::")]
+
+
+@pytest.hookimpl(trylast=True)
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     for name in _KERNEL_FIXTURES:
         if name in metafunc.fixturenames:
