@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from support.fake_nvml import uuid
 from support.project import H100, T4
 
 from pytest_gpucompat.matrix.hardware import Gpu, interpret
@@ -77,7 +78,7 @@ def test_absent_nvml_is_an_error_only_beside_a_device_node():
 def test_matrix_command(project):
     project.fake_gpus(H100, H100, cuda_torch=True)
     host = json.loads(project.cli("matrix", "--json", CUDA_VISIBLE_DEVICES="1").out)
-    assert [(gpu["uuid"], gpu["sm"], gpu["memory"]) for gpu in host["gpus"]] == [("GPU-11aa-bb", "9.0", 80)]
+    assert [(gpu["uuid"], gpu["sm"], gpu["memory"]) for gpu in host["gpus"]] == [(uuid(2), "9.0", 80)]
     assert (host["driver"], host["cuda"]) == ("535.104.05", "12.4")
     assert "2 x NVIDIA H100 80GB HBM3 (sm 9.0, 80 GiB), driver 535.104.05" in project.cli("matrix").out
 
@@ -86,7 +87,7 @@ def test_matrix_command(project):
     "fault, words", [("mismatch", "version mismatch"), ("hang", "did not answer"), ("crash", "crashed")]
 )
 def test_sick_nvml_is_reported_and_never_skips_a_test(project, fault, words):
-    project.fake_gpus(T4, init=fault, cuda_torch=True)
+    project.fake_gpus(T4, init=fault, libcuda=True, cuda_init="unknown", cuda_torch=True)
     project.write("test_it.py", "import pytest\n@pytest.mark.gpucompat_requires('gpus>=1')\ndef test_it(): pass")
     result = project.pytest("--gpucompat-timeout=2")
     assert result.tally == "1 error" and words in result.out

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import os
+import re
 from typing import Any, Iterator
 
 from ..errors import CheckFailed
-from ..matrix.hardware import interpret
-from ..matrix.probe import ask_cuda, ask_nvml
+from ..matrix.probe import survey
+from ..matrix.visibility import cuda_devices
 from ..registry import Check, Variant
 from ..report.model import Finding
 from ._run import Run
@@ -16,6 +17,7 @@ from ._run import Run
 _UNCORRECTED, _SINCE_DRIVER_LOAD = 1, 0
 _FABRIC_STATES = {1: "has not started", 2: "is still in progress"}
 _FABRIC_COMPLETED = 3
+_NOT_SUPPORTED = 3
 _NO_FAULT = (
     "NVMLError_NotSupported",
     "NVMLError_NoPermission",
@@ -23,33 +25,44 @@ _NO_FAULT = (
     "AttributeError",
 )
 _RESET = "Drain the host and reset the GPU (nvidia-smi -r); replace it if the errors return."
+_FABRIC_ON_HOST = "Start nvidia-fabricmanager on the host, in exactly the driver's version."
+_FABRIC_IN_RACK = "Check NMX-C, which manages the fabric from the rack's NVLink switch trays, then restart this node."
+
+
+class _FabricInfo(ctypes.Structure):
+    """nvmlGpuFabricInfo_t. Most releases of the bindings make its first field 80 bytes long, and so misread it."""
+
+    _fields_ = (
+        ("cluster", ctypes.c_ubyte * 16),
+        ("status", ctypes.c_uint),
+        ("clique", ctypes.c_uint),
+        ("state", ctypes.c_ubyte),
+    )
 
 
 def read_health(run: Run) -> None:
-    answer = ask_nvml()
+    answer = survey()
     if answer.get("absent"):
         run.skip(answer["error"])
     if "error" in answer:
         raise CheckFailed(answer["error"])
-    if len({device["name"] for device in answer["devices"]}) > 1:
-        answer["cuda_devices"] = ask_cuda()
-    gpus = interpret(answer, os.environ, node=True, pci=True).gpus
-    gpu = next((gpu for gpu in gpus if f"cuda:{gpu.index}" == run.device), None)
-    if gpu is None:
+    gpus = {f"cuda:{index}": gpu for index, gpu in enumerate(cuda_devices(answer, os.environ))}
+    gpu = gpus.get(run.device, {})
+    if "nvml_index" not in gpu:
         run.skip(f"NVML lists no GPU as {run.device}")
     nvml = run.load("pynvml")
-    handle = nvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
-    if gpu.mig:
-        handle = _ask(nvml, "nvmlDeviceGetDeviceHandleFromMigDeviceHandle", handle) or handle
+    # For a MIG slice this is the whole GPU, which is what has the error state.
+    handle = nvml.nvmlDeviceGetHandleByIndex(gpu["nvml_index"])
+    name = gpu["name"] or "GPU"
     findings = [
-        Finding(cause, blame="host", culprit=f"{gpu.name} {gpu.uuid}", evidence=[evidence], fix=fix)
-        for cause, evidence, fix in _faults(nvml, handle)
+        Finding(cause, blame="host", culprit=f"{name} {gpu['uuid']}", evidence=[evidence], fix=fix)
+        for cause, evidence, fix in (*_memory_faults(nvml, handle), *_fabric_faults(nvml, handle, name))
     ]
     if findings:
         raise CheckFailed("; ".join(finding.evidence[0] for finding in findings), findings)
 
 
-def _faults(nvml: Any, handle: Any) -> Iterator[tuple[str, str, str]]:
+def _memory_faults(nvml: Any, handle: Any) -> Iterator[tuple[str, str, str]]:
     errors = _ask(nvml, "nvmlDeviceGetTotalEccErrors", handle, _UNCORRECTED, _SINCE_DRIVER_LOAD)
     if errors:
         yield "hardware-fault", f"{errors} uncorrected ECC errors since the driver was loaded", _RESET
@@ -58,13 +71,23 @@ def _faults(nvml: Any, handle: Any) -> Iterator[tuple[str, str, str]]:
         yield "hardware-fault", "a row of memory could not be remapped", "Drain the host and replace the GPU."
     if pending or _ask(nvml, "nvmlDeviceGetRetiredPagesPendingStatus", handle):
         yield "hardware-fault", "faulty memory is still in use until the next reset", _RESET
-    fabric = _ask(nvml, "c_nvmlGpuFabricInfo_t")
-    if fabric is not None:
-        _ask(nvml, "nvmlDeviceGetGpuFabricInfo", handle, ctypes.byref(fabric))
-        if fabric.state in _FABRIC_STATES or (fabric.state == _FABRIC_COMPLETED and fabric.status):
-            state = _FABRIC_STATES.get(fabric.state, f"failed with status {fabric.status}")
-            fix = "Start nvidia-fabricmanager on the host, in exactly the driver's version."
-            yield "fabric-manager", f"the GPU's registration with the NVLink fabric {state}", fix
+
+
+def _fabric_faults(nvml: Any, handle: Any, name: str) -> Iterator[tuple[str, str, str]]:
+    # Called directly, since bindings that are older than the driver lack it.
+    query = getattr(ctypes.CDLL("libnvidia-ml.so.1"), "nvmlDeviceGetGpuFabricInfo", None)
+    fabric = _FabricInfo()
+    status = query(handle, ctypes.byref(fabric)) if query else _NOT_SUPPORTED
+    if status:
+        error = nvml.NVMLError(status)
+        if type(error).__name__ in _NO_FAULT:
+            return
+        raise error
+    refused = fabric.state == _FABRIC_COMPLETED and fabric.status not in (0, _NOT_SUPPORTED)
+    if refused or fabric.state in _FABRIC_STATES:
+        state = _FABRIC_STATES.get(fabric.state, f"failed with status {fabric.status}")
+        fix = _FABRIC_IN_RACK if re.search(r"\bGB[23]00\b", name) else _FABRIC_ON_HOST
+        yield "fabric-manager", f"the GPU's registration with the NVLink fabric {state}", fix
 
 
 def _ask(nvml: Any, function: str, *arguments: Any) -> Any:

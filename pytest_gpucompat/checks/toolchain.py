@@ -11,11 +11,14 @@ from pathlib import Path
 from typing import Sequence
 
 from ..errors import CheckFailed
-from ..registry import check
+from ..matrix.libraries import module_file
+from ..registry import Check, Variant, check
 from ..report.model import Finding
+from ._compare import wrong_result
 from ._compilers import compiler, nvcc
 from ._run import Run
 
+_COUNT = 256
 _HOST_SOURCE = """
 #include <Python.h>
 #include <c10/util/ArrayRef.h>
@@ -38,15 +41,25 @@ extern "C" int transform(float* values, int count) {
 """
 
 
-@check("toolchain", params=[{"id": "host"}], level="full", group="host compiler")
-def toolchain_host(run: Run) -> None:
-    import torch
-
+def build_for_the_host(run: Run) -> None:
     nvcc(run)
-    package = Path(torch.__file__).parent
+    origin = module_file("torch")
+    if origin is None:
+        run.skip("needs torch's headers, found torch not installed")
+    package = Path(origin).parent
     command = [*compiler(run, "CXX"), "-shared", "-fPIC", _standard(package), "-DNDEBUG"]
     command += [f"-I{package / 'include'}", f"-I{sysconfig.get_path('include')}"]
-    _build_and_run(run, command, "probe.cpp", _HOST_SOURCE, "cpu")
+    values = (ctypes.c_float * _COUNT)(*range(_COUNT, 0, -1))
+    expected = [value * 3 + index for index, value in enumerate(values)]
+    status = _build(run, command, "probe.cpp", _HOST_SOURCE).transform(values, _COUNT)
+    if status or list(values) != expected:
+        raise wrong_result(f"code that {command[0]} has just built gives a wrong result")
+
+
+# An audit, because nothing in it runs on the GPU that its row names.
+toolchain_host = Check(
+    "toolchain", build_for_the_host, (Variant({}, "host", level="full"),), group="host compiler", audit=True
+)
 
 
 @check("toolchain", params=[{"id": "nvcc"}], devices=["cuda"], level="full")
@@ -55,15 +68,7 @@ def toolchain_nvcc(run: Run) -> None:
 
     path = nvcc(run)
     compiler(run, "CXX")
-    release = re.search(r"release (\d+\.\d+)", _execute([path, "--version"]))
-    if release and release[1] != torch.version.cuda:
-        evidence = [f"{path} is CUDA {release[1]}, and torch was built with CUDA {torch.version.cuda}"]
-        fix = f"Point CUDA_HOME at a CUDA {torch.version.cuda} toolkit."
-        finding = Finding("toolchain", blame="image", culprit="nvcc", evidence=evidence, fix=fix)
-        if release[1].split(".")[0] != torch.version.cuda.split(".")[0]:
-            raise CheckFailed("torch refuses to build extensions with this nvcc", [finding])
-        finding.severity = "warning"
-        run.warnings.append(finding)
+    run.warnings += version_warnings(path, _execute([path, "--version"]), torch.version.cuda)
     major, minor = torch.cuda.get_device_capability()
     command = [
         path,
@@ -73,7 +78,24 @@ def toolchain_nvcc(run: Run) -> None:
         f"-arch=sm_{major}{minor}",
     ]
     command += ["-ccbin", os.environ["CC"]] if os.environ.get("CC") else []  # As torch does.
-    _build_and_run(run, command, "probe.cu", _DEVICE_SOURCE, run.device)
+    values = run.randn(_COUNT)
+    target = run.put(values)
+    status = _build(run, command, "probe.cu", _DEVICE_SOURCE).transform(ctypes.c_void_p(target.data_ptr()), _COUNT)
+    if status:
+        raise CheckFailed(f"the freshly built kernel returned CUDA error {status}")
+    run.verify(target, values * 3 + torch.arange(_COUNT))
+
+
+def version_warnings(path: str, banner: str, cuda: str) -> list[Finding]:
+    """Only a warning: torch's just-in-time builder takes any nvcc, and so does all of torch 1.9."""
+    release = re.search(r"release (\d+\.\d+)", banner)
+    if not release or release[1] == cuda:
+        return []
+    evidence = [f"{path} is CUDA {release[1]}, and torch was built with CUDA {cuda}"]
+    if release[1].split(".")[0] != cuda.split(".")[0]:
+        evidence.append("torch after 1.9 refuses another major version when a setup.py builds an extension")
+    fix = f"To build extensions, point CUDA_HOME at a CUDA {cuda} toolkit."
+    return [Finding("toolchain", "warning", blame="image", culprit="nvcc", evidence=evidence, fix=fix)]
 
 
 def _standard(package: Path) -> str:
@@ -82,18 +104,11 @@ def _standard(package: Path) -> str:
     return f"-std=c++{max(years, default='17')}"
 
 
-def _build_and_run(run: Run, command: list[str], name: str, source: str, device: str) -> None:
-    import torch
-
+def _build(run: Run, command: list[str], name: str, source: str) -> ctypes.CDLL:
     (run.tmp_path / name).write_text(source)
     library = str(run.tmp_path / "probe.so")
     _execute([*command, str(run.tmp_path / name), "-o", library])
-    values = run.randn(256)
-    target = values.float().to(device)
-    status = ctypes.CDLL(library).transform(ctypes.c_void_p(target.data_ptr()), len(values))
-    if status:
-        raise CheckFailed(f"the freshly built kernel returned CUDA error {status}")
-    run.verify(target.to(run.device), values * 3 + torch.arange(len(values)))
+    return ctypes.CDLL(library)
 
 
 def _execute(command: Sequence[str]) -> str:

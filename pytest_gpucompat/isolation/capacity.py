@@ -9,7 +9,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Sequence
+from typing import Iterator, Sequence
 
 from ..matrix.hardware import Gpu
 from .jobs import Job
@@ -32,16 +32,19 @@ class Capacity:
         processes = Counter(device for job in jobs for device in job.devices)
         total = sum(processes.values())
         # One more than the cores, because a process spends part of its time waiting for the driver.
-        if total > self.cores + 1 or total * _RAM_PER_PROCESS + _RAM_RESERVE > self.ram:
+        if total > self.cores + 1:
             return False
+        ram = total * _RAM_PER_PROCESS + _RAM_RESERVE
         for gpu in self.gpus:
             device = f"cuda:{gpu.index}"
             if gpu.exclusive and processes[device] > 1:
                 return False
             needed = sum((GPU_MEMORY_PER_PROCESS + job.gpu_memory) * job.devices.count(device) for job in jobs)
-            if processes[device] and needed + _GPU_MEMORY_RESERVE > free_gib(gpu):
+            if gpu.shares_ram:
+                ram += needed
+            elif processes[device] and needed + _GPU_MEMORY_RESERVE > free_gib(gpu):
                 return False
-        return True
+        return ram <= self.ram
 
 
 def free_gib(gpu: Gpu) -> float:
@@ -49,38 +52,40 @@ def free_gib(gpu: Gpu) -> float:
     return 4.0 if gpu.free_mib is None else gpu.free_mib / 1024
 
 
-def usable_cores() -> int:
+def usable_cores(root: Path = Path("/")) -> int:
     cores = len(os.sched_getaffinity(0))
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with contextlib.suppress(OSError, ValueError):
-            quota, period = map(int, " ".join(map(_cgroup, files)).split())
-            if quota > 0:
-                cores = min(cores, math.ceil(quota / period))
+    for group in _cgroups("cpu", root):
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with contextlib.suppress(OSError, ValueError):
+                quota, period = map(int, " ".join((group / name).read_text() for name in files).split())
+                if quota > 0:
+                    cores = min(cores, math.ceil(quota / period))
     return cores
 
 
-def available_ram() -> float:
-    """GiB, within the container's limit."""
-    match = re.search(r"MemAvailable: +(\d+)", Path("/proc/meminfo").read_text())
+def available_ram(root: Path = Path("/")) -> float:
+    """GiB, within the limits of the container or the scheduler's job."""
+    match = re.search(r"MemAvailable: +(\d+)", (root / "proc/meminfo").read_text())
     available = int(match[1]) * 1024 if match else math.inf
-    for limit, statistics in (
-        ("memory.max", "memory.stat"),
-        ("memory/memory.limit_in_bytes", "memory/memory.stat"),
-    ):
-        with contextlib.suppress(OSError, ValueError):
-            ceiling = int(_cgroup(limit))
-            used = re.search(r"^(?:anon|total_rss) (\d+)", _cgroup(statistics), re.M)
-            available = min(available, ceiling - (int(used[1]) if used else 0))
+    for group in _cgroups("memory", root):
+        for limit in ("memory.max", "memory.limit_in_bytes"):
+            with contextlib.suppress(OSError, ValueError):
+                ceiling = int((group / limit).read_text())
+                used = re.search(r"^(?:anon|total_rss) (\d+)", (group / "memory.stat").read_text(), re.M)
+                available = min(available, ceiling - (int(used[1]) if used else 0))
     return available / 2**30
 
 
-def _cgroup(name: str) -> str:
-    """From the nearest group, going up from this process's own, that sets a limit in that file's kind."""
-    own = re.search(r"^0::/(.*)", Path("/proc/self/cgroup").read_text(), re.M)
-    group = Path(own[1] if own else "")
-    limit = "memory.max" if name == "memory.stat" else name
-    for folder in (group, *group.parents):
-        with contextlib.suppress(OSError):
-            if not Path("/sys/fs/cgroup", folder, limit).read_text().startswith("max"):
-                return Path("/sys/fs/cgroup", folder, name).read_text()
-    raise FileNotFoundError(name)
+def _cgroups(controller: str, root: Path) -> Iterator[Path]:
+    """This process's group and all above it, since any may hold the tightest limit."""
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, path = line.split(":", 2)
+        # Version 1 has a tree for each controller; version 2 has one tree, and names none.
+        if not controllers or controller in controllers.split(","):
+            tree = root / "sys/fs/cgroup" / (controller if controllers else "")
+            group = Path(path.lstrip("/"))
+            yield from (tree / folder for folder in (group, *group.parents))

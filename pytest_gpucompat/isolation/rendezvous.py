@@ -8,7 +8,7 @@ import socket
 import time
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any, MutableMapping, Sequence
 
 # The engine's deadline ends a wait, with a stack dump; torch's own must not come first.
 _PATIENCE = timedelta(days=1)
@@ -40,9 +40,7 @@ class Team:
             raise RuntimeError(f"rank {', '.join(others)} selected other distributed checks or another device")
         self.backend = "nccl" if all(seat["nccl"] for seat in seats) else "gloo"
         if self.backend == "nccl" and len({seat["seat"] for seat in seats}) < self.size:
-            # NCCL refuses two ranks on one GPU of one host, so each poses as a host of its own.
-            os.environ["NCCL_HOSTID"] = f"gpucompat-{self.rank}"
-            os.environ.setdefault("NCCL_IB_DISABLE", "1")
+            pose_as_a_host(os.environ, self.rank)
         store = dist.PrefixStore("group", self._store)
         dist.init_process_group(self.backend, store=store, rank=self.rank, world_size=self.size)
 
@@ -73,6 +71,16 @@ class Team:
         # The store keeps an earlier run's addresses, so each run in this job counts itself a new prefix.
         visit = store.add(f"{join['key']}/visits/{join['member']}/{slot}", 1)
         return dist.PrefixStore(f"{join['key']}/{visit}", store)
+
+
+def pose_as_a_host(environ: MutableMapping[str, str], rank: int) -> None:
+    """NCCL refuses two ranks on one GPU of one host, but lets two hosts talk over sockets."""
+    environ["NCCL_HOSTID"] = f"gpucompat-{rank}"
+    # Multi-node NVLink would join the hosts into one again.
+    environ["NCCL_MNNVL_ENABLE"] = "0"
+    # A plugin would otherwise come before sockets. A network that the user named is under test, so it stays.
+    if environ.setdefault("NCCL_NET", "Socket").lower() == "socket":
+        environ.setdefault("NCCL_IB_DISABLE", "1")
 
 
 def _stay_on_loopback() -> None:

@@ -11,6 +11,7 @@ from packaging.specifiers import InvalidSpecifier, Specifier
 
 from ..errors import ConditionError, DetectionError
 from . import versions
+from .hardware import UNKNOWN_NAME
 from .slips import FACTS, intended_name, intended_value
 
 if TYPE_CHECKING:
@@ -36,6 +37,15 @@ class Condition:
 
     def __str__(self) -> str:
         return "not " * self.negated + self.name + ",".join(map("".join, self.clauses))
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """Why torch can use no GPU."""
+
+    cause: str
+    culprit: str | None
+    words: str
 
 
 def gpu_named(pattern: str) -> Condition:
@@ -150,9 +160,9 @@ def _look_up(condition: Condition, matrix: Matrix, gpu: Gpu | None) -> tuple[str
     name = condition.name
     if name == "gpus":
         count = matrix.usable_gpus
-        return count, f"gpus={count}" + ("" if count else f" ({_why_no_gpu(matrix)})")
+        return count, f"gpus={count}" + ("" if count else f" ({_obstacle(matrix).words})")
     if name in _PER_GPU:
-        return _look_up_on_gpu(name, gpu) if gpu else (None, f"no NVIDIA GPU ({_why_no_gpu(matrix)})")
+        return _look_up_on_gpu(name, gpu) if gpu else (None, f"no NVIDIA GPU ({_why_none_is_visible(matrix)})")
     if name in FACTS:
         value = getattr(matrix, name)
         return value, f"{name} {value}" if value else f"no {name}" + " in torch" * (name != "driver")
@@ -167,16 +177,36 @@ def _look_up(condition: Condition, matrix: Matrix, gpu: Gpu | None) -> tuple[str
 def _look_up_on_gpu(name: str, gpu: Gpu) -> tuple[str | int | None, str]:
     where = f"on cuda:{gpu.index} ({gpu.name})"
     if name == _GPU_NAME:
+        if gpu.name == UNKNOWN_NAME:
+            raise DetectionError(f"neither NVML nor CUDA gives the name of cuda:{gpu.index}")
         return gpu.name, f"{gpu.name} as cuda:{gpu.index}"
     if name == "gpu_memory":
         if gpu.memory is None:
-            raise DetectionError(f"NVML does not report the memory {where}")
+            raise DetectionError(f"neither NVML nor CUDA reports the memory {where}")
         return gpu.memory, f"{gpu.memory} GiB {where}"
     supported = gpu.capability >= _FIRST_CAPABILITY.get(name, (0, 0))
     return gpu.sm if supported else None, f"sm {gpu.sm} {where}"
 
 
-def _why_no_gpu(matrix: Matrix) -> str:
+def gpu_obstacle(condition: Condition, matrix: Matrix) -> Obstacle | None:
+    """For an unmet condition: what is in the way, if it is unmet because there is no GPU to use."""
+    try:
+        if condition.name == "gpus" and not matrix.usable_gpus:
+            return _obstacle(matrix)
+        if condition.name in _PER_GPU and not matrix.gpus:
+            return Obstacle("no-device", None, _why_none_is_visible(matrix))
+    except DetectionError:
+        pass  # Not knowing is no absence.
+    return None
+
+
+def _obstacle(matrix: Matrix) -> Obstacle:
+    if matrix.torch_build is None:
+        return Obstacle("missing-package", "torch", "torch is not installed")
     if matrix.hardware.gpus:
-        return "torch is a CPU-only build" if matrix.torch_build else "torch is not installed"
+        return Obstacle("cpu-only-build", "torch", "torch is a CPU-only build")
+    return Obstacle("no-device", None, _why_none_is_visible(matrix))
+
+
+def _why_none_is_visible(matrix: Matrix) -> str:
     return "; ".join(matrix.hardware.notes) or "none is visible"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import glob
+import contextlib
 import math
 import os
 from dataclasses import dataclass
@@ -11,10 +11,14 @@ from typing import Any, Mapping
 
 from ..errors import DetectionError
 from .asking import ask_child
-from .visibility import hides_everything, visible_devices
+from .probe import CUDA_ONLY
+from .visibility import cuda_devices, hides_everything
 
 PROBE_SECONDS = 20.0
-_NODES = "/dev/nvidia[0-9]*"
+UNKNOWN_NAME = "an NVIDIA GPU of unknown name"
+_PROBE = str(Path(__file__).with_name("probe.py"))
+# A card's, and Jetson's new and old.
+_NODES = ("dev/nvidia[0-9]*", "dev/nvgpu/igpu0/ctrl", "dev/nvhost-ctrl-gpu")
 _SIZES_SOLD_WITH_INLINE_ECC = (16, 20, 24, 32, 48, 72)
 
 
@@ -28,6 +32,8 @@ class Gpu:
     free_mib: int | None = None
     exclusive: bool = False
     mig: bool = False
+    # Its memory is the CPU's, as on Jetson and the GB10.
+    shares_ram: bool = False
 
     @property
     def capability(self) -> tuple[int, int]:
@@ -61,38 +67,47 @@ class Hardware:
 
 
 def detect_hardware(timeout: float = PROBE_SECONDS) -> Hardware:
-    try:
-        answer = ask_child("NVML", [str(Path(__file__).with_name("probe.py"))], timeout)
-    except DetectionError as error:
-        answer = {"error": str(error), "silent": True}
+    """Asks NVML; if that fails, NVML again with twice the patience; and if that fails, CUDA alone."""
+    answer = _survey(timeout)
+    if _failed(answer):
+        answer = _survey(2 * timeout)
+    if _failed(answer):
+        with contextlib.suppress(DetectionError):
+            answer.update(ask_child("CUDA", [_PROBE, CUDA_ONLY], max(timeout, PROBE_SECONDS)))
     if answer.get("devices"):
         return interpret(answer, os.environ, node=True, pci=True)
     # Opening a node can block on a driver that has just hung NVML.
-    node = bool(glob.glob(_NODES)) if answer.get("silent") else _device_node_opens()
+    node = not _failed(answer) and any(map(_opens, device_nodes()))
     return interpret(answer, os.environ, node, _on_pci_bus())
 
 
+def _survey(timeout: float) -> dict[str, Any]:
+    try:
+        return ask_child("NVML", [_PROBE], timeout)
+    except DetectionError as error:
+        return {"error": str(error)}
+
+
+def _failed(answer: Mapping[str, Any]) -> bool:
+    return "error" in answer and not answer.get("absent")
+
+
 def interpret(answer: Mapping[str, Any], environ: Mapping[str, str], node: bool, pci: bool) -> Hardware:
-    """`node`: a /dev/nvidiaN opens. `pci`: the bus has an NVIDIA GPU."""
+    """`node`: a GPU's device node opens. `pci`: the bus has an NVIDIA GPU."""
     listed = answer.get("devices", [])
-    devices = visible_devices(listed, environ)
-    if answer.get("cuda_devices") and not any(device.get("mig") for device in devices):
-        by_uuid = {device["uuid"]: device for device in listed}
-        devices = [by_uuid.get(device["uuid"], device) for device in answer["cuda_devices"]]
-    fields = [name for name in Gpu.__dataclass_fields__ if name != "index"]
-    gpus = tuple(
-        Gpu(index, **{name: device[name] for name in fields if name in device}) for index, device in enumerate(devices)
-    )
+    gpus = tuple(_gpu(index, device) for index, device in enumerate(cuda_devices(answer, environ)))
 
     setting = environ.get("CUDA_VISIBLE_DEVICES")
     hidden = hides_everything(environ) or (setting is not None and bool(listed) and not gpus)
     problem = answer.get("error")
-    unexplained = bool(problem) and not gpus and not hidden and (node or not answer.get("absent"))
+    unexplained = bool(problem) and not gpus and not hidden and (node or _failed(answer))
     notes = [problem] if problem else []
     if hidden:
         notes.append(f"CUDA_VISIBLE_DEVICES={setting!r} hides every GPU")
-    expects_gpu = not hidden and bool(gpus or listed or node)
+    expects_gpu = not hidden and bool(gpus or listed or node or unexplained)
     warnings = []
+    if gpus and _failed(answer):
+        warnings.append(f"the GPUs are as CUDA describes them, because of this: {problem}")
     if pci and not (expects_gpu or hidden):
         warnings.append(
             "an NVIDIA GPU is on the PCI bus but cannot be reached: "
@@ -100,7 +115,7 @@ def interpret(answer: Mapping[str, Any], environ: Mapping[str, str], node: bool,
         )
     return Hardware(
         gpus=gpus,
-        driver=answer.get("driver"),
+        driver=answer.get("driver") or answer.get("module_version"),
         driver_cuda=answer.get("driver_cuda"),
         error=problem if unexplained else None,
         expects_gpu=expects_gpu,
@@ -109,14 +124,25 @@ def interpret(answer: Mapping[str, Any], environ: Mapping[str, str], node: bool,
     )
 
 
-def _device_node_opens() -> bool:
-    for path in glob.glob(_NODES):
-        try:
-            os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
-        except OSError:
-            continue
-        return True
-    return False
+def _gpu(index: int, device: Mapping[str, Any]) -> Gpu:
+    known = {name: device[name] for name in Gpu.__dataclass_fields__ if device.get(name) is not None}
+    return Gpu(**{"name": UNKNOWN_NAME, **known, "index": index})
+
+
+def device_nodes(root: Path = Path("/")) -> list[Path]:
+    nodes = [path for pattern in _NODES for path in root.glob(pattern)]
+    # WSL2 has one node for every maker's GPU, and mounts this library only for NVIDIA's.
+    if (root / "usr/lib/wsl/lib/libcuda.so.1").exists():
+        nodes += root.glob("dev/dxg")
+    return nodes
+
+
+def _opens(node: Path) -> bool:
+    try:
+        os.close(os.open(node, os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
 
 
 def _on_pci_bus() -> bool:

@@ -11,116 +11,161 @@ import json
 import os
 import signal
 import sys
+from pathlib import Path
 from typing import Any
 
-_NOT_INSTALLED = ("NVMLError_LibraryNotFound", "NVMLError_DriverNotLoaded")
+CUDA_ONLY = "--cuda-only"
+# Jetson's NVML starts, and then supports next to nothing.
+_NOT_AVAILABLE = (
+    "ModuleNotFoundError",
+    "NVMLError_LibraryNotFound",
+    "NVMLError_DriverNotLoaded",
+    "NVMLError_NotSupported",
+)
+# What a healthy device says of a feature that it lacks, and what old bindings say of a query that they lack.
+_NO_SUCH_THING = ("NVMLError_NotSupported", "NVMLError_NotFound", "NVMLError_FunctionNotFound", "AttributeError")
 _EXCLUSIVE_MODES = (1, 3)
+_INTEGRATED, _COMPUTE_MODE, _MAJOR, _MINOR = 18, 20, 75, 76
 _PR_SET_PDEATHSIG = 1
 
 
-def _text(value: Any) -> str:
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+def _text(value: str | bytes) -> str:
+    """Old bindings give bytes."""
+    return value.decode() if isinstance(value, bytes) else value
 
 
-def _optional(nvml: Any, function: str, *args: Any) -> Any:
-    """Healthy devices answer NotSupported to many queries, and old bindings lack some."""
-    try:
-        return getattr(nvml, function)(*args)
-    except Exception:
-        return None
+def _cuda_version(number: int | None) -> str | None:
+    return f"{number // 1000}.{number % 1000 // 10}" if number else None
 
 
-def _describe(nvml: Any, handle: Any) -> dict[str, Any]:
-    memory = _optional(nvml, "nvmlDeviceGetMemoryInfo", handle)
-    return {
-        "name": _text(nvml.nvmlDeviceGetName(handle)),
-        "uuid": _text(nvml.nvmlDeviceGetUUID(handle)),
-        "memory_mib": memory.total >> 20 if memory else None,
-        "free_mib": memory.free >> 20 if memory else None,
-    }
+class _Nvml:
+    def __init__(self, bindings: Any) -> None:
+        self._bindings = bindings
+        # Whether a query that should have been answered was not.
+        self.has_gaps = False
 
+    def optional(self, function: str, *arguments: Any) -> Any:
+        try:
+            value = getattr(self._bindings, function)(*arguments)
+            # Under WSL2 some drivers give a name that is not text.
+            return _text(value) if isinstance(value, bytes) else value
+        except Exception as error:
+            self.has_gaps |= type(error).__name__ not in _NO_SUCH_THING
+            return None
 
-def _mig_slices(nvml: Any, handle: Any) -> list[dict[str, Any]] | None:
-    mode = _optional(nvml, "nvmlDeviceGetMigMode", handle)
-    if not mode or mode[0] != 1:
-        return None
-    slices = []
-    for index in range(_optional(nvml, "nvmlDeviceGetMaxMigDeviceCount", handle) or 0):
-        part = _optional(nvml, "nvmlDeviceGetMigDeviceHandleByIndex", handle, index)
-        if part is not None:
-            ids = [_optional(nvml, f"nvmlDeviceGet{kind}InstanceId", part) for kind in ("Gpu", "Compute")]
-            slices.append({**_describe(nvml, part), "instance": "{}/{}".format(*ids)})
-    return slices
+    def devices(self) -> list[dict[str, Any]]:
+        devices = []
+        for index in range(self._bindings.nvmlDeviceGetCount()):
+            try:
+                handle = self._bindings.nvmlDeviceGetHandleByIndex(index)
+            except self._bindings.NVMLError_NoPermission:
+                continue  # A scheduler's cgroup hides it from CUDA too.
+            major, minor = self._bindings.nvmlDeviceGetCudaComputeCapability(handle)
+            mode = self.optional("nvmlDeviceGetComputeMode", handle)
+            device = {"sm": f"{major}.{minor}", "exclusive": None if mode is None else mode in _EXCLUSIVE_MODES}
+            devices.append({**self._describe(handle), **device, "nvml_index": index, "slices": self._slices(handle)})
+        return devices
+
+    def _describe(self, handle: Any) -> dict[str, Any]:
+        memory = self.optional("nvmlDeviceGetMemoryInfo", handle)
+        self.has_gaps |= memory is None  # As on the GB10, which shares the CPU's.
+        return {
+            "name": self.optional("nvmlDeviceGetName", handle),
+            "uuid": _text(self._bindings.nvmlDeviceGetUUID(handle)),
+            "memory_mib": memory.total >> 20 if memory else None,
+            "free_mib": memory.free >> 20 if memory else None,
+        }
+
+    def _slices(self, handle: Any) -> list[dict[str, Any]] | None:
+        mode = self.optional("nvmlDeviceGetMigMode", handle)
+        if not mode or mode[0] != 1:
+            return None
+        slices = []
+        for index in range(self.optional("nvmlDeviceGetMaxMigDeviceCount", handle) or 0):
+            part = self.optional("nvmlDeviceGetMigDeviceHandleByIndex", handle, index)
+            if part is not None:
+                ids = [self.optional(f"nvmlDeviceGet{kind}InstanceId", part) for kind in ("Gpu", "Compute")]
+                slices.append({**self._describe(part), "instance": "{}/{}".format(*ids)})
+        return slices
 
 
 def ask_nvml() -> dict[str, Any]:
+    answer: dict[str, Any] = {}
     try:
-        import pynvml as nvml
+        import pynvml
 
-        nvml.nvmlInit()
-        devices = []
-        for index in range(nvml.nvmlDeviceGetCount()):
-            try:
-                handle = nvml.nvmlDeviceGetHandleByIndex(index)
-            except Exception as error:
-                if type(error).__name__ == "NVMLError_NoPermission":
-                    continue  # A scheduler's cgroup hides it from CUDA too.
-                raise
-            major, minor = nvml.nvmlDeviceGetCudaComputeCapability(handle)
-            mode = _optional(nvml, "nvmlDeviceGetComputeMode", handle)
-            device = {"sm": f"{major}.{minor}", "exclusive": mode in _EXCLUSIVE_MODES}
-            devices.append({**_describe(nvml, handle), **device, "slices": _mig_slices(nvml, handle)})
-        cuda = _optional(nvml, "nvmlSystemGetCudaDriverVersion")
-        return {
-            "devices": devices,
-            "driver": _text(nvml.nvmlSystemGetDriverVersion()),
-            "driver_cuda": f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
-        }
+        pynvml.nvmlInit()
+        nvml = _Nvml(pynvml)
+        answer["driver"] = _text(pynvml.nvmlSystemGetDriverVersion())
+        answer["driver_cuda"] = _cuda_version(nvml.optional("nvmlSystemGetCudaDriverVersion"))
+        return {**answer, "devices": nvml.devices(), "has_gaps": nvml.has_gaps}
     except Exception as error:
-        return {"error": f"NVML: {error}", "absent": type(error).__name__ in _NOT_INSTALLED}
+        return {**answer, "error": f"NVML: {error}", "absent": type(error).__name__ in _NOT_AVAILABLE}
 
 
-def ask_cuda() -> list[dict[str, Any]] | None:
-    """The visible devices in CUDA's own order, or None if the driver does not start."""
+def ask_cuda() -> dict[str, Any]:
+    """The visible devices in CUDA's own order, or nothing if the driver does not start."""
     try:
         cuda = ctypes.CDLL("libcuda.so.1")
-        count = ctypes.c_int()
-        if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)):
-            return None
-        return [_cuda_device(cuda, ordinal) for ordinal in range(count.value)]
+        count, version = ctypes.c_int(), ctypes.c_int()
+        _succeeds(cuda.cuInit(0))
+        _succeeds(cuda.cuDeviceGetCount(ctypes.byref(count)))
+        _succeeds(cuda.cuDriverGetVersion(ctypes.byref(version)))
+        devices = [_cuda_device(cuda, ordinal) for ordinal in range(count.value)]
     except (OSError, AttributeError):
-        return None
+        return {}
+    answer = {"cuda_devices": devices, "driver_cuda": _cuda_version(version.value)}
+    with contextlib.suppress(OSError):
+        answer["module_version"] = Path("/sys/module/nvidia/version").read_text().strip()
+    return answer
+
+
+def _succeeds(status: int) -> None:
+    if status:
+        raise OSError(f"CUDA error {status}")
 
 
 def _cuda_device(cuda: ctypes.CDLL, ordinal: int) -> dict[str, Any]:
     def attribute(number: int) -> int:
         value = ctypes.c_int()
-        cuda.cuDeviceGetAttribute(ctypes.byref(value), number, ordinal)
+        _succeeds(cuda.cuDeviceGetAttribute(ctypes.byref(value), number, ordinal))
         return value.value
 
     name, uuid, total = ctypes.create_string_buffer(256), ctypes.create_string_buffer(16), ctypes.c_size_t()
-    cuda.cuDeviceGetName(name, len(name), ordinal)
-    cuda.cuDeviceGetUuid(uuid, ordinal)
-    cuda.cuDeviceTotalMem_v2(ctypes.byref(total), ordinal)
-    digits = uuid.raw.hex()
+    # Only the second version, from CUDA 11.4, tells a MIG slice from its GPU.
+    knows_slices = hasattr(cuda, "cuDeviceGetUuid_v2")
+    _succeeds((cuda.cuDeviceGetUuid_v2 if knows_slices else cuda.cuDeviceGetUuid)(uuid, ordinal))
+    _succeeds(cuda.cuDeviceGetName(name, len(name), ordinal))
+    _succeeds(cuda.cuDeviceTotalMem_v2(ctypes.byref(total), ordinal))
+    digits, mig = uuid.raw.hex(), b" MIG " in name.value
+    kind = "MIG" if mig and knows_slices else "GPU"
     return {
-        "name": _text(name.value),
-        "uuid": "-".join(["GPU", digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:]]),
+        "name": name.value.decode(errors="replace"),
+        "uuid": "-".join([kind, digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:]]),
         "memory_mib": total.value >> 20,
-        "free_mib": None,
-        "sm": f"{attribute(75)}.{attribute(76)}",
-        "exclusive": attribute(20) in _EXCLUSIVE_MODES,
+        "sm": f"{attribute(_MAJOR)}.{attribute(_MINOR)}",
+        "exclusive": attribute(_COMPUTE_MODE) in _EXCLUSIVE_MODES,
+        "mig": mig,
+        "shares_ram": bool(attribute(_INTEGRATED)),
     }
+
+
+def survey() -> dict[str, Any]:
+    """Starting CUDA costs twice as much as NVML, so it is asked only where NVML leaves something open."""
+    answer = ask_nvml()
+    if "error" in answer and not answer["absent"]:
+        return answer
+    devices = answer.get("devices", [])
+    # Only CUDA knows how it orders unlike cards, and which MIG slices it takes.
+    one_kind = len({device["name"] for device in devices}) == 1 and all(each["slices"] is None for each in devices)
+    return answer if one_kind and not answer["has_gaps"] else {**answer, **ask_cuda()}
 
 
 def main() -> None:
     with contextlib.suppress(Exception):
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    sys.path[:] = json.loads(sys.argv[1])
-    answer = ask_nvml()
-    # Only CUDA knows how it orders unlike cards, and some containers have it without NVML.
-    if answer.get("absent") or len({device["name"] for device in answer.get("devices", ())}) > 1:
-        answer["cuda_devices"] = ask_cuda()
+    sys.path[:] = json.loads(sys.argv[-1])
+    answer = ask_cuda() if CUDA_ONLY in sys.argv else survey()
     print("\n" + json.dumps(answer), flush=True)
     os._exit(0)
 

@@ -1,15 +1,34 @@
-"""CUDA's reading of CUDA_VISIBLE_DEVICES, which NVML ignores."""
+"""Which of NVML's devices CUDA lists. NVML ignores CUDA_VISIBLE_DEVICES, and has an order of its own."""
 
 from __future__ import annotations
 
 import re
 from typing import Any, Dict, Mapping, Sequence
 
+from .versions import release
+
 Device = Dict[str, Any]
+_FIRST_DRIVER_WITH_SEVERAL_SLICES = (570,)
 
 
-def visible_devices(devices: Sequence[Device], environ: Mapping[str, str]) -> list[Device]:
-    """The NVML devices or MIG slices that CUDA would list, in its order."""
+def cuda_devices(answer: Mapping[str, Any], environ: Mapping[str, str]) -> list[Device]:
+    """The GPUs and MIG slices in the probe's answer that CUDA lists, in its order."""
+    listed = answer.get("devices", [])
+    if not answer.get("cuda_devices"):
+        several_slices = release(answer.get("driver") or "") >= _FIRST_DRIVER_WITH_SEVERAL_SLICES
+        return _predicted(listed, environ, several_slices)
+    by_uuid = {part["uuid"]: _slice(device, part) for device in listed for part in device.get("slices") or ()}
+    for device in listed:
+        # An old CUDA gives a slice its GPU's UUID.
+        by_uuid[device["uuid"]] = device if device.get("slices") is None else {"nvml_index": device["nvml_index"]}
+    return [_completed(by_uuid.get(told["uuid"], {}), told) for told in answer["cuda_devices"]]
+
+
+def _completed(from_nvml: Device, from_cuda: Device) -> Device:
+    return {**from_cuda, **{name: value for name, value in from_nvml.items() if value is not None}}
+
+
+def _predicted(devices: Sequence[Device], environ: Mapping[str, str], several_slices: bool) -> list[Device]:
     ordered = list(devices)
     if environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID" and ordered:
         # CUDA puts the fastest card first and leaves the rest in bus order.
@@ -17,9 +36,16 @@ def visible_devices(devices: Sequence[Device], environ: Mapping[str, str]) -> li
         ordered.sort(key=lambda device: device is not fastest)
     setting = environ.get("CUDA_VISIBLE_DEVICES")
     chosen = ordered if setting is None else _choose(ordered, setting)
-    slices = [_slice(device, part) for device in chosen for part in device.get("slices") or ()]
-    # A process sees one MIG slice, and then no whole GPU.
-    return slices[:1] or [device for device in chosen if device.get("slices") is None]
+    if not several_slices:  # A process sees one MIG slice, and then no whole GPU.
+        slices = [_slice(device, part) for device in chosen for part in device.get("slices") or ()]
+        return slices[:1] or [device for device in chosen if device.get("slices") is None]
+    seen: dict[tuple[str, str], Device] = {}
+    for device in chosen:
+        if device.get("slices") is None:
+            seen[device["uuid"], ""] = device
+        for part in device.get("slices") or ():  # The first compute instance of each GPU instance.
+            seen.setdefault((device["uuid"], part["instance"].partition("/")[0]), _slice(device, part))
+    return list(seen.values())
 
 
 def hides_everything(environ: Mapping[str, str]) -> bool:

@@ -6,12 +6,14 @@ import json
 from dataclasses import dataclass
 from typing import Sequence
 
+from ..checks._undecided import undecided
 from ..errors import DetectionError
 from ..isolation.capacity import GPU_MEMORY_PER_PROCESS, free_gib
 from ..isolation.jobs import Boot, Job, Join
-from ..matrix.conditions import Condition, unmet
+from ..matrix.conditions import unmet
 from ..matrix.facts import Matrix
 from ..matrix.hardware import Gpu
+from ..registry import Variant
 from .plan import Case
 
 
@@ -43,7 +45,7 @@ def place(
     # With no GPU detected, the attempt to open one is what tells why.
     seats = [(f"cuda:{gpu.index}", [gpu]) for gpu in gpus] or [("cuda:0" if on_gpu else "cpu", [])]
     return [
-        _skip(case, matrix, (device,), gpu) or Placement((device,), _job(case, boot, (device,)))
+        _withheld(case, matrix, boot, (device,), gpu) or Placement((device,), _job(case, boot, (device,)))
         for device, gpu in seats
         if only in (None, device)
     ]
@@ -66,23 +68,28 @@ def _place_ranks(
     ranks = tuple(devices[rank % len(devices)] for rank in range(world_size))
     backend = "gloo" if case.device == "cpu" or any(gpu.mig for gpu in gpus) else "nccl"
     used = devices[:world_size]
-    return _skip(case, matrix, used, gpus) or Placement(used, _job(case, boot, ranks, backend, join))
+    return _withheld(case, matrix, boot, used, gpus) or Placement(used, _job(case, boot, ranks, backend, join))
 
 
-def _skip(case: Case, matrix: Matrix, devices: tuple[str, ...], gpus: Sequence[Gpu]) -> Placement | None:
+def _withheld(
+    case: Case, matrix: Matrix, boot: Boot, devices: tuple[str, ...], gpus: Sequence[Gpu]
+) -> Placement | None:
+    """A skip if a condition is unmet, a job that fails if one cannot be decided, and None if the case may run."""
+    doubt = None
     for condition in sorted(case.conditions, key=lambda condition: not condition.is_library):
-        problem = _problem(condition, matrix, gpus)
-        if problem:
-            return Placement(devices, skip=problem, optional=not condition.is_library)
-    return None
-
-
-def _problem(condition: Condition, matrix: Matrix, gpus: Sequence[Gpu]) -> str | None:
-    try:
-        return "; ".join(unmet([condition], matrix, gpus))
-    except DetectionError as error:
-        # A library of unknown version is tried; a GPU of unknown kind might raise a false alarm.
-        return None if condition.is_library else f"needs {condition}, but {error}"
+        try:
+            problems = unmet([condition], matrix, gpus)
+        except DetectionError as error:
+            # A library of unknown version is tried. On a GPU of unknown kind, the check might blame a healthy stack.
+            if not condition.is_library:
+                doubt = str(error)
+            continue
+        if problems:
+            return Placement(devices, skip="; ".join(problems), optional=not condition.is_library)
+    if doubt is None:
+        return None
+    stand_in = Case(case.name, case.device, undecided, Variant({"problem": doubt}, ""))
+    return Placement(devices, _job(stand_in, boot, devices[:1]))
 
 
 def _job(case: Case, boot: Boot, devices: tuple[str, ...], backend: str | None = None, join: Join | None = None) -> Job:

@@ -10,7 +10,8 @@ import textwrap
 import time
 from pathlib import Path
 
-FAKE_NVML = Path(__file__).parent / "fake_nvml"
+from . import fake_nvml
+
 H100 = {"name": "NVIDIA H100 80GB HBM3", "sm": [9, 0], "mib": 81559}
 T4 = {"name": "Tesla T4", "sm": [7, 5], "mib": 15360}
 
@@ -67,10 +68,9 @@ class Project:
         path.write_text(textwrap.dedent(text))
         return path
 
-    def fake_gpus(self, *gpus, cuda_torch=False, **nvml):
+    def fake_gpus(self, *gpus, cuda_torch=False, **host):
         """Hardware at the NVML boundary. `cuda_torch` describes a CUDA build to the matrix; it cannot run."""
-        self.add_path(FAKE_NVML)
-        self.environ["FAKE_NVML"] = json.dumps({"gpus": gpus, **nvml})
+        self.environ.update(fake_nvml.environment(self.environ, gpus, **host))
         self.environ.pop("CUDA_VISIBLE_DEVICES", None)
         if cuda_torch:
             self.write("torch/__init__.py", "raise ImportError('only the matrix may look at this torch')")

@@ -24,8 +24,16 @@ def needs(*conditions):
     return pytest.mark.gpucompat_requires(*conditions) if conditions else lambda test: test
 
 
-def wheels(name, *requirements):
+def wheels(name, *requirements, from_source=False):
     """A folder with these wheels and none of their dependencies, downloaded once."""
+    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps"]
+    if not from_source:
+        pip.append("--only-binary=:all:")
+    return cached(name, lambda folder: subprocess.run([*pip, "--target", str(folder), *requirements], check=True))
+
+
+def cached(name, fill):
+    """A folder that `fill` has made, once for all runs."""
     folder = _CACHE / name
     _CACHE.mkdir(parents=True, exist_ok=True)
     with open(_CACHE / f"{name}.lock", "w") as lock:
@@ -33,8 +41,7 @@ def wheels(name, *requirements):
         if not folder.exists():
             partial = _CACHE / f"{name}.partial"
             shutil.rmtree(partial, ignore_errors=True)
-            pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--only-binary=:all:"]
-            subprocess.run([*pip, "--target", str(partial), *requirements], check=True)
+            fill(partial)
             partial.rename(folder)
     return folder
 

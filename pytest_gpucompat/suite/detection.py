@@ -1,0 +1,19 @@
+"""The requirement that the GPUs are known. Without it a run could pass on cuda:0 and never try the others."""
+
+from __future__ import annotations
+
+from ..checks._undecided import undecided
+from ..errors import DetectionError
+from ..matrix.facts import Matrix
+from ..registry import Variant
+from .plan import Case
+
+
+def detection_cases(matrix: Matrix, device: str) -> list[Case]:
+    """One failing case if the GPUs could not be detected, else none."""
+    if device == "cuda":
+        try:
+            matrix.gpus  # noqa: B018  (raises)
+        except DetectionError as error:
+            return [Case("require-detection", device, undecided, Variant({"problem": str(error)}, ""), required=True)]
+    return []
