@@ -53,7 +53,9 @@ def _busy() -> set[object]:
     idle = {ident for ident, frame in sys._current_frames().items() if _is_idle_pool_thread(frame)}
     threads = [thread for thread in threading.enumerate() if thread.ident not in idle]
     children = sys.modules["multiprocessing"].active_children() if "multiprocessing" in sys.modules else []
-    return {each for each in (*threads, *children) if not each.daemon}
+    # A pool's threads are daemons in Python 3.8, which waits for them all the same.
+    pooled = getattr(sys.modules.get("concurrent.futures.thread"), "_threads_queues", ())
+    return {each for each in (*threads, *children) if not each.daemon or each in pooled}
 
 
 def _is_idle_pool_thread(frame: FrameType) -> bool:
