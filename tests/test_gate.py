@@ -44,6 +44,12 @@ def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=items[1::2])
     items[:] = items[::2]
 """
+SPLIT = """
+class Split:
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items): items[:] = items[: len(items) // 2]
+def pytest_configure(config): config.pluginmanager.register(Split())
+"""
 
 
 @pytest.fixture
@@ -102,8 +108,16 @@ def test_a_run_that_verified_nothing_is_red(run, arguments, hooks, code):
 
 
 def test_an_exit_at_the_start_is_red_and_a_listing_is_not(run):
-    assert run(hooks="def pytest_sessionstart(): pytest.exit('no GPU', returncode=0)").code != 0
-    assert run("--collect-only").code == 0
+    for hook in ("pytest_configure", "pytest_sessionstart"):
+        assert run(hooks=f"def {hook}(): pytest.exit('no GPU', returncode=0)").code != 0
+    for listing in ("--collect-only", "--fixtures-per-test"):
+        assert run(listing).code == 0
+
+
+def test_the_checks_do_not_move_the_borders_of_a_split(run, project):
+    """Runners with different checks would otherwise lose or repeat the project's tests."""
+    project.write("test_more.py", "def test_more(): pass")
+    assert run(hooks=SPLIT).tally == "3 passed"
 
 
 @pytest.mark.parametrize(
