@@ -8,8 +8,10 @@ from typing import Any, Generator
 
 import pytest
 
+from ..report.model import Row
 from ..report.terminal import printable
 from .items import CheckItem
+from .results import Results
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -23,16 +25,23 @@ def no_room(error: BaseException | None) -> str | None:
 
 
 class FullDisk:
-    def __init__(self, in_worker: bool) -> None:
+    def __init__(self, results: Results, in_worker: bool) -> None:
+        self._results = results
         self._in_worker = in_worker
         self._problem: str | None = None
 
-    @pytest.hookimpl(hookwrapper=True)
+    @pytest.hookimpl(hookwrapper=True, trylast=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
         report = (yield).get_result()
-        problem = no_room(call.excinfo.value) if call.excinfo and isinstance(item, CheckItem) else None
-        if problem:
+        problem = no_room(call.excinfo.value) if call.excinfo else None
+        if problem and isinstance(item, CheckItem):
+            from ..diagnosis.catalogue import finding
+
             report.longrepr = item.session.shouldstop = problem
+            case = item.case
+            row = Row(case.id, self._results.runtime.host, case.device, "failed", kind=case.kind, reason=problem)
+            row.findings = [finding("disk-full", None, [problem])]
+            self._results.finished[case.id] = [row]
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, Any, None]:

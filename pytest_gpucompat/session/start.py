@@ -46,9 +46,6 @@ def start(config: pytest.Config, checks_on: bool) -> None:
         register(Workers(runtime), "gpucompat-workers")
     else:
         _register_runner(runtime, workerinput, checks_on, listing)
-    from .full_disk import FullDisk
-
-    register(FullDisk(in_worker=workerinput is not None), "gpucompat-full-disk")
 
 
 def _torch_has_a_gpu(runtime: Runtime) -> bool:
@@ -90,6 +87,7 @@ def _start_engine(runtime: Runtime, controls_workers: bool) -> None:
 def _register_runner(runtime: Runtime, workerinput: dict[str, Any] | None, checks_on: bool, listing: bool) -> None:
     from .collection import Collection
     from .execution import Execution
+    from .full_disk import FullDisk
     from .own_tests import OwnTests
     from .poisoning import Poisoning
     from .results import Results, SharedResults
@@ -100,6 +98,7 @@ def _register_runner(runtime: Runtime, workerinput: dict[str, Any] | None, check
     register(Collection(runtime, results, checks_on), "gpucompat-collection")
     if not listing:
         register(Execution(results, in_worker=workerinput is not None), "gpucompat-execution")
+        register(FullDisk(results, in_worker=workerinput is not None), "gpucompat-full-disk")
     if checks_on:
         register(OwnTests(), "gpucompat-own-tests")
         register(Poisoning(), "gpucompat-poisoning")
