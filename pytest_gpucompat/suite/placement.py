@@ -94,12 +94,10 @@ def _withheld(
 
 def _job(case: Case, boot: Boot, devices: tuple[str, ...], backend: str | None = None, join: Join | None = None) -> Job:
     assert case.check and case.variant
-    check, function = case.check, case.check.function
+    check = case.check
     return Job(
         boot,
-        function.__module__,
-        function.__globals__["__file__"],
-        function.__name__,
+        *check.address,
         json.dumps(case.variant.params, sort_keys=True),
         devices,
         # Joined hosts must go through their checks in one order, so those share one spawn.
