@@ -11,6 +11,7 @@ from ..errors import did_you_mean
 from ..report.model import ID_PREFIX
 from ..suite.accepted import names
 from ..suite.coverage import BASELINE
+from ..suite.detection import detection_cases
 from ..suite.plan import Case, requirement_cases
 from .collection_errors import CollectionErrors
 from .items import NODE, CheckItem, Checks
@@ -90,6 +91,7 @@ class Collection:
         requirements = requirement_cases(required, needs_gpu=runtime.settings.device == "cuda")
         if not self._checks_on:
             return requirements, []
+        requirements += detection_cases(runtime.matrix, runtime.device)
         cases = runtime.cases(runtime.device)
         known = [case.name for case in (*requirements, *cases, BASELINE)]
         for pattern in sorted(self._pasted.difference(known)):
