@@ -92,3 +92,14 @@ def test_sick_nvml_is_reported_and_never_skips_a_test(project, fault, words):
     result = project.pytest("--gpucompat-timeout=2")
     assert result.tally == "1 error" and words in result.out
     assert project.processes() == []
+
+
+@pytest.mark.parametrize(
+    "driver, setting, uuids",
+    [("565.57", None, "7"), ("570.86", None, "7 8"), ("570.86", "MIG-9,MIG-7", "9 7"), ("570.86", "MIG-8,MIG-9", "8")],
+)
+def test_from_driver_570_a_process_sees_a_slice_of_each_gpu_instance(driver, setting, uuids):
+    slices = [*SLICES, {"uuid": "MIG-9", "instance": "8/1"}]
+    environ = {"CUDA_VISIBLE_DEVICES": setting} if setting else {}
+    hardware = interpret({"devices": [device("GPU-aa", slices=slices)], "driver": driver}, environ, True, True)
+    assert [gpu.uuid[-1] for gpu in hardware.gpus] == uuids.split()

@@ -13,8 +13,11 @@ from ..errors import DetectionError
 
 def ask_child(subject: str, arguments: Sequence[str], timeout: float) -> Any:
     """The child gets this process's `sys.path` as its last argument, and answers on its last line."""
+    isolation = {"-I": sys.flags.isolated, "-E": sys.flags.ignore_environment, "-s": sys.flags.no_user_site}
+    # PYTHONWARNINGS=error would make a failure of the notice that some bindings give on import.
+    flags = [*(flag for flag, on in isolation.items() if on), "-Wignore"]
     child = subprocess.Popen(
-        [sys.executable, *arguments, json.dumps([str(entry) for entry in sys.path])],
+        [sys.executable, *flags, *arguments, json.dumps([str(entry) for entry in sys.path])],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

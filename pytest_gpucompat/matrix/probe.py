@@ -16,12 +16,7 @@ from typing import Any
 
 CUDA_ONLY = "--cuda-only"
 # Jetson's NVML starts, and then supports next to nothing.
-_NOT_AVAILABLE = (
-    "ModuleNotFoundError",
-    "NVMLError_LibraryNotFound",
-    "NVMLError_DriverNotLoaded",
-    "NVMLError_NotSupported",
-)
+_NOT_AVAILABLE = ("NVMLError_LibraryNotFound", "NVMLError_DriverNotLoaded", "NVMLError_NotSupported")
 # What a healthy device says of a feature that it lacks, and what old bindings say of a query that they lack.
 _NO_SUCH_THING = ("NVMLError_NotSupported", "NVMLError_NotFound", "NVMLError_FunctionNotFound", "AttributeError")
 _EXCLUSIVE_MODES = (1, 3)
@@ -90,10 +85,12 @@ class _Nvml:
 
 
 def ask_nvml() -> dict[str, Any]:
-    answer: dict[str, Any] = {}
     try:
         import pynvml
-
+    except Exception as error:  # It says nothing of the hardware, which CUDA and the device nodes can still show.
+        return {"error": f"NVML's bindings do not import: {error}", "absent": True}
+    answer: dict[str, Any] = {}
+    try:
         pynvml.nvmlInit()
         nvml = _Nvml(pynvml)
         answer["driver"] = _text(pynvml.nvmlSystemGetDriverVersion())
