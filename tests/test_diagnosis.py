@@ -4,7 +4,7 @@ import shlex
 import sys
 
 import pytest
-from support.stack import compile_library, needs, wheels
+from support.stack import MATRIX, compile_library, needs, wheels
 
 ONE = "inverse-cpu-float32-single"
 # Like cuDNN, it is found through the loader's path, which a new process reads afresh.
@@ -43,7 +43,7 @@ def test_a_nested_import_that_shadows_a_library(project, two_copies):
     project.write(
         "vision.py", f"import os\nos.environ['LD_LIBRARY_PATH'] = '{two_copies}:' + os.environ['LD_LIBRARY_PATH']"
     )
-    project.write("transforms.py", "import vision")
+    project.write("transforms.py", "import vision\nopen('starts', 'a').write('x')")
     for number in range(8):
         project.write(f"app{number}.py", "import transforms" * (number == 5))
     preloads = [f"--gpucompat-preload=app{number}" for number in range(8)]
@@ -53,7 +53,10 @@ def test_a_nested_import_that_shadows_a_library(project, two_copies):
         finding = result.finding(name)
         assert (finding["cause"], finding["culprit"], finding["fix_verified"]) == ("library-shadowed", "vision", True)
         assert f"import app5 -> transforms -> vision set LD_LIBRARY_PATH={two_copies}" in "\n".join(finding["evidence"])
-    assert result.out.count("FAILED scale-cpu") == 1
+    assert result.out.count("FAILED scale-cpu") == result.out.count("Traceback") == 1
+    if not MATRIX.cuda:  # A CUDA torch has its own libraries loaded, which speaks against this cause.
+        # The run itself, and one round of experiments: with the remedy and without.
+        assert len((project.folder / "starts").read_text()) == 3
     failure = result.out[result.out.index("FAILURES") :]
     order = [
         failure.index(part) for part in ("unable to find", "cause:", "evidence:", "fix:", "reproduce:", "Traceback")

@@ -37,8 +37,10 @@ def explain_hang(job: Job, outcome: Outcome, facts: Facts, from_the_text: Sequen
         first.evidence += places
         return list(from_the_text)
     if stuck := stuck_preload(job, outcome):
-        facts.suspects = [stuck[2]]
-        return [finding("hang", stuck[1], places)]
+        preload, module, file = stuck
+        facts.suspects = [file]
+        fix = f"Find out what {file} waits for, or do not import {preload} in the process that starts the work."
+        return [finding("hang", module, places, fix, confidence="likely")]
     if shadowed:
         return [finding("library-shadowed", facts.culprits["shadowed"], [*places, *shadowed], confidence="likely")]
     package = _PACKAGE.search(" ".join(call.library or call.file or "" for call in calls))

@@ -9,7 +9,7 @@ from ..errors import DetectionError
 from ..isolation.engine import Engine
 from ..isolation.hangs import AFTER_A_HANG, Hangs
 from ..isolation.jobs import Boot, Job, Join, Outcome, startup_environ
-from ..matrix.conditions import Condition, unmet
+from ..matrix.conditions import Condition, gpu_obstacle, unmet
 from ..matrix.facts import Matrix
 from ..report.model import Finding, Row
 from .accepted import Accepted
@@ -164,14 +164,10 @@ class Suite:
             row.outcome, row.reason, row.reproduce = "failed", "; ".join(problems), self.reproduce(case)
             fix = f"Run where {case.conditions[0]} holds, or drop the requirement."
             row.findings = [Finding("requirement-unmet", evidence=problems, fix=fix)]
-            if "gpus=0" in row.reason:
+            if obstacle := gpu_obstacle(case.conditions[0], self.matrix):
                 from ..diagnosis.catalogue import finding
 
-                if self.matrix.torch_build is None:
-                    row.findings = [finding("missing-package", "torch", problems)]
-                else:
-                    cause = "cpu-only-build" if "CPU-only" in row.reason else "no-device"
-                    row.findings = [finding(cause, "torch" if "torch" in row.reason else None, problems)]
+                row.findings = [finding(obstacle.cause, obstacle.culprit, problems)]
         return row
 
 

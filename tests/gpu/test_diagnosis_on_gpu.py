@@ -1,3 +1,4 @@
+import re
 import time
 
 import pytest
@@ -16,7 +17,7 @@ def test_cv2_among_eight_preloads(project, cv2_beside_an_old_cudnn):
         "gpucompat::conv3d_ddp-cuda-float16", "gpucompat::inverse", "gpucompat::binary-torch", *preloads
     )
     failures = result.out[result.out.index("= FAILURES =") :]
-    before_the_raw_error = failures[: failures.index("Traceback")].count("\n")
+    before_the_raw_error = re.split("Traceback|captured output:", failures)[0].count("\n")
     lines = result.out.count("\n")
     print(f"cv2: {time.monotonic() - started:.1f} s, {lines} lines, {before_the_raw_error} before the raw error")
     assert before_the_raw_error <= 24

@@ -56,8 +56,8 @@ def test_wrong_result_hang_and_crash_each_fail_one_check(project, inject):
     assert result.named("failed") == [wrong, hung, crashed]
     assert result.finding(wrong)["cause"] == "wrong-result"
     assert "hung" in result.rows[hung]["reason"] and "SIGSEGV" in result.rows[crashed]["reason"]
+    assert (result.finding(hung)["cause"], result.finding(crashed)["cause"]) == ("library-shadowed", "unknown")
     for name in (hung, crashed):
-        assert result.finding(name)["cause"] == "unknown"
         assert "checks/inverse.py" in result.rows[name]["error"]
     assert project.leftovers() == []
 
