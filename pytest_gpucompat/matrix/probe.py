@@ -11,7 +11,6 @@ import json
 import os
 import signal
 import sys
-from pathlib import Path
 from typing import Any
 
 CUDA_ONLY = "--cuda-only"
@@ -112,8 +111,8 @@ def ask_cuda() -> dict[str, Any]:
     except (OSError, AttributeError):
         return {}
     answer = {"cuda_devices": devices, "driver_cuda": _cuda_version(version.value)}
-    with contextlib.suppress(OSError):
-        answer["module_version"] = Path("/sys/module/nvidia/version").read_text().strip()
+    with contextlib.suppress(OSError), open("/sys/module/nvidia/version") as version_file:
+        answer["module_version"] = version_file.read().strip()
     return answer
 
 
