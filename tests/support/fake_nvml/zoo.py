@@ -1,4 +1,4 @@
-"""Healthy machines, as NVML and CUDA describe them. The figures are from public reports; only the H100's were seen."""
+"""Healthy machines, as NVML and CUDA describe them. Only the H100 has been seen; other sizes are approximate."""
 
 _PAGES = {"ecc": 0, "retiring": 0, "mode": 0}
 _ROWS = {"ecc": 0, "rows": [0, 0, 0, 0], "mode": 0, "mig": 0}
