@@ -89,3 +89,12 @@ def test_ranks_on_one_gpu_use_sockets_unless_the_user_named_a_network():
         "NCCL_IB_DISABLE": "1",
     }
     assert named == {"NCCL_HOSTID": "gpucompat-1", "NCCL_MNNVL_ENABLE": "0", "NCCL_NET": "IB"}
+
+
+def test_checks_with_ranks_skip_on_a_torch_without_distributed(project):
+    project.write(
+        "jetson.py", "import torch.distributed as dist\ndist.is_available = lambda: False\ndel dist.FileStore"
+    )
+    result = project.checks("gpucompat::nccl", "gpucompat::inverse", "--gpucompat-preload=jetson")
+    assert result.code == 0 and len(result.named("skipped")) == 3
+    assert all("without torch.distributed" in result.rows[name]["reason"] for name in result.named("skipped"))

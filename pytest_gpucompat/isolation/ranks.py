@@ -25,8 +25,15 @@ def spawn(journal: Journal, batch: Sequence[JobSpec]) -> None:
     if imports.record["failure"]:
         Worker(journal, "cpu").report(None, imports.record["failure"])
         return
+    import torch.distributed
     import torch.multiprocessing
 
+    if not torch.distributed.is_available():  # As in many builds for Jetson.
+        reason = "this torch was built without torch.distributed"
+        worker = Worker(journal, "cpu")
+        for index in range(len(batch)):
+            worker.report(index, {"status": "skipped", "message": reason, "details": {"optional": True}})
+        return
     slots = range(len(batch[0]["devices"]))
     for slot in slots:
         journal.write("phase", phase="spawn", job=None, slot=slot, pid=None, offset=0)
