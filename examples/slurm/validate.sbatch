@@ -7,7 +7,7 @@ status=0
 # Every node by itself.
 srun pytest -q -p no:cacheprovider --gpucompat-only --gpucompat-device=cuda --gpucompat-require='gpus>=8' \
   --gpucompat-report="$reports/nodes/{host}.json" || status=1
-gpucompat merge "$reports"/nodes/*.json -o "$reports/nodes.html"
+gpucompat merge --check "$reports"/nodes/*.json -o "$reports/nodes.html" || status=1
 
 # All nodes together. Without the timeout, a node that never arrives would hold the rest for ten minutes.
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
@@ -15,6 +15,6 @@ srun torchrun --nnodes="$SLURM_NNODES" --nproc-per-node=1 --max-restarts=0 --rdz
   --rdzv-endpoint="$first:29400" --rdzv-id="$SLURM_JOB_ID" --rdzv-conf timeout=120,join_timeout=120 --no-python \
   pytest -q -p no:cacheprovider --gpucompat-only --gpucompat-device=cuda --gpucompat-join -k 'conv3d_ddp or nccl' \
   --gpucompat-report="$reports/joint/{host}.json" || status=1
-gpucompat merge "$reports"/joint/*.json -o "$reports/joint.html"
+gpucompat merge --check "$reports"/joint/*.json -o "$reports/joint.html" || status=1
 
 exit "$status"
