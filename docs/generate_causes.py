@@ -1,6 +1,6 @@
 """Print docs/causes.md from the catalogue: python docs/generate_causes.py > docs/causes.md"""
 
-from pytest_gpucompat.diagnosis.catalogue import catalogue
+from pytest_gpucompat.diagnosis.text.signatures import catalogue
 
 EXAMPLES = 3
 

@@ -9,24 +9,24 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .checks._run import Run
-    from .errors import CheckFailed, ConditionError, DetectionError
+    from .api.declaring import check
+    from .api.run import Run
     from .matrix.facts import Matrix
-    from .registry import check
-    from .suite.kernels import KernelResult
+    from .model.errors import CheckFailed, ConditionError, DetectionError
+    from .suite.fixture_kernels import KernelResult
 
 __all__ = ["CheckFailed", "ConditionError", "DetectionError", "KernelResult", "Matrix", "Run", "check"]
 __version__ = "0.1.0"
 
 # Every pytest start imports this package, so its names load on first use.
 _HOMES = {
-    "CheckFailed": ".errors",
-    "ConditionError": ".errors",
-    "DetectionError": ".errors",
-    "KernelResult": ".suite.kernels",
+    "CheckFailed": ".model.errors",
+    "ConditionError": ".model.errors",
+    "DetectionError": ".model.errors",
+    "KernelResult": ".suite.fixture_kernels",
     "Matrix": ".matrix.facts",
-    "Run": ".checks._run",
-    "check": ".registry",
+    "Run": ".api.run",
+    "check": ".api.declaring",
 }
 
 

@@ -14,7 +14,7 @@ import pytest
 
 if TYPE_CHECKING:
     from .matrix.facts import Matrix
-    from .suite.kernels import KernelResult
+    from .suite.fixture_kernels import KernelResult
 
 _FLAGS = {
     "gpucompat": "run the GPU stack checks, ahead of the project's tests",
@@ -95,7 +95,7 @@ def _claim_reports(config: pytest.Config) -> None:
     variable = os.environ.get("PYTEST_ADDOPTS", "")
     arguments = [*config.getini("addopts"), *shlex.split(variable), *map(str, config.invocation_params.args)]
     if any(each.startswith(("--gpucompat", "gpucompat::", "@")) for each in arguments):
-        from .session.early import claim_early
+        from .session.early_arguments import claim_early
 
         claim_early(config, arguments, _SWITCHES)
 
@@ -123,7 +123,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     for name in _KERNEL_FIXTURES:
         if name in metafunc.fixturenames:
-            from .session.fixtures import parametrize
+            from .session.project_tests.kernel_fixtures import parametrize
 
             parametrize(metafunc, name)
 
@@ -138,7 +138,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 @functools.lru_cache(maxsize=None)
 def _markers() -> Any:
     """An import statement for each test would be a fifth of what a marked test costs."""
-    from .session import markers
+    from .session.project_tests import markers
 
     return markers
 
@@ -148,7 +148,7 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
     mark = item.get_closest_marker("gpucompat_isolated") if "gpucompat_isolated" in item.keywords else None
     if mark is None or "gpucompat_isolated_seat" in item.config.option or item.get_closest_marker("skip"):
         return None
-    from .session.isolated import run_isolated
+    from .session.project_tests.own_process import run_isolated
 
     run_isolated(item, nextitem, mark)
     return True
@@ -163,7 +163,7 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
         return
     if any(is_marked(report) for reports in terminalreporter.stats.values() for report in reports):
         from .report.terminal import marked_test_lines
-        from .session.marked_tests import count_marked_tests
+        from .session.project_tests.marked_count import count_marked_tests
 
         terminalreporter.section("gpucompat")
         terminalreporter.line("\n".join(marked_test_lines(count_marked_tests(terminalreporter))))
@@ -175,8 +175,8 @@ def pytest_xdist_setupnodes(config: pytest.Config, specs: Any) -> None:
     for position, spec in enumerate(specs):
         spec.gpucompat = {"seat": sum(other.ssh == spec.ssh for other in specs[:position])}
     if config.getoption("gpucompat_gpu_per_worker"):
-        from .session.runtime import runtime_of
-        from .session.workers import give_each_its_gpu
+        from .session.state import runtime_of
+        from .session.xdist_controller import give_each_its_gpu
 
         give_each_its_gpu(runtime_of(config), specs)
 
@@ -190,7 +190,7 @@ def pytest_configure_node(node: Any) -> None:
 @pytest.fixture(scope="session")
 def gpucompat_matrix(pytestconfig: pytest.Config) -> Matrix:
     """The detected GPUs, driver and libraries."""
-    from .session.runtime import runtime_of
+    from .session.state import runtime_of
 
     return runtime_of(pytestconfig).matrix
 
@@ -198,7 +198,7 @@ def gpucompat_matrix(pytestconfig: pytest.Config) -> Matrix:
 @pytest.fixture(scope="session")
 def gpucompat_device(pytestconfig: pytest.Config) -> str:
     """This worker's device, such as "cuda:0" or "cpu"."""
-    from .session.runtime import runtime_of
+    from .session.state import runtime_of
 
     return runtime_of(pytestconfig).own_device
 
@@ -206,7 +206,7 @@ def gpucompat_device(pytestconfig: pytest.Config) -> str:
 def _kernel_fixture(name: str, description: str) -> Any:
     def fixture(request: pytest.FixtureRequest) -> KernelResult:
         __tracebackhide__ = True
-        from .session.fixtures import run_kernel
+        from .session.project_tests.kernel_fixtures import run_kernel
 
         return run_kernel(request, name)
 

@@ -11,6 +11,13 @@ with contextlib.suppress(ModuleNotFoundError):
     settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "project" in item.fixturenames:
+            item.add_marker("slow")
+
+
 @pytest.fixture
 def project(tmp_path):
     """An empty folder to run the real pytest in, with every real GPU hidden."""

@@ -8,9 +8,9 @@ import os
 import re
 from typing import Any, Iterator, Sequence
 
+from ..api.declaring import Variant
 from ..matrix.facts import Matrix
-from ..matrix.libraries import normalise
-from ..registry import Variant
+from ..matrix.installed import normalise
 from . import names
 from .elf import BadBinary, Elf
 from .gpu_libraries import UNRECORDED, cuda_build_fix

@@ -6,9 +6,9 @@ import contextlib
 import os
 from typing import Iterable, Iterator, Mapping, Sequence
 
-from ..diagnosis.catalogue import finding
-from ..isolation.loaded import loaded_libraries
-from ..report.model import Finding
+from ..matrix.loaded_libraries import loaded_libraries
+from ..model.causes import finding
+from ..model.findings import Finding
 from .elf import BadBinary
 from .loader import Loader, read_elf
 

@@ -14,7 +14,7 @@ from importlib import metadata
 from importlib.machinery import EXTENSION_SUFFIXES
 from typing import Iterable, Iterator
 
-from ..matrix.libraries import Libraries, import_names, module_file, normalise
+from ..matrix.installed import Libraries, import_names, module_file, normalise
 from .names import SHARED_OBJECT
 
 _NOT_THE_PACKAGE = re.compile(r"\..*|__pycache__|build|dist|site-packages|node_modules|third_?party|v?env")

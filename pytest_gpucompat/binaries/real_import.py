@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Callable, Iterator, Sequence
 
 from ..isolation.journal import Journal
-from ..isolation.loaded import loaded_libraries
+from ..matrix.loaded_libraries import loaded_libraries
 
 # Where packages keep operators that their top level does not import.
 _OPERATOR_MODULES = ("ops", "_ops", "_custom_ops", "_C", "_ext", "backend", "functional", "pytorch")

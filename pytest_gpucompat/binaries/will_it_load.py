@@ -9,9 +9,9 @@ from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from typing import Iterator
 
-from ..diagnosis.catalogue import finding
-from ..isolation.loaded import loaded_libraries
-from ..report.model import Finding
+from ..matrix.loaded_libraries import loaded_libraries
+from ..model.causes import finding
+from ..model.findings import Finding
 from . import names
 from .elf import ForeignBinary
 from .loader import Loader, Obstacles, read_elf

@@ -9,9 +9,9 @@ import sys
 from collections import Counter
 from typing import Iterator, Mapping
 
-from ..diagnosis.catalogue import finding
 from ..matrix.versions import release
-from ..report.model import Finding
+from ..model.causes import finding
+from ..model.findings import Finding
 from . import names
 from .architectures import Code, cuda_that_dropped, first_cuda_if_newer
 from .elf import BadBinary, Elf

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Callable, Mapping
 
+from ..api.run import Run
 from ._precision import expect_dtype
-from ._run import Run
 
 
 def verify_both_ways(

@@ -6,9 +6,9 @@ import os
 import shlex
 import shutil
 
-from ..errors import CheckFailed
-from ..report.model import Finding
-from ._run import Run
+from ..api.run import Run
+from ..model.errors import CheckFailed
+from ..model.findings import Finding
 
 _CANDIDATES = {"CC": ("gcc", "clang"), "CXX": ("g++", "c++")}
 

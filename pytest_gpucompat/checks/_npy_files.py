@@ -9,8 +9,8 @@ import re
 from collections import Counter
 from typing import Any, Iterable
 
-from ..errors import CheckFailed
-from ..report.model import Finding
+from ..model.errors import CheckFailed
+from ..model.findings import Finding
 
 _MAGIC = b"\x93NUMPY"
 _MOST_LISTED = 10

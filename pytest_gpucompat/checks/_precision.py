@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ._compare import dtype_name, wrong_result
-from ._run import Run
+from ..api.comparing import dtype_name, wrong_result
+from ..api.run import Run
 
 
 def autocast(run: Run, dtype: str) -> Any:

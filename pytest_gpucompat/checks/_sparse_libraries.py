@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
-from ._run import Run
+from ..api.run import Run
 
 
 class Convolved(NamedTuple):

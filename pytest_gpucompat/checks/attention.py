@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..registry import check
+from ..api.declaring import check
+from ..api.run import Run
 from ._autograd import verify_both_ways
-from ._run import Run
 
 _BACKENDS = {
     "math": "MATH",

@@ -6,10 +6,10 @@ import os
 from dataclasses import replace
 from typing import Mapping, Sequence
 
+from ..api.declaring import Check
+from ..api.run import Run
 from ..binaries.discovery import discover
-from ..errors import CheckFailed
-from ..registry import Check
-from ._run import Run
+from ..model.errors import CheckFailed
 
 _MOST_OF_A_CAUSE = 2
 
@@ -28,13 +28,13 @@ def audit(
 ) -> None:
     from ..binaries import mixed, will_it_load, will_it_run
     from ..binaries.packages import Package
-    from ..diagnosis.catalogue import finding
-    from ..isolation import imports
-    from ..isolation.loaded import loaded_libraries
+    from ..isolation.child import preloading
+    from ..matrix.loaded_libraries import loaded_libraries
+    from ..model.causes import finding
 
     package = Package(name, version, tuple(files), tuple(modules))
     # The loader read the variable when this process started.
-    change = imports.record["changes"].get("LD_LIBRARY_PATH", {"before": os.environ.get("LD_LIBRARY_PATH")})
+    change = preloading.record["changes"].get("LD_LIBRARY_PATH", {"before": os.environ.get("LD_LIBRARY_PATH")})
     with run.importing():
         loading = list(will_it_load.load_findings(package, change["before"] or "", run.tmp_path))
     findings = []

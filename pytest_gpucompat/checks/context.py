@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ..registry import check
-from ._compare import wrong_result
-from ._run import Run
+from ..api.comparing import wrong_result
+from ..api.declaring import check
+from ..api.run import Run
 
 _MOST_PATTERN_BYTES = 2 << 30
 _PATTERNS = (0x55555555, 0x2AAAAAAA, 0, -1)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
-from ..registry import check
+from ..api.comparing import wrong_result
+from ..api.declaring import check
+from ..api.run import Run
 from . import _reference
-from ._compare import wrong_result
 from ._precision import autocast, expect_dtype
-from ._run import Run
 
 _FILTERS = 32
 _MOST_POSITIONS = 8192

@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 from typing import Any, Iterator
 
-from ..registry import check
-from ._compare import wrong_result
+from ..api.comparing import wrong_result
+from ..api.declaring import check
+from ..api.run import Run
 from ._precision import autocast, expect_dtype
-from ._run import Run
 
 _PRECISIONS = [
     {"precision": "float32"},

@@ -6,10 +6,10 @@ import contextlib
 import copy
 from typing import Any, Callable, Iterator
 
-from ..errors import CheckFailed
-from ..registry import check
+from ..api.declaring import check
+from ..api.run import Run
+from ..model.errors import CheckFailed
 from ._autograd import verify_both_ways
-from ._run import Run
 
 
 @contextlib.contextmanager

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..registry import check
-from ._run import Run
+from ..api.declaring import check
+from ..api.run import Run
 
 
 def _fourier_matrix(size: int) -> Any:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..registry import check
-from ._run import Run
+from ..api.declaring import check
+from ..api.run import Run
 
 
 @check(

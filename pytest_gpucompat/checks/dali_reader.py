@@ -6,11 +6,11 @@ import math
 import os
 from typing import Any, Sequence
 
-from ..errors import CheckFailed
-from ..registry import check
-from ..report.model import Finding
-from ._compare import wrong_result
-from ._run import Run
+from ..api.comparing import wrong_result
+from ..api.declaring import check
+from ..api.run import Run
+from ..model.errors import CheckFailed
+from ..model.findings import Finding
 
 _SAMPLES = 4
 _MOST_READ = 256

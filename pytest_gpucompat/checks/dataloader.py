@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import tempfile
 
-from ..registry import check
-from ._compare import wrong_result
-from ._run import Run
+from ..api.comparing import wrong_result
+from ..api.declaring import check
+from ..api.run import Run
 
 
 @check("dataloader")

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Sequence
 
-from ..registry import check
+from ..api.declaring import check
+from ..api.run import Run
 from . import _reference
-from ._run import Run
 
 _SHAPES = {"batched": (64, 3, 3), "single": (64, 64)}
 

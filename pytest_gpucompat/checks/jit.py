@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from ..errors import CheckFailed
-from ..registry import check
+from ..api.declaring import check
+from ..api.run import Run
+from ..model.errors import CheckFailed
 from ._autograd import verify_both_ways
 from ._compilers import compiler
-from ._run import Run
 
 
 @check("nvrtc", requires=["torch>=1.12"], devices=["cuda"])

@@ -7,12 +7,12 @@ import os
 import re
 from typing import Any, Iterator
 
-from ..errors import CheckFailed
-from ..matrix.probe import survey
+from ..api.declaring import Check, Variant
+from ..api.run import Run
+from ..matrix.child.gpu_probe import survey
 from ..matrix.visibility import cuda_devices
-from ..registry import Check, Variant
-from ..report.model import Finding
-from ._run import Run
+from ..model.errors import CheckFailed
+from ..model.findings import Finding
 
 _UNCORRECTED, _SINCE_DRIVER_LOAD = 1, 0
 _FABRIC_STATES = {1: "has not started", 2: "is still in progress"}

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any, Iterator, Sequence
 
-from ..registry import check
+from ..api.comparing import wrong_result
+from ..api.declaring import check
+from ..api.run import Run
 from . import _reference
-from ._compare import wrong_result
 from ._precision import expect_dtype
-from ._run import Run
 from ._sparse_libraries import LIBRARIES, Convolved
 
 _SHAPE = (2, 16, 11, 13, 15)

@@ -10,13 +10,13 @@ import sysconfig
 from pathlib import Path
 from typing import Sequence
 
-from ..errors import CheckFailed
-from ..matrix.libraries import module_file
-from ..registry import Check, Variant, check
-from ..report.model import Finding
-from ._compare import wrong_result
+from ..api.comparing import wrong_result
+from ..api.declaring import Check, Variant, check
+from ..api.run import Run
+from ..matrix.installed import module_file
+from ..model.errors import CheckFailed
+from ..model.findings import Finding
 from ._compilers import compiler, nvcc
-from ._run import Run
 
 _COUNT = 256
 _HOST_SOURCE = """

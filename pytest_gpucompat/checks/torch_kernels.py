@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from typing import Any, Callable
 
-from ..registry import check
+from ..api.comparing import wrong_result
+from ..api.declaring import check
+from ..api.run import Run
 from ._autograd import verify_both_ways
-from ._compare import wrong_result
-from ._run import Run
 
 
 def _gather_rows(x: Any, y: Any) -> Any:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Callable, Hashable, Iterator, Mapping, Sequence
 
 from ..isolation.engine import Engine
-from ..isolation.jobs import Job, Outcome
+from ..isolation.jobs import Job, JobResult
 from ..matrix.hardware import Gpu
 from .remedies import Lead, Remedy, remedies_for
 
@@ -46,7 +46,7 @@ class Laboratory:
         self._shortened: set[Job] = set()
 
     def investigate(
-        self, failures: Mapping[Job, Outcome], kind: Callable[[Job], Hashable], leads: Mapping[Job, Lead]
+        self, failures: Mapping[Job, JobResult], kind: Callable[[Job], Hashable], leads: Mapping[Job, Lead]
     ) -> dict[Job, Lesson]:
         """Jobs of one `kind` share one search, but each earns its own `verified`."""
         lessons = {job: Lesson() for job in failures}
@@ -67,13 +67,13 @@ class Laboratory:
                 lessons[job].notes.append(self._out_of_time)
         return lessons
 
-    def _remedies(self, job: Job, outcome: Outcome, lead: Lead) -> list[Remedy]:
+    def _remedies(self, job: Job, outcome: JobResult, lead: Lead) -> list[Remedy]:
         return sorted(remedies_for(job, outcome, self._startup), key=lead.fit, reverse=True)
 
     def _first_round(
         self,
         kinds: Sequence[list[Job]],
-        failures: Mapping[Job, Outcome],
+        failures: Mapping[Job, JobResult],
         leads: Mapping[Job, Lead],
         lessons: dict[Job, Lesson],
     ) -> set[Job]:
@@ -94,7 +94,7 @@ class Laboratory:
         return {job for job, lesson in lessons.items() if lesson.intermittent or lesson.verified}
 
     def _solve(
-        self, alike: list[Job], outcome: Outcome, remedies: Sequence[Remedy], lessons: dict[Job, Lesson]
+        self, alike: list[Job], outcome: JobResult, remedies: Sequence[Remedy], lessons: dict[Job, Lesson]
     ) -> list[Job]:
         """Returns the jobs that need no further search."""
         job, lesson = alike[0], lessons[alike[0]]
@@ -117,7 +117,7 @@ class Laboratory:
                 lessons[other] = replace(lesson, verified=True, notes=[])
         return [other for other in alike if lessons[other].verified or lessons[other].intermittent]
 
-    def _find_guilty_import(self, job: Job, outcome: Outcome, lesson: Lesson) -> None:
+    def _find_guilty_import(self, job: Job, outcome: JobResult, lesson: Lesson) -> None:
         preload = job.boot.preload
         # An import that changed the environment, or that raised, is the first suspect.
         chains = [change["by"] for change in outcome.facts.get("changes", {}).values()]
@@ -142,7 +142,7 @@ class Laboratory:
                     passing, failing = (length, failing) if passed else (passing, length)
         return failing - 1
 
-    def _rearrange(self, job: Job, lesson: Lesson, outcome: Outcome) -> Remedy | None:
+    def _rearrange(self, job: Job, lesson: Lesson, outcome: JobResult) -> Remedy | None:
         guilty = lesson.through or ""
         others = tuple(name for name in job.boot.preload if name != guilty)
         remedies = [
@@ -171,11 +171,11 @@ class Laboratory:
         return None
 
     @contextlib.contextmanager
-    def _running(self, jobs: Sequence[Job]) -> Iterator[Iterator[tuple[Job, Outcome]]]:
+    def _running(self, jobs: Sequence[Job]) -> Iterator[Iterator[tuple[Job, JobResult]]]:
         """Asking for an outcome that did not come in time raises _OutOfTime."""
         arrivals = self._engine.run(jobs, self._gpus, self._deadline - time.monotonic())
 
-        def in_time() -> Iterator[tuple[Job, Outcome]]:
+        def in_time() -> Iterator[tuple[Job, JobResult]]:
             yield from arrivals
             raise _OutOfTime
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import re
 from typing import Sequence
 
-from ..report.model import CONFIDENCES, Finding
-from .catalogue import catalogue, finding
-from .facts import Facts
-from .matching import Hit
+from ..model.causes import finding
+from ..model.findings import Finding
+from ..model.words import Confidence
+from .clues import Facts
+from .text.matching import Hit
+from .text.signatures import catalogue
 
 _MOST_QUOTES = 2
 _PACKAGE = re.compile(r"(?:site|dist)-packages/(?:[^/\s]+\.egg/)?([A-Za-z_]\w*)")
@@ -16,7 +18,9 @@ _PACKAGE = re.compile(r"(?:site|dist)-packages/(?:[^/\s]+\.egg/)?([A-Za-z_]\w*)"
 
 def explain(hits: Sequence[Hit], facts: Facts | None = None) -> list[Finding]:
     facts = facts or Facts()
-    hits = sorted(hits, key=lambda hit: (CONFIDENCES.index(hit.signature.confidence), hit.position, hit.signature.rank))
+    hits = sorted(
+        hits, key=lambda hit: (list(Confidence).index(hit.signature.confidence), hit.position, hit.signature.rank)
+    )
     errors = [hit for hit in hits if not hit.warning]
     warnings = [hit for hit in hits if hit.warning]
     decisive, vague = _split(errors)

@@ -9,8 +9,8 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any, Collection, Iterator, Mapping
 
-from ..isolation.jobs import Job, Outcome
-from ..report.environment import is_recorded
+from ..isolation.jobs import Job, JobResult
+from ..model.variables import is_recorded
 
 _MOST_OF_A_KIND = 6
 _LINEAR_ALGEBRA = re.compile(r"cusolver|magma|getr[fs]|linalg|inverse", re.I)
@@ -61,7 +61,7 @@ class Lead:
         return int(remedy.cause in self.causes)
 
 
-def stuck_preload(job: Job, outcome: Outcome) -> tuple[str, str, str] | None:
+def stuck_preload(job: Job, outcome: JobResult) -> tuple[str, str, str] | None:
     """Where a hang is in the code of a preload, or of what it brought: the preload, that module and its file."""
     for file in filter(None, (call["file"] for call in outcome.facts.get("stuck", ()))):
         for preload in job.boot.preload:
@@ -72,7 +72,7 @@ def stuck_preload(job: Job, outcome: Outcome) -> tuple[str, str, str] | None:
     return None
 
 
-def remedies_for(job: Job, outcome: Outcome, startup: Mapping[str, str]) -> Iterator[Remedy]:
+def remedies_for(job: Job, outcome: JobResult, startup: Mapping[str, str]) -> Iterator[Remedy]:
     """Those that mend the cause come before those that step around it. `startup`: pytest's first environment."""
     environ = dict(job.boot.environ)
     yield from _undo_imports(outcome.facts.get("changes", {}))

@@ -9,13 +9,13 @@ import time
 from dataclasses import asdict, fields
 from typing import Any, Sequence
 
+from ..matrix.loaded_libraries import loaded_cuda_libraries
 from .hangs import Hangs, given_up
-from .jobs import IMPORT_ALLOWANCE, Job, Outcome
+from .jobs import IMPORT_ALLOWANCE, Job, JobResult
 from .journal import Journal, describe_exit
 from .launcher import Launcher
-from .loaded import loaded_cuda_libraries
 from .starvation import Starvation
-from .stuck import Call, native_call, preloaded_libraries, whole_call
+from .stuck_calls import Call, native_call, preloaded_libraries, whole_call
 from .workspace import signal_group
 
 _GRACE_SECONDS = 1.0
@@ -38,7 +38,7 @@ class Batch:
     ) -> None:
         self.jobs = list(jobs)
         # The hang that ended the worker which these jobs were first meant for.
-        self.behind: Outcome | None = None
+        self.behind: JobResult | None = None
         self._share = len(jobs) if jobs[0].backend else min(len(jobs), _MOST_FOR_A_WORKER)
         self.largest = max(jobs[: self._share], key=lambda job: job.gpu_memory)
         # `alone`: nothing else may run meanwhile. `crowded`: something else did.
@@ -47,7 +47,7 @@ class Batch:
         self.started = False
         self.gone = False
         self._answered = 0
-        self._fresh: list[tuple[Job, Outcome]] = []
+        self._fresh: list[tuple[Job, JobResult]] = []
         self._ended_at: float | None = None
         self._leader: int | None = None
         self._process: subprocess.Popen[bytes] | None = None
@@ -77,7 +77,7 @@ class Batch:
         self._leader = self._process.pid if self._process else None
         self.started = True
 
-    def poll(self) -> list[tuple[Job, Outcome]]:
+    def poll(self) -> list[tuple[Job, JobResult]]:
         """The outcomes since the last call."""
         # Read before the events, so that a result written just before an exit is not missed.
         code = self._process.poll() if self._process else self._launcher.exit_code
@@ -117,11 +117,11 @@ class Batch:
                 if event["job"] is not None:
                     self._job_started.setdefault(event["job"], (time.monotonic(), event["offset"]))
         elif kind == "result" and event["job"] in (None, self._answered):
-            self._answer(Outcome(**event["outcome"]), event["slot"])
+            self._answer(JobResult(**event["outcome"]), event["slot"])
         elif kind in ("exit", "rank-exit"):
             who = f"rank {event['slot']}" if kind == "rank-exit" else "the process"
             failure = "crash" if event["code"] < 0 else "exit"
-            outcome = Outcome("failed", f"{who} {describe_exit(event['code'])}", failure)
+            outcome = JobResult("failed", f"{who} {describe_exit(event['code'])}", failure)
             self._answer(outcome, event.get("slot", 0))
             if kind == "exit":
                 self._kill(signal.SIGTERM)  # Whatever the check left running.
@@ -171,11 +171,11 @@ class Batch:
         message = f"hung: no result within {seconds:g} s"
         if seen:
             message += f", in {max(seen, key=lambda call: bool(call.preloaded))}"
-        outcome = Outcome("failed", message, "hang", facts=facts)
+        outcome = JobResult("failed", message, "hang", facts=facts)
         self._answer(outcome, slot)
         self._hangs.add(outcome, calls if seen and not outcome.root else [], seconds, overdue)
 
-    def _answer(self, outcome: Outcome, slot: int) -> None:
+    def _answer(self, outcome: JobResult, slot: int) -> None:
         if self.ended:
             return
         job = self.jobs[self._answered]
@@ -194,7 +194,7 @@ class Batch:
                 outcome.root = device if phase == "context" else phase
         self._answer_with([outcome] * (len(self.jobs) - self._answered if outcome.root else 1))
 
-    def _answer_with(self, outcomes: Sequence[Outcome]) -> None:
+    def _answer_with(self, outcomes: Sequence[JobResult]) -> None:
         self._fresh += zip(self.jobs[self._answered : self._answered + len(outcomes)], outcomes)
         self._answered += len(outcomes)
         failed = outcomes[0].status == "failed"

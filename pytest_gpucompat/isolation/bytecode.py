@@ -10,10 +10,10 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from ..matrix.libraries import module_file
-from . import precompile
+from ..matrix.installed import module_file
 from .capacity import usable_cores
-from .warden import BYTECODE
+from .child import precompile
+from .child.cleaner import BYTECODE
 from .workspace import Workspace
 
 _PACKAGES = ("torch", "numpy", "sympy", "mpmath")

@@ -16,7 +16,7 @@ from .batch import Batch
 from .bytecode import prepare_bytecode
 from .capacity import Capacity, available_ram, usable_cores
 from .hangs import AFTER_A_HANG, Hangs, given_up
-from .jobs import IMPORT_ALLOWANCE, Boot, Job, Outcome
+from .jobs import IMPORT_ALLOWANCE, Boot, Job, JobResult
 from .launcher import Launcher
 from .workspace import NO_ROOM, Workspace
 
@@ -63,7 +63,7 @@ class Engine:
 
     def run(
         self, jobs: Sequence[Job], gpus: Sequence[Gpu], seconds: float = math.inf
-    ) -> Generator[tuple[Job, Outcome], None, None]:
+    ) -> Generator[tuple[Job, JobResult], None, None]:
         """Give each job's outcome as it arrives. Jobs that are not done in `seconds` get none."""
         self._see_off()
         schedule = _Schedule(self, jobs, Capacity(usable_cores(), available_ram(), tuple(gpus)))
@@ -102,13 +102,13 @@ class _Schedule:
             groups.setdefault((job.boot, job.group, job.devices, job.backend, job.audit), []).append(job)
         # Spawned ranks take longest, so they start first.
         self._waiting = sorted(map(Batch, groups.values()), key=lambda batch: not batch.jobs[0].backend)
-        self._roots: dict[tuple[Boot, str], Outcome] = {}
+        self._roots: dict[tuple[Boot, str], JobResult] = {}
         self.running: list[Batch] = []
 
     def has_work(self) -> bool:
         return bool(self._waiting) or not all(batch.ended for batch in self.running)
 
-    def step(self) -> Iterator[tuple[Job, Outcome]]:
+    def step(self) -> Iterator[tuple[Job, JobResult]]:
         for batch in self._waiting[:_LOOK_AHEAD]:
             if self._has_room_for(batch):
                 self._waiting.remove(batch)
@@ -126,17 +126,17 @@ class _Schedule:
         together = [batch, *self.running]
         return not any(each.alone for each in together) and self._capacity.fits([each.largest for each in together])
 
-    def _start(self, batch: Batch) -> Iterator[tuple[Job, Outcome]]:
+    def _start(self, batch: Batch) -> Iterator[tuple[Job, JobResult]]:
         try:
             root = self._start_unless_stopped(batch)
         except OSError as error:
             facts = {"disk_full": str(error) if error.errno in NO_ROOM else None}
-            root = Outcome("failed", f"cannot start a worker: {error.strerror}", "error", root="start", facts=facts)
+            root = JobResult("failed", f"cannot start a worker: {error.strerror}", "error", root="start", facts=facts)
         if root:
             self.running.remove(batch)
             yield from ((job, root) for job in batch.jobs)
 
-    def _start_unless_stopped(self, batch: Batch) -> Outcome | None:
+    def _start_unless_stopped(self, batch: Batch) -> JobResult | None:
         job = batch.jobs[0]
         launcher = self._engine.launcher_of(job.boot)
         if not launcher.poll():
@@ -151,7 +151,7 @@ class _Schedule:
             self._engine.hangs.add(root, [], job.boot.timeout * IMPORT_ALLOWANCE)
         return root
 
-    def _follow(self, batch: Batch) -> Iterator[tuple[Job, Outcome]]:
+    def _follow(self, batch: Batch) -> Iterator[tuple[Job, JobResult]]:
         was_open = not batch.ended
         answers = batch.poll()
         rest = batch.unanswered if was_open and batch.ended else []
@@ -187,7 +187,7 @@ class _Schedule:
             if boot.trial and all(other.jobs[0].boot != boot for other in (*self.running, *self._waiting)):
                 self._engine.drop(boot)
 
-    def _after_a_hang(self, batch: Batch, job: Job, hang: Outcome, rest: list[Job]) -> tuple[list[Job], list[Batch]]:
+    def _after_a_hang(self, batch: Batch, job: Job, hang: JobResult, rest: list[Job]) -> tuple[list[Job], list[Batch]]:
         """Which of a batch's other jobs are given up, and how the others go on."""
         siblings, others = _by_function(job, rest)
         repeated = hang.root == AFTER_A_HANG
@@ -217,6 +217,6 @@ def _by_function(job: Job, jobs: Sequence[Job]) -> tuple[list[Job], list[Job]]:
     return siblings, others
 
 
-def _short_of_room(outcome: Outcome) -> bool:
+def _short_of_room(outcome: JobResult) -> bool:
     nearly_full = outcome.facts.get("gpu_free_mib", math.inf) < _NEARLY_FULL_MIB
     return nearly_full or bool(_SHORT_OF_ROOM.search(f"{outcome.message}\n{outcome.raw_error}"))

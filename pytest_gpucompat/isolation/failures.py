@@ -6,8 +6,9 @@ import traceback
 from dataclasses import asdict
 from typing import Any, Mapping
 
-from ..errors import CheckFailed
-from ..report.model import CONFIDENCES, Finding
+from ..model.errors import CheckFailed
+from ..model.findings import Finding
+from ..model.words import Confidence
 
 _LONGEST_MESSAGE = 300
 _LONGEST_TRACEBACK = 32 << 10
@@ -59,7 +60,7 @@ def _as_finding(given: object) -> Finding:
     return Finding(
         cause,
         "warning" if text("severity") == "warning" else "error",
-        field("confidence") if text("confidence") in CONFIDENCES else "certain",
+        field("confidence") if text("confidence") in list(Confidence) else "certain",
         text("blame") if text("blame") in ("host", "image", "project") else None,
         text("culprit"),
         [str(line) for line in (evidence if isinstance(evidence, (list, tuple)) else [evidence])],

@@ -7,8 +7,8 @@ import time
 from dataclasses import replace
 from typing import Sequence
 
-from .jobs import Job, Outcome
-from .stuck import Call
+from .jobs import Job, JobResult
+from .stuck_calls import Call
 
 # The root of a job that was given up because another one had hung.
 AFTER_A_HANG = "hang"
@@ -20,20 +20,20 @@ class Hangs:
     """The first hang costs one deadline. The checks behind it and the experiments share two more."""
 
     def __init__(self) -> None:
-        self._known: dict[frozenset[object], Outcome] = {}
+        self._known: dict[frozenset[object], JobResult] = {}
         # Whether one of them can be recognised by its Python frame only.
         self.need_python = False
         self._due = math.inf
         self._deadline = 0.0
 
-    def add(self, outcome: Outcome, calls: Sequence[Call], deadline: float, overdue: float = 0.0) -> None:
+    def add(self, outcome: JobResult, calls: Sequence[Call], deadline: float, overdue: float = 0.0) -> None:
         if self._due == math.inf:
             self._due, self._deadline = time.monotonic() - overdue, deadline
         if calls:
             self._known.setdefault(_identity(calls), outcome)
             self.need_python |= not any(call.preloaded for call in calls)
 
-    def like(self, calls: Sequence[Call]) -> Outcome | None:
+    def like(self, calls: Sequence[Call]) -> JobResult | None:
         return self._known.get(_identity(calls))
 
     def leash(self, job: Job) -> float:
@@ -49,7 +49,7 @@ class Hangs:
         return self._due + 2 * self._deadline - _LEAVING_SECONDS - time.monotonic()
 
 
-def given_up(hang: Outcome) -> Outcome:
+def given_up(hang: JobResult) -> JobResult:
     return replace(hang, root=hang.root or AFTER_A_HANG, seconds=0.0)
 
 

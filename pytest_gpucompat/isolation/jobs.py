@@ -87,7 +87,7 @@ class Job:
 
 
 @dataclass
-class Outcome:
+class JobResult:
     status: str  # passed, failed or skipped
     message: str = ""
     # How it failed: error, crash, hang or exit.

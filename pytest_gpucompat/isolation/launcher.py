@@ -12,12 +12,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from . import entry
-from .environment import environment_for
-from .jobs import IMPORT_ALLOWANCE, Boot, Outcome
+from .child import entry
+from .child_environ import environment_for
+from .jobs import IMPORT_ALLOWANCE, Boot, JobResult
 from .journal import Journal, describe_exit
 from .starvation import Starvation
-from .stuck import native_call, preloaded_libraries, whole_call
+from .stuck_calls import native_call, preloaded_libraries, whole_call
 from .workspace import Workspace, signal_group
 
 
@@ -33,7 +33,7 @@ class Launcher:
         self.forkable = False
         # If a preload failed but torch imported, audits can still run.
         self.has_torch = False
-        self.failure: Outcome | None = None
+        self.failure: JobResult | None = None
         self.facts: dict[str, Any] = {}
 
         boot_file = self._journal.folder / "boot"
@@ -100,12 +100,12 @@ class Launcher:
         self.facts = {key: event[key] for key in ("loaded", "changes", "brought")}
         if event["failure"]:
             facts = {**self.facts, **event["failure"].pop("facts")}
-            self.failure = Outcome(**event["failure"], output=self.import_output, root="import", facts=facts)
+            self.failure = JobResult(**event["failure"], output=self.import_output, root="import", facts=facts)
 
     def _fail(self, failure: str, what: str, **facts: Any) -> None:
         signal_group(self._server.pid, signal.SIGKILL)
         self.settled = True
-        self.failure = Outcome(
+        self.failure = JobResult(
             "failed",
             f"import {self._module} {what}",
             failure,

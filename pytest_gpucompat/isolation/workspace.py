@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 from typing import Mapping, Sequence
 
-from . import warden
+from .child import cleaner
 from .journal import Journal
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -33,7 +33,7 @@ class Workspace:
         self._numbers = itertools.count()
         self._children: list[subprocess.Popen[bytes]] = []
         self._warden = subprocess.Popen(
-            [sys.executable, "-I", "-S", warden.__file__, str(self.folder), str(os.getpid()), str(self._brand)],
+            [sys.executable, "-I", "-S", cleaner.__file__, str(self.folder), str(os.getpid()), str(self._brand)],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -62,13 +62,13 @@ class Workspace:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                env={**environ, warden.MARK: str(self.folder)},
+                env={**environ, cleaner.MARK: str(self.folder)},
                 cwd=cwd,
                 pass_fds=pass_fds,
                 start_new_session=True,
             )
         with contextlib.suppress(OSError, ValueError):
-            resource.prlimit(child.pid, warden.BRAND, (self._brand, resource.getrlimit(warden.BRAND)[1]))
+            resource.prlimit(child.pid, cleaner.BRAND, (self._brand, resource.getrlimit(cleaner.BRAND)[1]))
         self._children.append(child)
         self._tell(str(child.pid))
         return child
@@ -86,7 +86,7 @@ class Workspace:
     def _flags(self, environ: Mapping[str, str]) -> list[str]:
         """This interpreter's flags, but for its taste in warnings, and for -B where the cache is the run's own."""
         flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-        own_cache = environ.get("PYTHONPYCACHEPREFIX") == str(self.folder / warden.BYTECODE)
+        own_cache = environ.get("PYTHONPYCACHEPREFIX") == str(self.folder / cleaner.BYTECODE)
         # That list, which is multiprocessing's, has only some of the -X options.
         flags += [f"-X{name}" if value is True else f"-X{name}={value}" for name, value in sys._xoptions.items()]
         unwanted = ("-W", "-b", "-B", "-Xpycache_prefix") if own_cache else ("-W", "-b")

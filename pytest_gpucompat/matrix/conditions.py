@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Sequence
 
 from packaging.specifiers import InvalidSpecifier, Specifier
 
-from ..errors import ConditionError, DetectionError
+from ..model.errors import ConditionError, DetectionError
 from . import versions
 from .hardware import UNKNOWN_NAME
-from .slips import FACTS, intended_name, intended_value
+from .misspellings import FACTS, intended_name, intended_value
 
 if TYPE_CHECKING:
     from .facts import Matrix

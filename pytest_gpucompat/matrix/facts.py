@@ -12,10 +12,10 @@ from dataclasses import asdict
 from functools import cached_property
 from typing import Any, Callable
 
-from ..errors import DetectionError
+from ..model.errors import DetectionError
 from .conditions import parse_condition, unmet
 from .hardware import Gpu, Hardware, detect_hardware
-from .libraries import Libraries, Library, normalise
+from .installed import Libraries, Library, normalise
 from .torch_build import TorchBuild, ask_torch, read_torch_build
 
 

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Mapping
 
-from ..errors import DetectionError
-from .asking import ask_child
-from .probe import CUDA_ONLY
+from ..model.errors import DetectionError
+from .ask_child import ask_child
+from .child.gpu_probe import CUDA_ONLY
 from .visibility import cuda_devices, hides_everything
 
 PROBE_SECONDS = 20.0
 UNKNOWN_NAME = "an NVIDIA GPU of unknown name"
-_PROBE = str(Path(__file__).with_name("probe.py"))
+_PROBE = str(Path(__file__).parent / "child" / "gpu_probe.py")
 # A card's, and Jetson's new and old.
 _NODES = ("dev/nvidia[0-9]*", "dev/nvgpu/igpu0/ctrl", "dev/nvhost-ctrl-gpu")
 _SIZES_SOLD_WITH_INLINE_ECC = (16, 20, 24, 32, 48, 72)

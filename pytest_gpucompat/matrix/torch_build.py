@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .asking import ask_child
-from .libraries import module_file
+from .ask_child import ask_child
+from .installed import module_file
 
 _IMPORT_SECONDS = 600
 _ASK_TORCH = """

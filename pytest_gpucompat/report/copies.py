@@ -6,7 +6,7 @@ import json
 import re
 from typing import Any, Iterable, Mapping
 
-from .model import Row
+from ..model.reports import Row
 
 _NUMBERING = re.compile(r"(#\d+){1,9}$")
 

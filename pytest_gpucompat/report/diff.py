@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ..matrix.libraries import normalise
+from ..matrix.installed import normalise
+from ..model.reports import BASELINE_ID, Report, Row, overall_outcome
 from .extent import extents, fails_more_widely, runs_less_widely, same_hosts, vanished_hosts
 from .hosts import ABSENT, importance, spread
-from .model import BASELINE_ID, Report, Row, overall_outcome
 from .terminal import some
 
 _WORST_FIRST = ("failed", "xfailed", "skipped", "xpassed", "passed")

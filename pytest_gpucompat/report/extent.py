@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
+from ..model.reports import Report
 from .copies import given_name
-from .model import Report
 
 
 @dataclass

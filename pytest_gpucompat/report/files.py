@@ -8,9 +8,9 @@ import os
 import uuid
 from pathlib import Path
 
+from ..model.reports import SCHEMA, Report
 from .diff import Difference
 from .markdown import render_markdown
-from .model import SCHEMA, Report
 from .page import render_html
 
 

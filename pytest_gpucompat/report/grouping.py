@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Iterable
 
-from .model import ID_PREFIX, Finding, Row
+from ..model.findings import Finding
+from ..model.reports import ID_PREFIX, Row
 
 
 @dataclass

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any, Dict, List, Mapping
 
-from .model import Report
+from ..model.reports import Report
 
 ABSENT = "(absent)"
 # By fact and then by value, the hosts that have it. The most common value comes first.

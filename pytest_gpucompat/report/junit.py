@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from .model import Report
+from ..model.reports import Report
 from .terminal import failure_text, verdict_line
 
 

@@ -7,10 +7,10 @@ import re
 from collections import Counter
 from typing import Iterator
 
+from ..model.reports import Report
 from .diff import Difference
 from .grouping import Story, short, stories
 from .hosts import importance, spread
-from .model import Report
 from .terminal import finding_fields, marked_test_lines, printable, some, verdict_words
 
 # GitHub takes 65,536 characters in an issue. The sections come in order of importance, and the tail is cut.

@@ -6,10 +6,10 @@ import html
 from pathlib import Path
 from typing import Iterable, Iterator, Sequence
 
+from ..model.reports import Report, Row
 from .diff import Difference
 from .grouping import short
 from .hosts import Spread, importance, spread
-from .model import Report, Row
 from .terminal import finding_fields, marked_test_lines, some, verdict_words, without_controls
 
 _CLASSES = {"failed": "f", "passed": "p", "xpassed": "p", "xfailed": "x", "skipped": "s"}

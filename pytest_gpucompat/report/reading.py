@@ -6,9 +6,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, Container, Iterable
 
+from ..model.reports import ID_PREFIX, SCHEMA, Report, Row
 from .copies import SeenRuns, fingerprint
 from .loading import ReportError, load_json, well_typed
-from .model import ID_PREFIX, SCHEMA, Report, Row
 
 __all__ = ["Merger", "ReportError", "free_name", "lost_host", "merge", "read_report"]
 
@@ -60,7 +60,7 @@ def free_name(name: str, taken: Container[str], number: int = 1) -> str:
 
 
 def lost_host(host: str, why: str) -> Row:
-    from ..diagnosis.catalogue import finding
+    from ..model.causes import finding
 
     findings = [finding("host-lost", None, [why])]
     return Row(ID_PREFIX + "host", host, "cpu", "failed", kind="requirement", reason=why, findings=findings)

@@ -7,9 +7,10 @@ import re
 from collections import Counter
 from typing import Any, Iterable, Iterator, Mapping, Sequence
 
+from ..model.findings import Finding
+from ..model.reports import Report, Row
 from .grouping import stories
 from .hosts import describe_gpus, spread
-from .model import Finding, Report, Row
 
 RAN = "ran"
 _NOTABLE = ("spconv", "torchsparse", "nvidia-dali", "torchvision", "torchaudio", "triton", "cupy", "opencv")

@@ -11,14 +11,14 @@ from typing import Callable, Mapping, Sequence, TypeVar
 
 import pytest
 
+from ..api.declaring import LEVELS
 from ..binaries.architectures import parse_targets
-from ..errors import did_you_mean
 from ..isolation.jobs import Join
 from ..matrix.conditions import Condition, parse_condition
 from ..matrix.facts import Matrix
-from ..registry import LEVELS
+from ..model.errors import did_you_mean
 from ..report.terminal import printable
-from ..suite.accepted import Accepted
+from ..suite.accepted_failures import Accepted
 
 DEFAULT_TIMEOUT = 120.0
 T = TypeVar("T")

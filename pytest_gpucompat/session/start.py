@@ -10,10 +10,10 @@ from typing import Any
 
 import pytest
 
-from ..errors import DetectionError
-from .claim import Claim, claim_of
-from .early import only_lists
-from .runtime import UNSUPPORTED, Runtime, runtime_of
+from ..model.errors import DetectionError
+from .early_arguments import only_lists
+from .state import UNSUPPORTED, Runtime, runtime_of
+from .verdict.claim import Claim, claim_of
 
 
 def start(config: pytest.Config, checks_on: bool) -> None:
@@ -33,15 +33,15 @@ def start(config: pytest.Config, checks_on: bool) -> None:
     if workerinput is None and not listing:
         claim = _claim_reports(runtime)
         _start_engine(runtime, controls_workers)
-        from .gathering import Gathering
-        from .reporting import Reporting
+        from .verdict.gathering import Gathering
+        from .verdict.reporting import Reporting
 
         gathering = Gathering(runtime)
         register(gathering, "gpucompat-gathering")
         register(Reporting(runtime, gathering, claim), "gpucompat-reporting")
         _treat_sigterm_as_interrupt(config)
     if controls_workers and workerinput is None:
-        from .workers import Workers
+        from .xdist_controller import Workers
 
         register(Workers(runtime), "gpucompat-workers")
     else:
@@ -76,7 +76,7 @@ def _start_engine(runtime: Runtime, controls_workers: bool) -> None:
             # Importing torch takes longer than all of pytest's start, so it begins now.
             engine.launcher(runtime.boot())
     except OSError as error:
-        from .full_disk import no_room
+        from .checks.full_disk import no_room
 
         problem = no_room(error)
         if problem:
@@ -85,12 +85,12 @@ def _start_engine(runtime: Runtime, controls_workers: bool) -> None:
 
 
 def _register_runner(runtime: Runtime, workerinput: dict[str, Any] | None, checks_on: bool, listing: bool) -> None:
-    from .collection import Collection
-    from .execution import Execution
-    from .full_disk import FullDisk
-    from .own_tests import OwnTests
-    from .poisoning import Poisoning
-    from .results import Results, SharedResults
+    from .checks.collection import Collection
+    from .checks.full_disk import FullDisk
+    from .checks.item_order import Execution
+    from .checks.row_source import Results, SharedResults
+    from .project_tests.failure_causes import OwnTests
+    from .project_tests.poisoning import Poisoning
 
     shared = (workerinput or {}).get("gpucompat_shared")
     results = SharedResults(runtime, Path(shared)) if shared else Results(runtime)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ..checks._undecided import undecided
-from ..errors import DetectionError
+from ..api.declaring import Variant
 from ..matrix.facts import Matrix
-from ..registry import Variant
+from ..model.errors import DetectionError
 from .plan import Case
+from .required_checks.undecided import undecided
 
 
 def detection_cases(matrix: Matrix, device: str) -> list[Case]:

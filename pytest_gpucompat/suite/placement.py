@@ -6,15 +6,15 @@ import json
 from dataclasses import dataclass
 from typing import Sequence
 
-from ..checks._undecided import undecided
-from ..errors import DetectionError
+from ..api.declaring import Variant
 from ..isolation.capacity import GPU_MEMORY_PER_PROCESS, free_gib
 from ..isolation.jobs import Boot, Job, Join
 from ..matrix.conditions import unmet
 from ..matrix.facts import Matrix
 from ..matrix.hardware import Gpu
-from ..registry import Variant
+from ..model.errors import DetectionError
 from .plan import Case
+from .required_checks.undecided import undecided
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ import re
 from dataclasses import dataclass
 from typing import Iterable, Sequence
 
-from ..errors import ConditionError
+from ..api.declaring import Check, Variant
 from ..matrix.conditions import Condition, parse_condition
 from ..matrix.facts import Matrix
-from ..registry import Check, Variant
-from ..report.model import ID_PREFIX
+from ..model.errors import ConditionError
+from ..model.reports import ID_PREFIX
 
 # Run and listed first: a failure that stops every check is reported on the first check it stops.
 _FIRST = ("binary", "context")
@@ -65,7 +65,7 @@ def case_for(check: Check, variant: Variant, device: str, matrix: Matrix) -> Cas
 def requirement_cases(conditions: Iterable[Condition], needs_gpu: bool) -> list[Case]:
     cases = {}
     if needs_gpu:
-        from ..checks._usable import usable
+        from .required_checks.usable import usable
 
         cases["device"] = Case("require-device-cuda", "cuda", usable, usable.variants[0], required=True)
     for condition in conditions:

@@ -6,8 +6,9 @@ from pathlib import Path
 import jsonschema
 
 import pytest_gpucompat
-from pytest_gpucompat.cli import main
-from pytest_gpucompat.report.model import Finding, Report, Row
+from pytest_gpucompat.cli.commands import main
+from pytest_gpucompat.model.findings import Finding
+from pytest_gpucompat.model.reports import Report, Row
 
 SCHEMA = json.loads((Path(pytest_gpucompat.__file__).parent / "report/schema.json").read_text())
 STORED = sorted((Path(__file__).parents[1] / "stored_reports").glob("*.json"))

@@ -1,0 +1,193 @@
+"""Declaring checks, and finding the declared ones."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import itertools
+import pkgutil
+import re
+import sys
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, Callable, Container, Dict, Iterable, Mapping, Sequence
+
+if TYPE_CHECKING:
+    from ..matrix.facts import Matrix
+
+LEVELS = ("quick", "full")
+DEVICES = ("cuda", "cpu")
+ENTRY_POINT_GROUP = "pytest_gpucompat.checks"
+Params = Dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One parameter set, with what it needs beyond its check."""
+
+    params: Params
+    label: str
+    requires: tuple[str, ...] = ()
+    devices: tuple[str, ...] = DEVICES
+    level: str = "quick"
+
+
+@dataclass(frozen=True, eq=False)
+class Check:
+    family: str
+    function: Callable[..., None]
+    variants: tuple[Variant, ...]
+    distributed: bool = False
+    # Checks of one group take turns in one process, until one of them fails.
+    group: str = ""
+    gpu_memory: float = 0.0
+    # The rest is for built-in checks. An audit reads state and runs no kernel, so it needs no context.
+    audit: bool = False
+    # Variants that depend on what is installed. Their ids name no device, and they run once for each host.
+    discover: Callable[[Matrix, Sequence[str], str], Iterable[Variant]] | None = field(default=None, repr=False)
+    # The globals of the module whose top level declared it.
+    namespace: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    def __call__(self, *arguments: Any, **params: Any) -> None:
+        """Being callable lets a decorator stand above `@check` too."""
+        return self.function(*arguments, **params)
+
+    @functools.cached_property
+    def address(self) -> tuple[str, str, str]:
+        """The module, its file and the name in it by which a child finds what to call, with all its decorators."""
+        for name, value in list(self.namespace.items()):
+            if _check_behind(value) is self:
+                return self.namespace["__name__"], self.namespace["__file__"], name
+        function = inspect.unwrap(self.function)
+        return function.__module__, function.__globals__["__file__"], function.__name__
+
+
+# By the id of a module's globals, and the line and family. It shows the checks that the module has lost since.
+_declared: dict[int, dict[tuple[int, str], Check]] = {}
+
+
+def check(
+    family: str,
+    *,
+    params: Mapping[str, Sequence[Any]] | Sequence[Mapping[str, Any]] = (),
+    requires: Sequence[str] = (),
+    devices: Sequence[str] = DEVICES,
+    level: str = "quick",
+    distributed: bool = False,
+    group: str | None = None,
+    gpu_memory: float = 0.0,
+) -> Callable[[Callable[..., None]], Check]:
+    """Declare `function(run, **params)` as a check. docs/own-checks.md describes the arguments."""
+    if not isinstance(family, str) or not re.fullmatch(r"[A-Za-z]\w*", family):
+        raise ValueError(f'check() takes a family name of letters, digits and "_" first, not {family!r}')
+    if isinstance(params, Mapping):
+        for name, values in params.items():
+            if isinstance(values, str) or not isinstance(values, Sequence) or not values:
+                raise ValueError(f"check {family!r}: params[{name!r}] must be a list of values")
+        params = [dict(zip(params, values)) for values in itertools.product(*params.values())]
+    shared = {"requires": _as_tuple(requires), "devices": devices, "level": level}
+    variants = tuple(_variant(family, dict(entry), shared) for entry in params or [{}])
+
+    def declare(function: Callable[..., None]) -> Check:
+        caller = sys._getframe(1)
+        at_top_level = caller.f_locals is caller.f_globals and "__file__" in caller.f_globals
+        if not at_top_level and not getattr(function, "__qualname__", "").isidentifier():
+            raise ValueError(f"check {family!r} must be a module-level function, so that a child can import it")
+        lazy_kinds = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+        if any(is_lazy(function) for is_lazy in lazy_kinds):
+            raise ValueError(f"check {family!r} is async or a generator, so its body would not run")
+        signature = inspect.signature(function, follow_wrapped=False)  # A decorator may supply arguments.
+        for variant in variants:
+            try:
+                signature.bind(None, **variant.params)
+            except TypeError as error:
+                raise ValueError(f"check {family!r} cannot be called with (run, **params): {error}") from None
+        namespace = caller.f_globals if at_top_level else {}
+        declared = Check(family, function, variants, distributed, group or family, gpu_memory, namespace=namespace)
+        if at_top_level:
+            _declared.setdefault(id(namespace), {})[caller.f_lineno, family] = declared
+        return declared
+
+    return declare
+
+
+def _variant(family: str, entry: Params, shared: Params) -> Variant:
+    requires = shared["requires"] + _as_tuple(entry.pop("requires", ()))
+    devices = _as_tuple(entry.pop("devices", shared["devices"]))
+    level = entry.pop("level", shared["level"])
+    label = entry.pop("id", None)
+    if level not in LEVELS:
+        raise ValueError(f"check {family!r}: level must be one of {LEVELS}, not {level!r}")
+    if not devices or not set(devices) <= set(DEVICES):
+        raise ValueError(f"check {family!r}: devices must be among {DEVICES}, not {devices!r}")
+    if not _is_plain(entry):
+        raise ValueError(f"check {family!r}: parameters must be strings, numbers or lists of them: {entry!r}")
+    if label is None:
+        label = "-".join(map(_label, entry.values()))
+    return Variant(entry, re.sub(r"[^\w.+-]+", "_", label), requires, devices, level)
+
+
+def _as_tuple(values: str | Sequence[str]) -> tuple[str, ...]:
+    return (values,) if isinstance(values, str) else tuple(values)
+
+
+def _label(value: Any) -> str:
+    return "x".join(map(_label, value)) if isinstance(value, (list, tuple)) else str(value)
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _is_plain(item) for key, item in value.items())
+    if isinstance(value, (list, tuple)):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, (str, int, float))
+
+
+def checks_in(namespaces: Iterable[object]) -> list[Check]:
+    """The checks among these objects, and among the attributes of those that are modules."""
+    found: dict[Check, None] = {}
+    for namespace in namespaces:
+        for value in list(vars(namespace).values()) if inspect.ismodule(namespace) else [namespace]:
+            declared = _check_behind(value)
+            if declared:
+                found[declared] = None
+        if inspect.ismodule(namespace):
+            _refuse_lost_checks(vars(namespace), found)
+    return list(found)
+
+
+def _check_behind(value: object) -> Check | None:
+    while type(value) is FunctionType:
+        value = vars(value).get("__wrapped__")
+    return value if type(value) is Check else None
+
+
+def _refuse_lost_checks(namespace: dict[str, Any], found: Container[Check]) -> None:
+    for (line, family), declared in _declared.get(id(namespace), {}).items():
+        if declared not in found:
+            raise ValueError(
+                f"check {family!r} ({namespace['__file__']}:{line}) would never run, because no name in its module "
+                "refers to it. Give its function a name of its own, and put other decorators below @check."
+            )
+
+
+def built_in_checks() -> list[Check]:
+    from .. import checks
+
+    names = [module.name for module in pkgutil.iter_modules(checks.__path__)]
+    return checks_in(importlib.import_module(f".{name}", checks.__name__) for name in names if name[0] != "_")
+
+
+def entry_point_checks(matrix: Matrix) -> list[Check]:
+    loaded = []
+    for name, (_, distribution) in matrix.installed.distributions.items():
+        if ENTRY_POINT_GROUP not in (distribution.read_text("entry_points.txt") or ""):
+            continue
+        for entry in distribution.entry_points:
+            if entry.group == ENTRY_POINT_GROUP:
+                try:
+                    loaded.append(entry.load())
+                except Exception as error:
+                    raise ValueError(f"the checks of {name} ({entry.value}) do not load: {error!r}") from error
+    return checks_in(loaded)

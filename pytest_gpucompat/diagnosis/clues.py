@@ -1,0 +1,137 @@
+"""What is known of a failing process and its host, as the named facts that the catalogue refers to."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+from dataclasses import dataclass, field
+from typing import Any, Iterator, Mapping
+
+from ..binaries.architectures import cuda_that_dropped, first_cuda_if_newer
+from ..binaries.discovery import pinned_libraries
+from ..binaries.elf import BadBinary, Elf
+from ..binaries.mixed import strays
+from ..binaries.names import CUDA_SYMBOL
+from ..binaries.packages import installed_packages
+from ..matrix.facts import Matrix
+from ..matrix.hardware import Gpu
+from ..matrix.versions import release
+from ..model.variables import is_recorded
+
+_LOW_MIB, _PLENTY_MIB = 1024, 4096
+_SMALL_SHM_MIB, _LARGE_SHM_MIB = 64, 1024
+
+
+@dataclass
+class Facts:
+    # Each fact that holds, with the evidence for it.
+    holding: dict[str, list[str]] = field(default_factory=dict)
+    # By fact, whom it points at.
+    culprits: dict[str, str] = field(default_factory=dict)
+    # Worth showing whatever the cause.
+    context: list[str] = field(default_factory=list)
+    torch_kernel_ran: bool | None = None
+    # The files that the evidence points at.
+    suspects: list[str] = field(default_factory=list)
+
+    def lines(self) -> list[str]:
+        return [*(line for lines in self.holding.values() for line in lines), *self.context]
+
+
+class Host:
+    """Gathers facts. The installed packages are read once, and only when something has failed."""
+
+    def __init__(self, matrix: Matrix) -> None:
+        self._matrix = matrix
+        self._packages = installed_packages(matrix.installed)
+        self._pinned = pinned_libraries(self._packages, matrix)
+        self._owners = {file: f"{each.name} {each.version}" for each in self._packages for file in each.files}
+
+    def owner(self, path: str) -> str:
+        return self._owners.get(path) or self._owners.get(os.path.realpath(path), "no installed package")
+
+    def facts(self, device: str = "cuda:0", process: Mapping[str, Any] | None = None, preload: str = "") -> Facts:
+        """`process`: what the failing child recorded. `preload`: its LD_PRELOAD."""
+        process = process or {}
+        facts = Facts(torch_kernel_ran=process.get("torch_kernel_ran"))
+        gpu = next((gpu for gpu in self._matrix.hardware.gpus if f"cuda:{gpu.index}" == device), None)
+        found = [
+            *self._of_the_stack(gpu, device),
+            *_of_memory(gpu, process),
+            *self._of_libraries(process, preload, facts),
+        ]
+        for name, evidence in found:
+            facts.holding.setdefault(name, []).append(evidence)
+        facts.context += _changes(process.get("changes", {}))
+        return facts
+
+    def _of_the_stack(self, gpu: Gpu | None, device: str) -> Iterator[tuple[str, str]]:
+        hardware, torch = self._matrix.hardware, self._matrix.torch_build
+        notes = "; ".join(hardware.notes)
+        if "mismatch" in notes.lower():
+            yield "nvml_mismatch", notes
+        elif device != "cpu" and not hardware.gpus and not hardware.error:
+            yield "no_gpu", f"no GPU is visible ({notes or 'NVML lists none'})"
+        if torch and torch.version and not torch.cuda and device != "cpu":
+            yield "torch_cpu_only", f"torch {torch.version} was built without CUDA"
+        if gpu and gpu.exclusive:
+            yield "exclusive", f"{gpu.name} is in exclusive-process mode"
+        if gpu and torch and torch.cuda:
+            first = first_cuda_if_newer(gpu.sm, torch.cuda)
+            pair = f"torch has CUDA {torch.cuda}, and the GPU is sm {gpu.sm}"
+            if first:
+                yield "cuda_predates_gpu", f"{pair}, which came with CUDA {first}"
+            elif dropped := cuda_that_dropped(gpu.sm, torch.cuda):
+                yield "cuda_dropped_gpu", f"{pair}, which CUDA {dropped} dropped"
+            else:
+                yield "cuda_knows_gpu", pair
+        if torch and torch.cuda and hardware.driver_cuda:
+            pair = f"driver {hardware.driver} is for CUDA {hardware.driver_cuda}, and torch has CUDA {torch.cuda}"
+            # Within one major version a newer CUDA runs on an older driver, so that proves nothing either way.
+            if release(hardware.driver_cuda)[0] < release(torch.cuda)[0]:
+                yield "driver_major_behind", pair
+            elif release(hardware.driver_cuda) >= release(torch.cuda)[:2]:
+                yield "driver_current", pair
+
+    def _of_libraries(self, process: Mapping[str, Any], preload: str, facts: Facts) -> Iterator[tuple[str, str]]:
+        stray = strays(process.get("loaded", ()), self._pinned)
+        for path, wheel in stray.items():
+            facts.culprits.setdefault("shadowed", os.path.dirname(path))
+            yield "shadowed", f"loaded {path} (from {self.owner(path)}) in place of the copy in {wheel}"
+        replaced = {path: names for path in preload.replace(":", " ").split() if (names := _cuda_exports(path))}
+        facts.suspects += [*replaced, *stray]
+        for path, names in replaced.items():
+            facts.culprits["shadowed"] = path
+            yield "shadowed", f"LD_PRELOAD has {path}, which replaces {', '.join(names[:4])}"
+        if self._pinned and process.get("loaded") and not stray and not replaced:
+            yield "all_libraries_pinned", "every CUDA library came from the wheel that torch pins"
+
+
+def _of_memory(gpu: Gpu | None, process: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    free = process.get("gpu_free_mib", gpu.free_mib if gpu else None)
+    if free is not None:
+        # Only the failing process itself can vouch for plenty.
+        plenty = process.get("gpu_free_mib", 0) >= _PLENTY_MIB
+        name = "memory_low" if free < _LOW_MIB else "memory_plenty" if plenty else "memory"
+        yield name, f"{free} MiB of GPU memory was free"
+    with contextlib.suppress(OSError):
+        usage = shutil.disk_usage("/dev/shm")
+        room = usage.free >> 20
+        name = "shm_small" if room <= _SMALL_SHM_MIB else "shm_large" if room >= _LARGE_SHM_MIB else "shm"
+        yield name, f"/dev/shm has {room} MiB free of {usage.total >> 20}"
+
+
+def _changes(changes: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
+    for name, change in sorted(changes.items()):
+        chain = list(dict.fromkeys(change["by"]))
+        if is_recorded(name) and chain[:1] != ["torch"]:
+            who = f"import {' -> '.join(chain)}" if chain else "an import"
+            yield (f"{who} set {name}={change['after']}" if change["after"] is not None else f"{who} unset {name}")
+
+
+def _cuda_exports(path: str) -> list[str]:
+    try:
+        return sorted(symbol.decode(errors="replace") for symbol in Elf(path).symbols[0] if CUDA_SYMBOL.match(symbol))
+    except BadBinary:
+        return []

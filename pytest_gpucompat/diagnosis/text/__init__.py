@@ -1,0 +1,1 @@
+"""Finding known error texts in a log or an exception."""

@@ -1,0 +1,1 @@
+"""Runs in child processes, never in pytest's own."""

@@ -1,0 +1,33 @@
+"""The script that every child starts from.
+
+Spawned ranks import it as `__mp_main__`, so they too make the preload imports before torch, as the ranks of
+a project's own entry point would.
+"""
+
+from __future__ import annotations
+
+import faulthandler
+import json
+import os
+import resource
+import signal
+import sys
+
+BOOT_FILE = "GPUCOMPAT_BOOT"
+
+if __name__ in ("__main__", "__mp_main__"):
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    with open(os.environ[BOOT_FILE]) as stream:
+        boot = json.load(stream)
+    sys.path[:] = boot["path"]
+    arguments = sys.argv[1:]
+    del sys.argv[1:]  # Some modules parse the command line when imported.
+
+    from pytest_gpucompat.isolation.child import fork_server, preloading
+
+    if __name__ == "__main__":
+        fork_server.main(boot, *arguments)
+    else:
+        preloading.make_imports(boot, None)

@@ -1,0 +1,1 @@
+"""Runs in a short-lived child, because a sick driver can hang or crash its caller."""

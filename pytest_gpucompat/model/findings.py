@@ -1,0 +1,26 @@
+"""One thing that was found wrong."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from .words import Blame, Confidence, Severity
+
+
+@dataclass
+class Finding:
+    # The id of a cause in the catalogue, or one of the project's own.
+    cause: str
+    severity: Severity = Severity.ERROR
+    confidence: Confidence = Confidence.CERTAIN
+    blame: Blame | None = None
+    # The package, library, variable or device to change.
+    culprit: str | None = None
+    evidence: list[str] = field(default_factory=list)
+    fix: str | None = None
+    # The check passed with the fix, and failed again without it.
+    fix_verified: bool = False
+
+    @property
+    def is_error(self) -> bool:
+        return self.severity == Severity.ERROR

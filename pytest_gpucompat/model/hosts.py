@@ -1,0 +1,50 @@
+"""A host as a report describes it. Any key may be absent from a stored report."""
+
+from __future__ import annotations
+
+from typing import TypedDict
+
+
+class GpuRecord(TypedDict, total=False):
+    index: int
+    name: str
+    uuid: str
+    sm: str
+    memory: int | None
+    memory_mib: int | None
+    free_mib: int | None
+    exclusive: bool
+    mig: bool
+
+
+class RunRecord(TypedDict, total=False):
+    """What a host's own report said of its run, kept when that report is merged."""
+
+    created: str | None
+    marked_tests: dict[str, int]
+
+
+class HostRecord(TypedDict, total=False):
+    gpus: list[GpuRecord]
+    driver: str | None
+    driver_cuda: str | None
+    python: str
+    platform: str
+    torch: str | None
+    cuda: str | None
+    hip: str | None
+    cudnn: str | None
+    nccl: str | None
+    libraries: dict[str, str]
+    notes: list[str]
+    warnings: list[str]
+    device: str
+    preload: list[str]
+    environment: dict[str, str]
+    # The path of each CUDA library that a check loaded.
+    loaded: dict[str, str]
+    run: RunRecord
+
+
+def unknown_host() -> HostRecord:
+    return {"gpus": [], "libraries": {}}

@@ -1,0 +1,98 @@
+"""The result of a run, from which every format is rendered."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Iterable, Mapping
+
+from .findings import Finding
+from .hosts import HostRecord
+from .words import Blame, Confidence, Kind, Outcome, Severity, Verdict
+
+SCHEMA = 1
+ID_PREFIX = "gpucompat::"
+BASELINE_ID = ID_PREFIX + "baseline"
+
+
+@dataclass
+class Row:
+    """One check on one device of one host."""
+
+    id: str
+    host: str
+    device: str
+    outcome: Outcome
+    seconds: float = 0.0
+    kind: Kind = Kind.KERNEL
+    reason: str | None = None
+    intermittent: bool = False
+    findings: list[Finding] = field(default_factory=list)
+    # What ran: dtype, shape, relative_error, ranks, backend, and whatever the check adds.
+    details: dict[str, Any] = field(default_factory=dict)
+    # The traceback or stack dump, and the captured output.
+    error: str | None = None
+    reproduce: str | None = None
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Row:
+        """From JSON. Fields of later releases are passed over."""
+        row = cls(**{name: value for name, value in data.items() if name in _ROW_FIELDS})
+        row.outcome, row.kind = Outcome.stored(row.outcome), Kind.stored(row.kind)
+        row.findings = [finding_from_dict(each) for each in data.get("findings") or ()]
+        return row
+
+    @property
+    def verified(self) -> bool:
+        return self.outcome in (Outcome.PASSED, Outcome.XPASSED) and self.kind != Kind.REQUIREMENT
+
+    @property
+    def verified_on_gpu(self) -> bool:
+        return self.verified and self.kind == Kind.KERNEL and self.device.startswith("cuda")
+
+
+_ROW_FIELDS = frozenset(each.name for each in fields(Row))
+_FINDING_FIELDS = frozenset(each.name for each in fields(Finding))
+
+
+def finding_from_dict(data: Mapping[str, Any]) -> Finding:
+    found = Finding(**{name: value for name, value in data.items() if name in _FINDING_FIELDS})
+    found.severity, found.confidence = Severity.stored(found.severity), Confidence.stored(found.confidence)
+    found.blame = Blame.stored(found.blame) if found.blame else None
+    return found
+
+
+@dataclass
+class Report:
+    hosts: dict[str, HostRecord] = field(default_factory=dict)
+    checks: list[Row] = field(default_factory=list)
+    interrupted: bool = False
+    # Ids that this run left out on purpose.
+    deselected: list[str] = field(default_factory=list)
+    created: str | None = None
+    # How many of the project's marked tests ran, and how many were skipped for each reason.
+    marked_tests: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def verdict(self) -> Verdict:
+        return verdict(self.checks, self.interrupted or bool(self.unverified_hosts))
+
+    @property
+    def unverified_hosts(self) -> list[str]:
+        verified = {row.host for row in self.checks if row.verified}
+        return [name for name in self.hosts if name not in verified]
+
+
+def verdict(rows: Iterable[Row], interrupted: bool = False) -> Verdict:
+    rows = list(rows)
+    if any(row.outcome == Outcome.FAILED for row in rows):
+        return Verdict.FAILED
+    if interrupted or not any(row.verified for row in rows):
+        return Verdict.INCOMPLETE
+    return Verdict.PASSED if any(row.verified_on_gpu for row in rows) else Verdict.CPU_ONLY
+
+
+def overall_outcome(rows: Iterable[Row]) -> Outcome:
+    """One outcome for a check that has a row for each GPU."""
+    outcomes = {row.outcome for row in rows}
+    order = (Outcome.FAILED, Outcome.XFAILED, Outcome.PASSED, Outcome.XPASSED, Outcome.SKIPPED)
+    return next(outcome for outcome in order if outcome in outcomes)

@@ -1,0 +1,1 @@
+"""The checks as pytest items, in the process that runs them."""

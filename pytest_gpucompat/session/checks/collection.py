@@ -1,0 +1,138 @@
+"""Adding the checks to a session, ahead of the project's tests."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Generator
+
+import pytest
+
+from ...model.errors import did_you_mean
+from ...model.reports import ID_PREFIX
+from ...suite.accepted_failures import names
+from ...suite.detection import detection_cases
+from ...suite.lost_coverage import BASELINE
+from ...suite.plan import Case, requirement_cases
+from ..state import Runtime
+from .collection_errors import CollectionErrors
+from .items import NODE, CheckItem, Checks
+from .row_source import Results
+from .selection import selected
+
+_MARKS_THAT_EXCUSE = ("skip", "skipif", "xfail")
+
+
+class Collection:
+    def __init__(self, runtime: Runtime, results: Results, checks_on: bool) -> None:
+        self._runtime = runtime
+        self._results = results
+        self._checks_on = checks_on
+        self._only = runtime.settings.only
+        self._pasted: set[str] = set()
+        self._collected = False
+        self._chosen: list[CheckItem] = []
+        self._dropped: list[CheckItem] = []
+        self._left_out: list[str] = []
+        self._counting_dropped = False
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        config.pluginmanager.register(CollectionErrors(config), "gpucompat-collection-errors")
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> Generator[None, None, None]:
+        arguments = session.config.args
+        self._pasted = {str(each)[len(ID_PREFIX) :] for each in arguments if str(each).startswith(ID_PREFIX)}
+        arguments[:] = [each for each in arguments if not str(each).startswith(ID_PREFIX)]
+        self._only = self._only or bool(self._pasted and not arguments)
+        yield
+
+    @pytest.hookimpl(tryfirst=True, specname="pytest_make_collect_report")
+    def pytest_make_collect_report_without_the_project(self, collector: pytest.Collector) -> Any:
+        if self._only and isinstance(collector, pytest.Session):
+            return pytest.CollectReport(collector.nodeid, "passed", None, [])
+        return None
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, None]:
+        report = (yield).get_result()
+        if isinstance(collector, pytest.Session) and report.passed:
+            # Collected last, when every conftest has registered its checks.
+            report.result = [*report.result, self._collector(collector)]
+
+    def _collector(self, session: pytest.Session) -> Checks:
+        checks: Checks = Checks.from_parent(session, name=NODE, nodeid=NODE)
+        checks.make_items = self._make_items
+        return checks
+
+    def _make_items(self, parent: Checks) -> list[CheckItem]:
+        self._collected = True
+        try:
+            cases, self._left_out = self._cases()
+        except pytest.UsageError as error:
+            raise parent.CollectError(str(error)) from None
+        items = [CheckItem.create(parent, case, self._results.rows) for case in cases]
+        # Stand-ins for the baseline's checks that no longer exist, to learn whether this run would select them.
+        known = {*self._left_out, *(case.id for case in cases)}
+        covered = (self._runtime.covered_by_baseline or ()) if self._checks_on else ()
+        gone = [Case(name[len(ID_PREFIX) :], "cpu") for name in covered if name not in known]
+        stand_ins = [CheckItem.create(parent, case, self._results.rows) for case in gone if self._wanted(case)]
+
+        optional = [item for item in items if not item.case.required]
+        kept = {item.case for item in selected(optional + stand_ins, parent.config, self._only)}
+        self._chosen = [item for item in items if item.case in kept or item.case.required]
+        self._dropped = [item for item in optional if item.case not in kept]
+        self._left_out += [case.id for case in (*cases, *gone) if case not in kept and not case.required]
+        return items
+
+    def _cases(self) -> tuple[list[Case], list[str]]:
+        """Those of this level and these pasted ids, and the ids of the others."""
+        runtime = self._runtime
+        required = runtime.settings.required if self._checks_on else ()
+        requirements = requirement_cases(required, needs_gpu=runtime.settings.device == "cuda")
+        if not self._checks_on:
+            return requirements, []
+        requirements += detection_cases(runtime.matrix, runtime.device)
+        cases = runtime.cases(runtime.device)
+        known = [case.name for case in (*requirements, *cases, BASELINE)]
+        for pattern in sorted(self._pasted.difference(known)):
+            if not any(names(pattern, name) for name in known):
+                problem = f"no check is named {ID_PREFIX}{pattern} with device {runtime.device}."
+                raise pytest.UsageError(problem + did_you_mean(pattern, known))
+        chosen = [case for case in cases if self._wanted(case)]
+        baseline = [] if runtime.covered_by_baseline is None else [BASELINE]
+        return requirements + chosen + baseline, [case.id for case in cases if not self._wanted(case)]
+
+    def _wanted(self, case: Case) -> bool:
+        within_level = self._runtime.within_level(case)
+        if not self._pasted:
+            return within_level
+        return case.name in self._pasted or (within_level and any(names(each, case.name) for each in self._pasted))
+
+    @pytest.hookimpl(hookwrapper=True, trylast=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:
+        if self._runtime.config.getoption("stepwise", False):  # It drops what stands before the last failure.
+            self._put_checks_first(items)
+        yield
+        self._put_checks_first(items)  # For --lf, which looks next.
+
+    def _put_checks_first(self, items: list[pytest.Item]) -> None:
+        items[:] = [*self._chosen, *(item for item in items if not isinstance(item, CheckItem))]
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_deselected(self, items: list[pytest.Item]) -> None:
+        if isinstance(items, list) and not self._counting_dropped:  # What others drop comes back.
+            items[:] = [item for item in items if not isinstance(item, CheckItem)]
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        if not self._collected and session.testsfailed:  # An error ended the collection before the checks' turn.
+            with contextlib.suppress(Checks.CollectError):
+                self._collector(session).collect()
+        elif self._dropped:
+            self._counting_dropped = True
+            session.config.hook.pytest_deselected(items=self._dropped)
+        for item in self._chosen:
+            if item.case.required:
+                item.own_markers[:] = [mark for mark in item.own_markers if mark.name not in _MARKS_THAT_EXCUSE]
+        self._put_checks_first(session.items)
+        self._results.expect([item.case for item in self._chosen], self._left_out, self._checks_on)

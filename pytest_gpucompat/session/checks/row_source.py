@@ -1,0 +1,121 @@
+"""Where items get their rows: from this process's suite, or from the xdist worker that runs it for all."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import time
+from collections import deque
+from dataclasses import asdict
+from pathlib import Path
+from typing import Generator
+
+from ...isolation.journal import Journal
+from ...model.reports import Row
+from ...suite.lost_coverage import BASELINE, coverage_row
+from ...suite.plan import Case
+from ...suite.runner import Finished
+from ..state import Runtime
+
+_POLL_SECONDS = 0.02
+
+
+class Results:
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self.cases: dict[str, Case] = {}
+        self.deselected: list[str] = []
+        self.checks_on = True
+        self.finished: dict[str, list[Row]] = {}
+        self._unseen: deque[str] = deque()
+        self._arrivals: Generator[Finished, None, None] | None = None
+
+    def expect(self, cases: list[Case], deselected: list[str], checks_on: bool) -> None:
+        self.cases = {case.id: case for case in cases}
+        self.deselected, self.checks_on = deselected, checks_on
+
+    def rows(self, case: Case) -> list[Row]:
+        self.cases.setdefault(case.id, case)
+        while case.id not in self.finished:
+            self._advance()
+        return self.finished[case.id]
+
+    def next_arrival(self) -> str | None:
+        """Each id once, in the order of finishing, and then None."""
+        while not self._unseen and len(self.finished) < len(self.cases):
+            self._advance()
+        return self._unseen.popleft() if self._unseen else None
+
+    def wait_for_all(self) -> None:
+        for case in self.cases.values():
+            self.rows(case)
+        if self._arrivals:
+            self.stop()
+            self.runtime.engine.retire()
+
+    def stop(self) -> None:
+        if self._arrivals:
+            self._arrivals.close()
+            self._arrivals = None
+
+    def _advance(self) -> None:
+        self._arrivals = self._arrivals or self._run_the_rest()
+        try:
+            case, rows = next(self._arrivals)
+        except StopIteration:
+            self._arrivals = None
+        else:
+            self.finished[case.id] = rows
+            self._unseen.append(case.id)
+
+    def _run_the_rest(self) -> Generator[Finished, None, None]:
+        settings = self.runtime.settings
+        with self.runtime.callers_gpus():
+            suite = self.runtime.suite()
+        suite.required, suite.accepted, suite.join = settings.required, settings.accepted, settings.join
+        suite.experiment_seconds, suite.announce = settings.diagnose, self._announce
+        waiting = [case for case in self.cases.values() if case.id not in self.finished]
+        rows = dict(self.finished)
+        for case, own in suite.run([case for case in waiting if case is not BASELINE]):
+            rows[case.id] = own
+            yield case, own
+        if BASELINE in waiting:
+            deselected = set(self.deselected)
+            covered = [each for each in self.runtime.covered_by_baseline or () if each not in deselected]
+            yield BASELINE, [coverage_row(covered, rows, self.runtime.host)]
+
+    def _announce(self, text: str) -> None:
+        plugins = self.runtime.config.pluginmanager
+        terminal, capture = plugins.get_plugin("terminalreporter"), plugins.get_plugin("capturemanager")
+        if terminal:
+            with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+                terminal.write_line(f"gpucompat: {text}")
+                terminal.flush()
+
+
+class SharedResults(Results):
+    """The first worker to need a row runs every check of the host, within one budget. The others read."""
+
+    def __init__(self, runtime: Runtime, folder: Path) -> None:
+        super().__init__(runtime)
+        self._journal = Journal(folder)
+
+    def _advance(self) -> None:
+        if self._read():
+            return
+        with open(self._journal.folder / "lock", "w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Freed if its holder dies.
+            except BlockingIOError:
+                time.sleep(_POLL_SECONDS)
+                return
+            if not self._read():
+                for case, rows in self._run_the_rest():
+                    self._journal.write("rows", id=case.id, rows=[asdict(row) for row in rows])
+                self.runtime.engine.retire()
+
+    def _read(self) -> bool:
+        events = self._journal.read()
+        for event in events:
+            self.finished[event["id"]] = [Row.from_dict(row) for row in event["rows"]]
+        return bool(events)

@@ -1,0 +1,62 @@
+"""A short section on a project's own failures, where they match a known cause."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Generator
+
+import pytest
+
+from ...model.findings import Finding
+from ...report.terminal import finding_lines
+from ..checks.items import CheckItem
+
+if TYPE_CHECKING:
+    from ...diagnosis.clues import Facts
+
+_MOST_FINDINGS = 3
+
+
+class OwnTests:
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
+        report = (yield).get_result()
+        if report.failed and call.excinfo and not isinstance(item, CheckItem):
+            add_section(report, explain_failure(messages_of(call.excinfo.value), report.capstderr))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            raised = "\n".join(line[1:] for line in report.longreprtext.splitlines() if line.startswith("E "))
+            add_section(report, explain_failure(raised, report.capstderr))
+
+
+def explain_failure(raised: str, stderr: str, facts: Facts | None = None) -> list[Finding]:
+    """Output can choose among the causes that the exception suggests, but is never blamed on its own."""
+    from ...diagnosis.reasoning import explain
+    from ...diagnosis.text.matching import hits_in_text
+
+    hits = hits_in_text(raised)
+    suggested = {hit.signature.cause for hit in hits}
+    printed = [hit for hit in hits_in_text(stderr) if hit.signature.cause in suggested] if hits else []
+    return explain([*hits, *printed], facts)[:_MOST_FINDINGS]
+
+
+def add_section(report: pytest.TestReport | pytest.CollectReport, findings: list[Finding]) -> None:
+    if findings:
+        report.sections.append(("gpucompat", "\n".join(line for each in findings for line in finding_lines(each))))
+
+
+def messages_of(error: BaseException | None) -> str:
+    """The chain of exceptions without source lines or assertions, which may only quote an error."""
+    messages, seen = [], set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        if not hasattr(error, "findings") and not isinstance(error, pytest.fail.Exception):
+            try:
+                text = str(error)
+            except Exception:
+                text = ""
+            compared = isinstance(error, AssertionError) and ("assert " in text or text.startswith("Regex pattern"))
+            messages.append("" if compared else f"{type(error).__name__}: {text}")
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    return "\n".join(reversed(messages))

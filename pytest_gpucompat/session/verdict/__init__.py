@@ -1,0 +1,1 @@
+"""In the process that talks to the user: the report, its files and the exit code."""

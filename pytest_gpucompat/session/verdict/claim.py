@@ -1,0 +1,122 @@
+"""The report files of this run. From its first moment to its result, they say that it has not finished."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any, Generator, Sequence
+
+import pytest
+
+from ...matrix.facts import host_name
+from ...model.reports import Report
+from ...report import terminal
+from ...report.files import check_writable, discard, write_report
+from ...report.junit import write_unfinished_junit
+
+_NAME = "gpucompat-claim"
+
+
+def claim_of(config: pytest.Config) -> Claim:
+    claim: Claim | None = config.pluginmanager.get_plugin(_NAME)
+    if claim is None:
+        claim = Claim()
+        config.pluginmanager.register(claim, _NAME)
+        config.add_cleanup(claim.close)
+    return claim
+
+
+def latest(baseline: Path) -> Path:
+    """Where a result goes that may not replace the baseline."""
+    return baseline.with_suffix(".latest.json")
+
+
+class Claim:
+    def __init__(self) -> None:
+        # Named once, because the name depends on variables that a conftest may change.
+        self.host = self._machine = host_name()
+        self.paths: list[Path] = []
+        self._baselines: set[str] = set()
+        self._junit: Path | None = None
+        self._created = datetime.now(timezone.utc).isoformat(timespec="seconds")
+        self._released = False
+        self._caught: BaseException | None = None
+        self._callers_error = sys.exc_info()[1]  # pytest.main() may be called from an except block.
+
+    def join_as(self, rank: object) -> None:
+        self.host = f"{self._machine}-rank{rank}"
+
+    def stake(self, reports: Sequence[Path], baselines: Sequence[Path], junit: str | None) -> list[str]:
+        """Take these files over. Returns what is wrong with those that cannot be written."""
+        self.paths = list(map(self._for_this_host, reports))
+        self._baselines = {os.path.realpath(self._for_this_host(path)) for path in baselines}
+        if junit:
+            self._junit = Path(os.path.abspath(os.path.expanduser(os.path.expandvars(junit))))
+        return self.write(self.unfinished())
+
+    def unfinished(self) -> Report:
+        return Report({self.host: {"gpus": [], "libraries": {}}}, interrupted=True, created=self._created)
+
+    def is_baseline(self, path: Path) -> bool:
+        return os.path.realpath(path) in self._baselines
+
+    def write(self, report: Report) -> list[str]:
+        """Put the report of an unfinished run in every file. Returns the problems."""
+        problems = []
+        for asked in self.paths:
+            path = latest(asked) if self.is_baseline(asked) else asked
+            try:
+                check_writable(asked)
+                write_report(report, path)
+            except ValueError as error:
+                problems.append(f"--gpucompat-report: {error}")
+                discard(path)
+            except OSError as error:
+                problems.append(f"--gpucompat-report: cannot write {path}: {error.strerror}")
+                discard(path)
+        if self._junit:
+            try:
+                write_unfinished_junit(report, self._junit)
+            except OSError as error:
+                problems.append(f"--junitxml: cannot write {self._junit}: {error.strerror}")
+        return problems
+
+    def release(self) -> None:
+        """The run has a result of its own."""
+        self._released = True
+
+    def pytest_internalerror(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        self._caught = excinfo.value
+
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        self._caught = excinfo.value  # pytest.exit() comes here too.
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_cmdline_main(self) -> Generator[None, Any, None]:
+        outcome = yield
+        if self._caught and not self._released and not outcome.excinfo and outcome.get_result() == pytest.ExitCode.OK:
+            outcome.force_result(pytest.ExitCode.INTERRUPTED)
+
+    def close(self) -> None:
+        """pytest has no hook for a failed start, but it runs its cleanups while the exception is on its way out."""
+        error = self._caught or sys.exc_info()[1]
+        if isinstance(error, pytest.UsageError):
+            error.args = tuple(terminal.printable(str(each)) for each in error.args)
+        if self._released or error is None or error is self._callers_error or isinstance(error, KeyboardInterrupt):
+            return
+        if isinstance(error, SystemExit) and not error.code:
+            error.code = int(pytest.ExitCode.TESTS_FAILED)
+        from .failed_start import record_failed_start
+
+        report = self.unfinished()
+        record_failed_start(report, self.host, error)
+        self.write(report)
+        if not isinstance(error, pytest.UsageError):  # That explains itself.
+            with contextlib.suppress(OSError):
+                print(*terminal.summary_lines(report), terminal.verdict_line(report), sep="\n", flush=True)
+
+    def _for_this_host(self, path: Path) -> Path:
+        return Path(str(path).replace("{host}", self.host))

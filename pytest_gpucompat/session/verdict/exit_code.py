@@ -1,0 +1,102 @@
+"""Keep the exit code, JUnit and pytest's last line from looking better than the verdict."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from typing import TYPE_CHECKING, Any, Generator
+
+import pytest
+
+from ...model.reports import ID_PREFIX, Report
+from ...report.terminal import verdict_line
+from ..checks.items import NODE
+from ..checks.selection import asks_to_leave_checks_out
+
+if TYPE_CHECKING:
+    from .gathering import Gathering
+
+# These would remember the verdict as a test to run again, or take it for a check.
+_NOT_TOLD = ("lfplugin", "stepwiseplugin", "gpucompat-gathering")
+_RULE = "With the checks on, only the verdicts passed and cpu-only exit with 0."
+_ADVICE = {
+    "failed": "A hook or plugin hid the failure. Only the ini key gpucompat_xfail can accept one.",
+    "incomplete": "To run the project's tests without the checks, pass -m 'not gpucompat'.",
+}
+
+
+class Gate:
+    def __init__(self, gathering: Gathering) -> None:
+        self._gathering = gathering
+        self._project_tests_ran = False
+        self._failure_shown = False
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> Generator[None, None, None]:
+        # Cleanups follow the last hook that could reset the status.
+        session.config.add_cleanup(lambda: self._undo_reset(session))
+        yield
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        self._failure_shown |= report.failed
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._failure_shown |= report.failed and not hasattr(report, "wasxfail")
+        ran = report.when == "call" and (not report.skipped or hasattr(report, "wasxfail"))
+        if ran and not report.nodeid.startswith(ID_PREFIX):
+            self._project_tests_ran = True
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, Any, None]:
+        outcome = yield
+        if outcome.excinfo is None and session.testscollected:  # In time for pytest's own choice of status.
+            self._log_failure(session)
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
+        self._log_failure(session)
+        self._hold_exit_status(session)
+        yield
+
+    def _refused_report(self, config: pytest.Config) -> Report | None:
+        report = self._gathering.report()
+        if report.verdict in ("passed", "cpu-only"):
+            return None
+        if report.verdict == "failed" or report.interrupted:
+            return report
+        only_requirements = all(row.kind == "requirement" for row in report.checks)
+        left_out = only_requirements and self._project_tests_ran and asks_to_leave_checks_out(config)
+        return None if left_out or not self._gathering.checks_on else report
+
+    def _hold_exit_status(self, session: pytest.Session) -> None:
+        report = None if session.exitstatus else self._refused_report(session.config)
+        if report:
+            cut_short = report.interrupted and report.verdict != "failed"
+            session.exitstatus = pytest.ExitCode.INTERRUPTED if cut_short else pytest.ExitCode.TESTS_FAILED
+
+    def _undo_reset(self, session: pytest.Session) -> None:
+        if not session.exitstatus:
+            self._hold_exit_status(session)
+            if session.exitstatus:
+                print(f"gpucompat: a hook or plugin set the exit code to 0. {_RULE}", file=sys.stderr)
+
+    def _log_failure(self, session: pytest.Session) -> None:
+        """A failed test of our own, where pytest has shown none."""
+        report = None if self._failure_shown else self._refused_report(session.config)
+        if report is None:
+            return
+        lines = [verdict_line(report), _RULE]
+        if report.verdict == "failed" or not report.interrupted:
+            lines.append(_ADVICE[report.verdict])
+        failure = pytest.TestReport(f"{ID_PREFIX}verdict", (NODE, 0, "verdict"), {}, "failed", "\n".join(lines), "call")
+        plugins = session.config.pluginmanager
+        # Conftests are left out, since they may be what rewrote the checks' reports.
+        not_told = [
+            plugin
+            for name, plugin in plugins.list_name_plugin()
+            if name in _NOT_TOLD or (inspect.ismodule(plugin) and name.endswith("conftest.py"))
+        ]
+        session.testscollected += 1
+        plugins.subset_hook_caller("pytest_runtest_logreport", not_told)(report=failure)

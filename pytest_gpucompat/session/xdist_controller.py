@@ -1,0 +1,72 @@
+"""In xdist's controller: which workers are allowed, and what each is told."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import Any, Sequence
+
+import pytest
+
+from .state import Runtime
+from .verdict.gathering import host_key
+
+
+class Workers:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._shared: dict[str, Path] = {}
+        option = runtime.config.option
+        if option.maxworkerrestart is None and not all(
+            str(spec).lstrip("0123456789*").startswith("popen") for spec in option.tx
+        ):
+            option.maxworkerrestart = "0"  # Reconnecting to a dead host would abort the run for all.
+
+    def pytest_xdist_setupnodes(self, config: pytest.Config, specs: Sequence[Any]) -> None:
+        for spec in specs:
+            if spec.popen and spec.python and not _is_this_python(spec.python):
+                raise pytest.UsageError(
+                    f"--tx {host_key(spec)}: xdist gives popen workers this process's sys.path, so the checks would "
+                    "test this environment's torch and not that one's. Use --tx ssh=HOST//python=..., or run "
+                    "each environment by itself and join the reports with gpucompat merge."
+                )
+        if len(set(map(host_key, specs))) > 1 and config.getoption("dist") != "each":
+            raise pytest.UsageError(
+                "these --tx workers differ, and each would report only some of the checks. Use --dist each, "
+                "or for one GPU to a worker, -n with --gpucompat-gpu-per-worker."
+            )
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        # With -x, xdist would stop before the checks. The workers drop the project's tests instead.
+        controller = self._runtime.config.pluginmanager.get_plugin("dsession")
+        if report.failed and controller and 0 < (controller.maxfail or 0) <= controller.countfailures + 1:
+            controller.countfailures -= 1
+
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput["gpucompat_covered"] = self._runtime.covered_by_baseline
+        key = host_key(node.gateway.spec)
+        if node.gateway.spec.popen:
+            if key not in self._shared:
+                self._shared[key] = self._runtime.engine.workspace.journal().folder
+            node.workerinput["gpucompat_shared"] = str(self._shared[key])
+
+
+def _is_this_python(command: str) -> bool:
+    path = shutil.which(command)
+    # A virtual environment's python is a link to the base one, so the folder has to match too.
+    folders = {os.path.realpath(os.path.dirname(each)) for each in (path or "", sys.executable)}
+    return bool(path and len(folders) == 1 and os.path.samefile(path, sys.executable))
+
+
+def give_each_its_gpu(runtime: Runtime, specs: Sequence[Any]) -> None:
+    """Through the spec, which precedes every conftest and passes to a crashed worker's replacement."""
+    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+    count = len(runtime.matrix.hardware.gpus)
+    names = [str(index) for index in range(count)] if setting is None else setting.replace(" ", "").split(",")[:count]
+    for spec in specs:
+        if spec.popen and names and "CUDA_VISIBLE_DEVICES" not in spec.env:
+            first = spec.gpucompat["seat"] % len(names)
+            spec.env["CUDA_VISIBLE_DEVICES"] = ",".join(names[first:] + names[:first])
+            spec.gpucompat.update(seat=0, callers_gpus=",".join(names))

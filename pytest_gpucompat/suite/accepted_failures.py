@@ -1,0 +1,80 @@
+"""Failures of checks that the project accepts: the `gpucompat_xfail` ini key."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from ..matrix.conditions import Condition, met_on_any_gpu, parse_condition
+from ..matrix.facts import Matrix
+from ..matrix.installed import normalise
+from ..matrix.misspellings import FACTS, intended_name
+from ..model.errors import ConditionError, DetectionError
+from ..model.reports import ID_PREFIX
+from .plan import Case
+
+_ONE_CONDITION = re.compile(r"(?:not\s+)?(?P<name>[a-z][\w.-]*)\s*(?P<comparison>\(?\s*[<>=!~]+\s*\w*\d.*)?")
+# These count where they are not installed too, so that one ini reads the same on every machine.
+_GPU_LIBRARY = re.compile(
+    r"(py)?torch.*|nvidia-.*|(spconv|cumm|cupy|mmcv|opencv|onnxruntime|jax|tensorflow|tensorrt)(-.*)?|dali|triton|cv2"
+    r"|numpy|numba|flash-attn|xformers|deepspeed|bitsandbytes|apex|vllm|transformer-engine|minkowskiengine|gpu"
+)
+# Reasons that look like libraries: "torch-issue-123", and packages that are named after a common reason.
+_PLAIN_WORDS = frozenset(("bug", "issue", "upstream", "flaky", "future"))
+
+
+@dataclass(frozen=True)
+class Accepted:
+    pattern: str
+    conditions: tuple[Condition, ...]
+    reason: str
+
+    @classmethod
+    def parse(cls, line: str, matrix: Matrix) -> Accepted:
+        pattern, *rest = (part.strip() for part in line.split("|"))
+        if not pattern or " " in pattern or not rest or not rest[-1]:
+            raise ConditionError(
+                f"bad line {line!r}: write 'ID-PATTERN | CONDITION | ... | REASON', "
+                "such as 'inverse-cuda-* | sm==8.9 | cuda<11.8 | waiting for the new image'"
+            )
+        if _is_condition(rest[-1], matrix):
+            raise ConditionError(
+                f"bad line {line!r}: {rest[-1]!r} reads as a condition, but the last part is the reason. "
+                f"Write '{line} | REASON', or give the reason in more words"
+            )
+        conditions = tuple(parse_condition(text, matrix) for text in rest[:-1])
+        return cls(pattern.replace(ID_PREFIX, "", 1), conditions, rest[-1])
+
+    def covers(self, case: Case, matrix: Matrix) -> bool:
+        if case.required or not names(self.pattern, case.name):
+            return False
+        try:
+            return met_on_any_gpu(self.conditions, matrix) is not None
+        except DetectionError:
+            return False  # The failure stands.
+
+
+def names(pattern: str, name: str) -> bool:
+    """Whether a glob, or the leading parts of an id such as a family, names this check."""
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}-*")
+
+
+def _is_condition(text: str, matrix: Matrix) -> bool:
+    """Any word parses as a library's name, so "broken" and "not supported" are told apart by what they name."""
+    return all(_is_one_condition(part, matrix) for part in re.split(r"\s+(?:and|or)\s+", text.lower()))
+
+
+def _is_one_condition(text: str, matrix: Matrix) -> bool:
+    shape = _ONE_CONDITION.fullmatch(text)
+    if not shape:
+        return False
+    name = normalise(shape["name"])
+    fact = name.replace("-", "_")
+    numbered_slip = re.search(r"\d", fact) and intended_name(fact)  # Such as sm89.
+    if shape["comparison"] or fact in FACTS or numbered_slip:
+        return True
+    if _PLAIN_WORDS.intersection(name.split("-")):
+        return False
+    library = matrix.library(name)
+    return bool(_GPU_LIBRARY.fullmatch(name) or (library and library.version))

@@ -1,0 +1,121 @@
+"""The founding kernels as fixtures see them: a user's own parameters in, plain values out."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass, replace
+from importlib import import_module
+from typing import Any, Mapping
+
+from ..api.declaring import Check, Variant
+from ..matrix.facts import Matrix
+from ..model.errors import did_you_mean
+from ..model.reports import Row
+
+_KEYS = {
+    "conv3d_ddp": ("shape", "dtype", "world_size", "benchmark"),
+    "inverse": ("shape", "dtype"),
+    "sparse_conv": ("shape", "dtype", "library", "mode"),
+    "dali_reader": ("shape", "dtype", "files", "gpudirect"),
+}
+_CHOICES: dict[str, dict[str, tuple[Any, ...]]] = {
+    "conv3d_ddp": {"dtype": ("float16", "bfloat16", "float32"), "benchmark": (True, False)},
+    "inverse": {"dtype": ("float32", "float64")},
+    "sparse_conv": {
+        "dtype": ("float32", "float16"),
+        "library": ("spconv", "torchsparse"),
+        "mode": ("submanifold", "strided"),
+    },
+    "dali_reader": {
+        "dtype": ("float32", "float64", "float16", "uint8", "int8", "int16", "int32", "int64", "bool"),
+        "gpudirect": (True, False),
+    },
+}
+
+
+@dataclass(frozen=True)
+class KernelResult:
+    """A kernel that ran and matched its reference."""
+
+    device: str
+    dtype: str
+    shape: tuple[int, ...]
+    relative_error: float
+    seconds: float
+    world_size: int = 1
+    backend: str | None = None
+
+    @classmethod
+    def from_row(cls, row: Row) -> KernelResult:
+        details = row.details
+        shape, error = tuple(details["shape"]), details["relative_error"]
+        return cls(
+            row.device,
+            details["dtype"],
+            shape,
+            error,
+            row.seconds,
+            details.get("ranks", 1),
+            details.get("backend"),
+        )
+
+
+def founding_check(family: str) -> Check:
+    return getattr(import_module(f"..checks.{family}", __package__), family)
+
+
+def variant_for(family: str, wishes: Any, matrix: Matrix) -> tuple[Variant, int | None]:
+    """The variant and world size for a fixture's parameter. Raises ValueError for a bad one."""
+    if isinstance(wishes, Variant):
+        return wishes, None
+    fixture = f"gpucompat_{family}"
+    if not isinstance(wishes, Mapping):
+        raise ValueError(f"{fixture} takes a dict with any of {', '.join(_KEYS[family])}, not {wishes!r}")
+    for key in wishes:
+        if key not in _KEYS[family]:
+            hint = did_you_mean(str(key), _KEYS[family])
+            raise ValueError(f"{fixture}: unknown key {key!r}; it takes {', '.join(_KEYS[family])}.{hint}")
+    try:
+        params = {key: _plain(family, key, value) for key, value in wishes.items()}
+    except ValueError as error:
+        raise ValueError(f"{fixture}: {error}") from None
+    if "files" in params and {"shape", "dtype"} & set(params):
+        raise ValueError(f"{fixture}: files bring their own shape and dtype; give one or the other")
+    world_size = params.pop("world_size", None)
+    defaults = {"library": "torchsparse"} if matrix.library("torchsparse") and not matrix.library("spconv") else {}
+    wanted = {**defaults, **params}
+
+    def likeness(variant: Variant) -> int:
+        return sum(variant.params.get(key) == wanted[key] for key in _CHOICES[family] if key in wanted)
+
+    nearest = max(founding_check(family).variants, key=likeness)
+    merged = {**nearest.params, **params}
+    devices = ("cuda", "cpu") if family == "conv3d_ddp" else nearest.devices
+    return replace(nearest, params=merged, label="custom", devices=devices), world_size
+
+
+def _plain(family: str, key: str, value: Any) -> Any:
+    if key == "dtype":  # Also torch.float16, np.float16 and np.dtype("float16").
+        value = getattr(value, "__name__", None) or str(value).rpartition(".")[2]
+    if key in _CHOICES[family] and value not in _CHOICES[family][key]:
+        raise ValueError(f"{key} must be one of {', '.join(map(str, _CHOICES[family][key]))}, not {value!r}")
+    if key == "world_size" and (type(value) is not int or value < 1):
+        raise ValueError(f"world_size must be a positive integer, not {value!r}")
+    return _shape(family, value) if key == "shape" else value
+
+
+def _shape(family: str, value: Any) -> list[int]:
+    try:
+        shape = [operator.index(extent) for extent in value]
+    except TypeError:
+        shape = []
+    if not shape or min(shape) < 1:
+        raise ValueError(f"shape must be a sequence of positive integers, not {value!r}")
+    if family == "inverse" and (len(shape) < 2 or shape[-1] != shape[-2]):
+        raise ValueError(f"shape must be (..., n, n), not {value!r}")
+    if family in ("conv3d_ddp", "sparse_conv"):
+        if len(shape) not in (3, 5) or min(shape[-3:]) < 3:
+            raise ValueError(f"shape must be (D, H, W) or (N, C, D, H, W) with D, H, W of 3 or more, not {value!r}")
+        if len(shape) == 3:
+            return [1, 1 if family == "conv3d_ddp" else 16, *shape]
+    return shape

@@ -1,0 +1,1 @@
+"""The checks behind `gpucompat::require-...` rows."""

@@ -1,0 +1,129 @@
+"""The public API for a project's own checks."""
+
+import shlex
+import types
+
+import pytest
+
+import pytest_gpucompat
+from pytest_gpucompat import check
+from pytest_gpucompat.api.declaring import checks_in
+
+CHECK = """
+    from pytest_gpucompat import check
+
+    @check("{name}", params={{"size": [2, 3]}}, requires=["sm>=8.0", "torch"])
+    def doubling(run, size):
+        open(f"ran-{name}-{{size}}", "w").close()
+        values = run.randn(size)
+        run.verify(run.put(values) * 2, values * 2)
+
+    @check("{name}_nightly", level="full", requires="no_such_library")
+    def nightly(run): pass
+"""
+
+
+def test_public_names():
+    names = ["CheckFailed", "ConditionError", "DetectionError", "KernelResult", "Matrix", "Run", "check"]
+    assert [getattr(pytest_gpucompat, name).__name__ for name in pytest_gpucompat.__all__] == names
+
+
+def test_from_conftests_and_an_entry_point_and_deselected_ones_do_not_run(project):
+    project.write("conftest.py", CHECK.format(name="own_root"))
+    project.write("deep/er/conftest.py", CHECK.format(name="own_deep"))
+    project.write("deep/er/test_it.py", "def test_it(): pass")
+    project.write("shipped.py", CHECK.format(name="own_shipped"))
+    project.write("shipped-1.dist-info/METADATA", "Name: shipped\nVersion: 1\n")
+    project.write("shipped-1.dist-info/entry_points.txt", "[pytest_gpucompat.checks]\nshipped = shipped\n")
+    result = project.checks("-k", "own_ and not cpu-3")
+    assert result.named("passed") == ["own_deep-cpu-2", "own_root-cpu-2", "own_shipped-cpu-2"]
+    assert len(list(project.folder.glob("ran-*"))) == 3
+    project.write("deep/er/conftest.py", CHECK.format(name="own_deep").replace("values * 2)", "values * 3)"))
+    reproduce = project.checks("-k", "own_deep-cpu-2").rows["own_deep-cpu-2"]["reproduce"]
+    assert project.pytest(*shlex.split(reproduce)[1:], "--gpucompat-diagnose=0").tally == "1 failed"
+    nightly = project.checks("-k", "root_nightly", "--gpucompat-level=full")
+    assert "no-such-library not installed" in nightly.rows["own_root_nightly-cpu"]["reason"]
+
+
+def test_a_slow_check_does_not_hold_back_the_others_results(project):
+    project.write(
+        "conftest.py",
+        """
+        import os, time
+        from pytest_gpucompat import check
+
+        @check("a_slow")
+        def slow(run):
+            while not os.path.exists("reported"): time.sleep(0.05)
+            run.verify(run.put(run.randn(1) * 0 + 1), run.randn(1) * 0 + 1)
+
+        @check("b_fast")
+        def fast(run):
+            run.verify(run.put(run.randn(1) * 0 + 1), run.randn(1) * 0 + 1)
+
+        def pytest_runtest_logreport(report):
+            if "b_fast" in report.nodeid: open("reported", "w").close()
+        """,
+    )
+    assert project.checks("-k", "a_slow or b_fast", "--gpucompat-timeout=20").tally.startswith("2 passed")
+
+
+@pytest.mark.parametrize(
+    "source, words",
+    [
+        ('@check("inverse", params=[{"id": "float32-single"}])\ndef f(run): pass', "two checks have the id"),
+        ('@check("mine", requires=["gpu>=1"])\ndef f(run): pass', "Did you mean 'gpus>=1'?"),
+    ],
+)
+def test_mistakes_found_at_collection(project, source, words):
+    project.write("conftest.py", f"from pytest_gpucompat import check\n{source}")
+    result = project.pytest("--gpucompat")
+    assert result.code != 0 and words in result.out
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        '@pytest.mark.skip\n@check("lost")\ndef f(run): pass',
+        '@check("lost")\ndef f(run): pass\n@check("kept")\ndef f(run): pass',
+    ],
+    ids=["swallowed by a decorator", "name used twice"],
+)
+def test_a_check_that_would_never_run_is_refused(source):
+    module = types.ModuleType("conftest")
+    vars(module).update(__file__="conftest.py", check=check, pytest=pytest)
+    exec(source, vars(module))
+    with pytest.raises(ValueError, match=r"check 'lost' \(conftest.py:\d\) would never run"):
+        checks_in([module])
+
+
+def takes_size(run, size):
+    pass
+
+
+async def coroutine(run):
+    pass
+
+
+def generator(run):
+    yield
+
+
+@pytest.mark.parametrize(
+    "declare, words",
+    [
+        (lambda: check(takes_size), "family name"),
+        (lambda: check("a-b"), "family name"),
+        (lambda: check("a", level="slow"), "level"),
+        (lambda: check("a", devices=["gpu"]), "devices"),
+        (lambda: check("a", params={"size": "big"}), "list of values"),
+        (lambda: check("a", params={"size": [object()]}), "strings, numbers"),
+        (lambda: check("a", params={"sise": [1]})(takes_size), "cannot be called"),
+        (lambda: check("a")(lambda run: None), "module-level"),
+        (lambda: check("a")(coroutine), "async or a generator"),
+        (lambda: check("a")(generator), "async or a generator"),
+    ],
+)
+def test_mistakes_found_at_declaration(declare, words):
+    with pytest.raises(ValueError, match=words):
+        declare()
