@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import errno
 import json
 import os
+import pickle
 import signal
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,11 @@ _OUTPUT_TAIL = 24 << 10
 
 
 class Journal:
-    """A folder with a stream of events and the captured output of the processes that write it."""
+    """A folder with a stream of messages and the captured output of the processes that write it.
+
+    Messages are pickled, since the folder is private to one run on one host. Reading one imports the classes in
+    it, so it may hold only this package's classes and plain values, and never an object that a user's code made.
+    """
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
@@ -23,9 +29,27 @@ class Journal:
         self._events = self.folder / "events"
         self._position = 0
 
+    def send(self, message: object) -> None:
+        self._append(base64.b64encode(pickle.dumps(message)))
+
+    def receive(self) -> list[object]:
+        """The messages since the last call."""
+        messages = []
+        for line in self._new_lines():
+            # One that was cut short is passed over. Its writer was told.
+            with contextlib.suppress(ValueError, EOFError, pickle.UnpicklingError):
+                messages.append(pickle.loads(base64.b64decode(line)))
+        return messages
+
     def write(self, event: str, **fields: Any) -> None:
-        # The first line break ends what a full disk may have left of the event before.
-        line = f"\n{json.dumps({'event': event, **fields}, default=str)}\n".encode()
+        self.send(json.dumps({"event": event, **fields}, default=str))
+
+    def read(self) -> list[dict[str, Any]]:
+        return [json.loads(str(each)) for each in self.receive()]
+
+    def _append(self, text: bytes) -> None:
+        # The first line break ends what a full disk may have left of the message before.
+        line = b"\n" + text + b"\n"
         # One appending write, so that ranks do not interleave.
         descriptor = os.open(self._events, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         try:
@@ -34,8 +58,7 @@ class Journal:
         finally:
             os.close(descriptor)
 
-    def read(self) -> list[dict[str, Any]]:
-        """The events since the last call."""
+    def _new_lines(self) -> list[bytes]:
         try:
             with open(self._events, "rb") as stream:
                 stream.seek(self._position)
@@ -44,11 +67,7 @@ class Journal:
             return []
         whole = data[: data.rfind(b"\n") + 1]
         self._position += len(whole)
-        events = []
-        for line in filter(None, whole.splitlines()):
-            with contextlib.suppress(ValueError):  # Cut short, which its writer was told.
-                events.append(json.loads(line))
-        return events
+        return whole.split()
 
     def output_size(self) -> int:
         try:

@@ -1,0 +1,9 @@
+"""In pytest's process: the engine, fitted with what `isolation` may not import by itself."""
+
+from __future__ import annotations
+
+from ..isolation.engine import Engine
+
+
+def engine_for_checks() -> Engine:
+    return Engine()

@@ -1,0 +1,38 @@
+"""In pytest's process: finding the checks that are built in, installed, or declared by a project."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from types import ModuleType
+from typing import Iterable
+
+from .. import checks
+from ..api.declaring import Check, checks_in
+from ..matrix.facts import Matrix
+
+ENTRY_POINT_GROUP = "pytest_gpucompat.checks"
+
+
+def all_checks(matrix: Matrix, conftests: Iterable[ModuleType]) -> list[Check]:
+    """Raises ValueError for checks that do not load, or that would never run."""
+    return list(dict.fromkeys([*built_in_checks(), *entry_point_checks(matrix), *checks_in(conftests)]))
+
+
+def built_in_checks() -> list[Check]:
+    names = [module.name for module in pkgutil.iter_modules(checks.__path__) if not module.name.startswith("_")]
+    return checks_in(importlib.import_module(f".{name}", checks.__name__) for name in names)
+
+
+def entry_point_checks(matrix: Matrix) -> list[Check]:
+    loaded = []
+    for name, (_, distribution) in matrix.installed.distributions.items():
+        if ENTRY_POINT_GROUP not in (distribution.read_text("entry_points.txt") or ""):
+            continue
+        for entry in distribution.entry_points:
+            if entry.group == ENTRY_POINT_GROUP:
+                try:
+                    loaded.append(entry.load())
+                except Exception as error:
+                    raise ValueError(f"the checks of {name} ({entry.value}) do not load: {error!r}") from error
+    return checks_in(loaded)
