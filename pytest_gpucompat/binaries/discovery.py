@@ -6,11 +6,12 @@ import contextlib
 import itertools
 import os
 import re
-from typing import Any, Iterator, Sequence
+from typing import Iterator, Sequence, TypedDict
 
 from ..api.declaring import Variant
 from ..matrix.facts import Matrix
 from ..matrix.installed import normalise
+from ..model.words import DeviceKind
 from . import names
 from .elf import BadBinary, Elf
 from .gpu_libraries import UNRECORDED, cuda_build_fix
@@ -20,21 +21,50 @@ _NEEDS_TORCH = re.compile(r"^(Requires-Dist: *)?torch\b(?![-_])(?!.*extra)", re.
 _LINK_TABLE_BYTES = 4 << 20
 
 
+class Audit(TypedDict):
+    """What the audit of one package is told. It goes to the child as JSON."""
+
+    name: str
+    version: str
+    files: Sequence[str]
+    modules: Sequence[str]
+    # Each capability to audit for, with its driver's CUDA version where that is known.
+    gpus: dict[str, str | None]
+    wants_gpu: bool
+    # Each is two packages and a file that both own.
+    overlaps: list[list[str]]
+    # For torch only: its `pinned_libraries`, and the warnings about the hardware.
+    pinned: dict[str, list[str]]
+    unreachable: Sequence[str]
+
+
 def discover(matrix: Matrix, targets: Sequence[str], device: str) -> Iterator[Variant]:
+    return (Variant(dict(audit), audit["name"]) for audit in plan_audits(matrix, targets, device))
+
+
+def plan_audits(matrix: Matrix, targets: Sequence[str], device: str) -> Iterator[Audit]:
+    """One for each installed package of the GPU stack, torch first."""
     packages = installed_packages(matrix.installed, UNRECORDED)
     audited = [package for package in packages if _belongs_to_the_gpu_stack(package)]
     hardware = matrix.hardware
     # A target is some other host's GPU, whose driver is unknown.
     gpus: dict[str, str | None] = dict.fromkeys(targets)
-    if device == "cuda":
+    if device == DeviceKind.CUDA:
         gpus.update(dict.fromkeys((gpu.sm for gpu in hardware.gpus), hardware.driver_cuda))
     overlaps = _overlaps(packages, {package.name for package in audited})
     for package in sorted(audited, key=lambda package: (package.name != "torch", package.name)):
-        params: dict[str, Any] = {key: getattr(package, key) for key in ("name", "version", "files", "modules")}
-        params.update(gpus=gpus, wants_gpu=bool(gpus) or device == "cuda", overlaps=overlaps.get(package.name, []))
-        params["pinned"] = pinned_libraries(packages, matrix) if package.name == "torch" else {}
-        params["unreachable"] = hardware.warnings if package.name == "torch" else ()
-        yield Variant(params, package.name)
+        is_torch = package.name == "torch"
+        yield Audit(
+            name=package.name,
+            version=package.version,
+            files=package.files,
+            modules=package.modules,
+            gpus=gpus,
+            wants_gpu=bool(gpus) or device == DeviceKind.CUDA,
+            overlaps=overlaps.get(package.name, []),
+            pinned=pinned_libraries(packages, matrix) if is_torch else {},
+            unreachable=hardware.warnings if is_torch else (),
+        )
 
 
 def _belongs_to_the_gpu_stack(package: Package) -> bool:

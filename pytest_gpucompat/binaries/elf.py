@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import os
 import platform
 import stat
 import struct
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Iterator, NamedTuple
 
 _MACHINES = {3: "i386", 21: "ppc64le", 22: "s390x", 40: "arm", 62: "x86_64", 183: "aarch64", 243: "riscv64"}
 _DYNAMIC, _DYNSYM, _VERDEF, _VERNEED = 6, 11, 0x6FFFFFFD, 0x6FFFFFFE
 _NEEDED, _SONAME, _RPATH, _RUNPATH = 1, 14, 15, 29
 _LOAD, _LOCAL, _GLOBAL, _WEAK_VERSION = 1, 0, 1, 2
+_FUNCTION = 2
 _LARGEST_TABLE = 128 << 20
 _MOST_VERSIONS = 4096
 
@@ -32,6 +34,18 @@ class Section(NamedTuple):
     offset: int
     size: int
     link: int
+
+
+class Function(NamedTuple):
+    start: int
+    end: int
+    name: str
+
+
+class Symbols(NamedTuple):
+    exported: set[bytes]
+    # What the file cannot load without.
+    wanted: list[bytes]
 
 
 class _Strings:
@@ -90,7 +104,7 @@ class Elf:
         number = int.from_bytes(header[18:20], "little" if header[5] == 1 else "big")
         machine = _MACHINES.get(number, f"machine {number}")
         if header[4:6] != b"\2\1" or (machine != platform.machine() and platform.machine() in _MACHINES.values()):
-            width = "32-bit " * (header[4] == 1)
+            width = "32-bit " if header[4] == 1 else ""
             raise ForeignBinary(f"is built for {width}{machine}, and this host is {platform.machine()}")
         segments_at, sections_at, segments, sections, names = struct.unpack_from("<QQ8xH2xHH", header, 32)
         for kind, offset, size in struct.iter_unpack("<I4xQ16xQ16x", self.read(descriptor, segments_at, segments * 56)):
@@ -131,8 +145,7 @@ class Elf:
         ]
 
     @cached_property
-    def symbols(self) -> tuple[set[bytes], list[bytes]]:
-        """What it exports, and what it cannot load without."""
+    def symbols(self) -> Symbols:
         exported, wanted = set(), []
         with self.opened() as descriptor:
             for data, strings in self._tables(descriptor, _DYNSYM):
@@ -141,7 +154,17 @@ class Elf:
                         exported.add(strings[name])
                     elif not section and info >> 4 == _GLOBAL:
                         wanted.append(strings[name])
-        return exported, wanted
+        return Symbols(exported, wanted)
+
+    def exported_functions(self) -> list[Function]:
+        """In the order of their addresses."""
+        with self.opened() as descriptor:
+            return sorted(
+                Function(start, start + size, os.fsdecode(strings[name]))
+                for data, strings in self._tables(descriptor, _DYNSYM)
+                for name, info, section, start, size in struct.iter_unpack("<IBxHQQ", data)
+                if section and info & 0xF == _FUNCTION
+            )
 
     @cached_property
     def versions_defined(self) -> set[str]:
@@ -165,6 +188,21 @@ class Elf:
                     if len(found) > _MOST_VERSIONS:
                         raise BadBinary("is malformed: its list of symbol versions does not end")
         return found
+
+
+def exported_function_at(path: str, offset: int) -> str | None:
+    """The exported function that holds this offset from the library's base, if the file can be read and has one."""
+    functions = _exported_functions(path)
+    place = bisect.bisect(functions, (offset + 1,)) - 1
+    return functions[place].name if place >= 0 and offset < functions[place].end else None
+
+
+@lru_cache(maxsize=16)
+def _exported_functions(path: str) -> list[Function]:
+    try:
+        return Elf(path).exported_functions()
+    except BadBinary:
+        return []
 
 
 def _chain(data: bytes, at: int, layout: str) -> Iterator[tuple[int, tuple[int, ...]]]:

@@ -5,24 +5,41 @@ from __future__ import annotations
 import fnmatch
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Sequence
+from enum import Enum
+from typing import Protocol, Sequence
 
 from packaging.specifiers import InvalidSpecifier, Specifier
 
 from ..model.errors import ConditionError, DetectionError
 from . import versions
-from .hardware import UNKNOWN_NAME
+from .hardware import UNKNOWN_NAME, Gpu, Hardware
+from .installed import Library
 from .misspellings import FACTS, intended_name, intended_value
-
-if TYPE_CHECKING:
-    from .facts import Matrix
-    from .hardware import Gpu
+from .torch_build import TorchBuild
 
 _FIRST_CAPABILITY = {"bf16": (8, 0), "fp8": (8, 9)}
 _NUMBERS = {"gpus": r"\d+", "gpu_memory": r"\d+(\.\d+)?"}
 _GPU_NAME = "gpu"
 _PER_GPU = ("sm", "gpu_memory", _GPU_NAME, *_FIRST_CAPABILITY)
 _SHAPE = re.compile(r"(not\s+)?([a-z0-9](?:[\w.\s-]*[a-z0-9])?)\s*(\(?\s*[<>=!~].*)?", re.S | re.A)
+
+
+class Host(Protocol):
+    """What conditions ask of a `Matrix`, besides the version facts, which are attributes of the same name."""
+
+    @property
+    def hardware(self) -> Hardware: ...
+
+    @property
+    def torch_build(self) -> TorchBuild | None: ...
+
+    @property
+    def gpus(self) -> tuple[Gpu, ...]: ...
+
+    @property
+    def usable_gpus(self) -> int: ...
+
+    def library(self, name: str) -> Library | None: ...
 
 
 @dataclass(frozen=True)
@@ -36,16 +53,30 @@ class Condition:
         return self.name not in (*FACTS, _GPU_NAME)
 
     def __str__(self) -> str:
-        return "not " * self.negated + self.name + ",".join(map("".join, self.clauses))
+        text = self.name + ",".join(comparison + value for comparison, value in self.clauses)
+        return f"not {text}" if self.negated else text
+
+
+class NoGpu(Enum):
+    """Why torch can use no GPU. Each value is the id of a cause."""
+
+    NO_TORCH = "missing-package"
+    CPU_ONLY_TORCH = "cpu-only-build"
+    NO_DEVICE = "no-device"
 
 
 @dataclass(frozen=True)
 class Obstacle:
-    """Why torch can use no GPU."""
-
-    cause: str
-    culprit: str | None
+    reason: NoGpu
     words: str
+
+    @property
+    def cause(self) -> str:
+        return self.reason.value
+
+    @property
+    def culprit(self) -> str | None:
+        return None if self.reason is NoGpu.NO_DEVICE else "torch"
 
 
 def gpu_named(pattern: str) -> Condition:
@@ -55,7 +86,7 @@ def gpu_named(pattern: str) -> Condition:
     return Condition(_GPU_NAME, (("=", pattern),))
 
 
-def parse_condition(text: str, matrix: Matrix) -> Condition:
+def parse_condition(text: str, matrix: Host) -> Condition:
     """`matrix` only settles whether a name that looks like a slip is an installed library."""
     if not isinstance(text, str):
         raise ConditionError(f"a condition is a string such as 'gpus>=1', not {text!r}")
@@ -111,7 +142,7 @@ def _error(text: str, problem: str, meant: str | None = None) -> ConditionError:
     return ConditionError(f"bad condition {text!r}: {problem}." + (f" Did you mean {meant!r}?" if meant else ""))
 
 
-def unmet(conditions: Sequence[Condition], matrix: Matrix, gpus: Sequence[Gpu] = ()) -> list[str]:
+def unmet(conditions: Sequence[Condition], matrix: Host, gpus: Sequence[Gpu] = ()) -> list[str]:
     """Needed against found, for each condition that fails on one of `gpus`: by default, all visible."""
     problems = []
     for condition in conditions:
@@ -123,7 +154,7 @@ def unmet(conditions: Sequence[Condition], matrix: Matrix, gpus: Sequence[Gpu] =
     return problems
 
 
-def met_on_any_gpu(conditions: Sequence[Condition], matrix: Matrix) -> str | None:
+def met_on_any_gpu(conditions: Sequence[Condition], matrix: Host) -> str | None:
     """What was found, if all the conditions hold together on one visible GPU."""
     for gpu in _gpus_for(conditions, matrix):
         results = [_evaluate(condition, matrix, gpu) for condition in conditions]
@@ -132,13 +163,13 @@ def met_on_any_gpu(conditions: Sequence[Condition], matrix: Matrix) -> str | Non
     return None
 
 
-def _gpus_for(conditions: Sequence[Condition], matrix: Matrix) -> Sequence[Gpu | None]:
+def _gpus_for(conditions: Sequence[Condition], matrix: Host) -> Sequence[Gpu | None]:
     if any(condition.name in _PER_GPU for condition in conditions) and matrix.gpus:
         return matrix.gpus
     return [None]
 
 
-def _evaluate(condition: Condition, matrix: Matrix, gpu: Gpu | None) -> tuple[bool, str]:
+def _evaluate(condition: Condition, matrix: Host, gpu: Gpu | None) -> tuple[bool, str]:
     value, found = _look_up(condition, matrix, gpu)
     if not condition.clauses:
         return bool(value) != condition.negated, found
@@ -155,17 +186,19 @@ def _evaluate(condition: Condition, matrix: Matrix, gpu: Gpu | None) -> tuple[bo
     return all(versions.matches(value, op, goal) for op, goal in condition.clauses), found
 
 
-def _look_up(condition: Condition, matrix: Matrix, gpu: Gpu | None) -> tuple[str | int | None, str]:
+def _look_up(condition: Condition, matrix: Host, gpu: Gpu | None) -> tuple[str | int | None, str]:
     """The value, None if absent, and the words for it."""
     name = condition.name
     if name == "gpus":
         count = matrix.usable_gpus
-        return count, f"gpus={count}" + ("" if count else f" ({_obstacle(matrix).words})")
+        return count, f"gpus={count}" if count else f"gpus=0 ({why_no_gpu(matrix).words})"
     if name in _PER_GPU:
         return _look_up_on_gpu(name, gpu) if gpu else (None, f"no NVIDIA GPU ({_why_none_is_visible(matrix)})")
     if name in FACTS:
         value = getattr(matrix, name)
-        return value, f"{name} {value}" if value else f"no {name}" + " in torch" * (name != "driver")
+        if value:
+            return value, f"{name} {value}"
+        return None, "no driver" if name == "driver" else f"no {name} in torch"
     library = matrix.library(name)
     if library is None:
         return None, f"{name} not installed"
@@ -188,25 +221,26 @@ def _look_up_on_gpu(name: str, gpu: Gpu) -> tuple[str | int | None, str]:
     return gpu.sm if supported else None, f"sm {gpu.sm} {where}"
 
 
-def gpu_obstacle(condition: Condition, matrix: Matrix) -> Obstacle | None:
+def gpu_obstacle(condition: Condition, matrix: Host) -> Obstacle | None:
     """For an unmet condition: what is in the way, if it is unmet because there is no GPU to use."""
     try:
         if condition.name == "gpus" and not matrix.usable_gpus:
-            return _obstacle(matrix)
+            return why_no_gpu(matrix)
         if condition.name in _PER_GPU and not matrix.gpus:
-            return Obstacle("no-device", None, _why_none_is_visible(matrix))
+            return Obstacle(NoGpu.NO_DEVICE, _why_none_is_visible(matrix))
     except DetectionError:
         pass  # Not knowing is no absence.
     return None
 
 
-def _obstacle(matrix: Matrix) -> Obstacle:
+def why_no_gpu(matrix: Host) -> Obstacle:
+    """For a host whose `usable_gpus` is 0."""
     if matrix.torch_build is None:
-        return Obstacle("missing-package", "torch", "torch is not installed")
+        return Obstacle(NoGpu.NO_TORCH, "torch is not installed")
     if matrix.hardware.gpus:
-        return Obstacle("cpu-only-build", "torch", "torch is a CPU-only build")
-    return Obstacle("no-device", None, _why_none_is_visible(matrix))
+        return Obstacle(NoGpu.CPU_ONLY_TORCH, "torch is a CPU-only build")
+    return Obstacle(NoGpu.NO_DEVICE, _why_none_is_visible(matrix))
 
 
-def _why_none_is_visible(matrix: Matrix) -> str:
+def _why_none_is_visible(matrix: Host) -> str:
     return "; ".join(matrix.hardware.notes) or "none is visible"

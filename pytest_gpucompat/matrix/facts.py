@@ -10,12 +10,14 @@ import socket
 import sys
 from dataclasses import asdict
 from functools import cached_property
-from typing import Any, Callable
+from typing import Any, Callable, cast
 
 from ..model.errors import DetectionError
+from ..model.hosts import GpuRecord, HostRecord
 from .conditions import parse_condition, unmet
 from .hardware import Gpu, Hardware, detect_hardware
-from .installed import Libraries, Library, normalise
+from .installed import Libraries, Library
+from .package_names import normalise
 from .torch_build import TorchBuild, ask_torch, read_torch_build
 
 
@@ -103,11 +105,11 @@ class Matrix:
         """Whether `gpucompat_requires` would let a test with these conditions run."""
         return not unmet([parse_condition(text, self) for text in conditions], self)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> HostRecord:
         """Plain values for reports. It never raises and never imports torch."""
         hardware, torch = self.hardware, self.torch_build or TorchBuild(None)
         return {
-            "gpus": [{**asdict(gpu), "memory": gpu.memory} for gpu in hardware.gpus],
+            "gpus": [cast(GpuRecord, {**asdict(gpu), "memory": gpu.memory}) for gpu in hardware.gpus],
             "driver": hardware.driver,
             "driver_cuda": hardware.driver_cuda,
             "python": self.python,

@@ -11,7 +11,8 @@ from functools import cached_property
 from importlib import metadata
 from typing import Iterator
 
-_BUILD_SUFFIX = re.compile(r"-(cu|cuda)\d+x?$")
+from .package_names import normalise as normalise
+from .package_names import without_build
 
 
 @dataclass(frozen=True)
@@ -19,10 +20,6 @@ class Library:
     name: str
     # None for code on `sys.path` that no installer recorded.
     version: str | None
-
-
-def normalise(name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name).lower()
 
 
 def name_and_version(distribution: metadata.Distribution) -> tuple[str, str] | None:
@@ -60,7 +57,7 @@ class Libraries:
     def find(self, name: str) -> Library | None:
         wanted = normalise(name)
         for installed, (version, _) in self.distributions.items():
-            plain = _BUILD_SUFFIX.sub("", installed)
+            plain = without_build(installed)
             if wanted in (installed, plain) or (plain != installed and plain == f"nvidia-{wanted}"):
                 return Library(installed, version)
         module = next((spelling for spelling in self._spellings(wanted) if _importable(spelling)), None)

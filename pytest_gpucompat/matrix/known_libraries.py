@@ -1,0 +1,116 @@
+"""What is known of each GPU library, installed or not: the entries of known_libraries.toml.
+
+Conditions do not use it, so a marked test never waits for the table to be read.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from dataclasses import dataclass, fields
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Sequence
+
+from ..model.errors import did_you_mean
+from .package_names import normalise, without_build
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+
+@dataclass(frozen=True)
+class KnownLibrary:
+    """The top of known_libraries.toml says what each field means."""
+
+    name: str
+    variants: Sequence[str] = ()
+    related: Sequence[str] = ()
+    module: str = ""
+    compiled: Sequence[str] = ()
+    cuda_switch: str = ""
+    cuda_fix: str = ""
+    built_in_place: bool = False
+    in_header: bool = False
+    gpu_stack: bool = False
+    prefix: str = ""
+
+    @property
+    def import_name(self) -> str:
+        return self.module or self.name.replace("-", "_")
+
+
+_DEFAULTS = {field.name: field.default for field in fields(KnownLibrary) if field.name != "name"}
+
+
+def parse_libraries(text: str) -> dict[str, KnownLibrary]:
+    """Each library under its name and under each variant's. Raises ValueError for a faulty entry."""
+    table: dict[str, KnownLibrary] = {}
+    for name, entry in tomllib.loads(text).items():
+        for key, value in entry.items():
+            _validate(name, key, value)
+        library = KnownLibrary(name, **entry)
+        if library.cuda_fix and not (library.cuda_switch and "{switch}" in library.cuda_fix):
+            raise ValueError(f"[{name}] needs a cuda_switch, and {{switch}} in its cuda_fix")
+        for spelling in (name, *library.variants):
+            if spelling != without_build(spelling):
+                raise ValueError(f"[{name}] has the name {spelling!r}; write it as {without_build(spelling)!r}")
+            if spelling in table:
+                raise ValueError(f"[{name}] has the name {spelling!r}, which [{table[spelling].name}] has too")
+            table[spelling] = library
+    return table
+
+
+def _validate(name: str, key: str, value: object) -> None:
+    if key not in _DEFAULTS:
+        raise ValueError(f"[{name}] has the unknown key {key!r}.{did_you_mean(key, _DEFAULTS)}")
+    default = _DEFAULTS[key]
+    if isinstance(default, tuple):
+        if not (isinstance(value, list) and all(isinstance(each, str) for each in value)):
+            raise ValueError(f"[{name}] {key} must be a list of strings")
+    elif type(value) is not type(default):
+        raise ValueError(f"[{name}] {key} must be a {type(default).__name__}")
+
+
+@functools.lru_cache(maxsize=None)
+def _table() -> dict[str, KnownLibrary]:
+    return parse_libraries(Path(__file__).with_suffix(".toml").read_text("utf-8"))
+
+
+def known_libraries() -> list[KnownLibrary]:
+    return [library for name, library in _table().items() if name == library.name]
+
+
+def known_library(distribution: str) -> KnownLibrary | None:
+    """The entry for any build or variant of a library."""
+    return _table().get(without_build(distribution))
+
+
+def import_name(distribution: str) -> str:
+    """What a user imports, which may be dotted. For a library with no entry it is a guess from the name."""
+    library = known_library(distribution) or KnownLibrary(without_build(distribution))
+    return library.import_name
+
+
+def names_a_gpu_library(word: str) -> bool:
+    """Whether a word is a known library's distribution or import name, or that of a related package."""
+    name = normalise(word)
+    return known_library(name) is not None or any(
+        name == normalise(library.import_name) or any(fnmatchcase(name, pattern) for pattern in library.related)
+        for library in known_libraries()
+    )
+
+
+def shown_in_header(distribution: str) -> bool:
+    return any(library.in_header for library in _by_prefix(distribution))
+
+
+def in_gpu_stack(distribution: str) -> bool:
+    """Whether reports put a difference in it before those in other packages."""
+    return any(library.gpu_stack for library in _by_prefix(distribution))
+
+
+def _by_prefix(distribution: str) -> list[KnownLibrary]:
+    return [library for library in _table().values() if distribution.startswith(library.prefix or library.name)]
