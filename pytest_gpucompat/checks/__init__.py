@@ -1,4 +1,25 @@
-"""The built-in checks: one public module for each family or library.
+"""The built-in checks: one module or folder for each family, written with the public API.
 
 pytest's own process imports these modules to list the checks, so torch is imported inside the functions.
 """
+
+from __future__ import annotations
+
+import pkgutil
+from importlib import import_module
+from types import ModuleType
+
+# The order of start, which decides which family of a shared process meets a fault first, and how early the slow ones
+# begin. A family that is not named here follows the others.
+_ORDER = (
+    "attention binary torchvision torchaudio cupy context peer_copy memory_pattern conv3d_ddp cublas cublaslt amp_step "
+    "cudnn cufft cusolver cusparse dali_reader dataloader inverse nvrtc triton torch_compile nccl nvml_health "
+    "sparse_conv toolchain torch_kernels random cuda_graphs"
+).split()
+
+
+def family_modules() -> list[ModuleType]:
+    """The module of each family, in the order in which the families start."""
+    names = [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
+    names.sort(key=lambda name: _ORDER.index(name) if name in _ORDER else len(_ORDER))
+    return [import_module(f".{name}", __name__) for name in names]
