@@ -19,7 +19,7 @@ _NAMED = {
     "hopper": "9.0",
     "blackwell": "10.0 12.0",
 }
-_FIRST_CUDA = {
+_FIRST_CUDA: dict[Version, str] = {
     (7, 0): "9.0",
     (7, 5): "10.0",
     (8, 0): "11.0",
@@ -48,8 +48,10 @@ _CUDA_OF_ISA = {
     (6, 3): (10, 0),
     (6, 4): (10, 1),
     (6, 5): (10, 2),
+    (8, 6): (12, 7),
+    (8, 7): (12, 8),
+    (8, 8): (12, 9),
 }
-_CUDA_OF_ISA.update({(8, 6): (12, 7), (8, 7): (12, 8), (8, 8): (12, 9)})
 
 
 class Code(NamedTuple):
@@ -99,7 +101,7 @@ def parse_targets(text: str) -> tuple[str, ...]:
 
 def first_cuda_if_newer(capability: str, cuda: str | None) -> str | None:
     """The first CUDA that knew this GPU, if `cuda` is older."""
-    first = _FIRST_CUDA.get(release(capability)[:2])  # type: ignore[arg-type]
+    first = _FIRST_CUDA.get(release(capability)[:2])
     return first if first and cuda and release(cuda) < release(first) else None
 
 

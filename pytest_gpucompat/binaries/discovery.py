@@ -1,4 +1,4 @@
-"""Which packages to audit, and what each audit is told."""
+"""Which packages to audit, and what each audit is told. Runs in the pytest process."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from typing import Iterator, Sequence, TypedDict
 
 from ..api.declaring import Variant
 from ..matrix.facts import Matrix
-from ..matrix.installed import normalise
+from ..matrix.known_libraries import known_libraries
+from ..matrix.requirements import Dependency, dependencies
 from ..model.words import DeviceKind
 from . import names
+from .cpu_builds import cuda_build_fix
 from .elf import BadBinary, Elf
-from .gpu_libraries import UNRECORDED, cuda_build_fix
 from .packages import Package, installed_packages
 
-_NEEDS_TORCH = re.compile(r"^(Requires-Dist: *)?torch\b(?![-_])(?!.*extra)", re.M)
 _LINK_TABLE_BYTES = 4 << 20
 
 
@@ -44,7 +44,8 @@ def discover(matrix: Matrix, targets: Sequence[str], device: str) -> Iterator[Va
 
 def plan_audits(matrix: Matrix, targets: Sequence[str], device: str) -> Iterator[Audit]:
     """One for each installed package of the GPU stack, torch first."""
-    packages = installed_packages(matrix.installed, UNRECORDED)
+    unrecorded = [library.import_name for library in known_libraries() if library.built_in_place]
+    packages = installed_packages(matrix.installed, unrecorded)
     audited = [package for package in packages if _belongs_to_the_gpu_stack(package)]
     hardware = matrix.hardware
     # A target is some other host's GPU, whose driver is unknown.
@@ -77,8 +78,13 @@ def _uses_the_gpu_stack(file: str, package: Package) -> bool:
     try:
         elf = Elf(file)
     except BadBinary:
-        return bool(_NEEDS_TORCH.search(package.metadata)) or _mentions_the_gpu_stack(file)
+        return _requires_torch(package) or _mentions_the_gpu_stack(file)
     return bool(elf.device_code) or any(map(names.concerns_the_gpu_stack, elf.needed))
+
+
+def _requires_torch(package: Package) -> bool:
+    required = dependencies(package.distribution) if package.distribution else []
+    return Dependency("torch", optional=False) in required
 
 
 def _mentions_the_gpu_stack(file: str) -> bool:
@@ -105,11 +111,9 @@ def _overlaps(packages: Sequence[Package], audited: set[str]) -> dict[str, list[
 
 def pinned_libraries(packages: Sequence[Package], matrix: Matrix) -> dict[str, list[str]]:
     """By file name: the path and the wheel of each CUDA library that torch ships or pins."""
-    wanted = {"torch"}
-    for name in ("torch", "cuda-toolkit"):
-        entry = matrix.installed.distributions.get(name)
-        text = (entry[1].read_text("METADATA") or "") if entry and name in wanted else ""
-        wanted.update(map(normalise, re.findall(r"^Requires-Dist: *([\w.-]+)", text, re.M)))
+    wanted = set(matrix.installed.required_by("torch"))
+    if "cuda-toolkit" in wanted:
+        wanted.update(matrix.installed.required_by("cuda-toolkit"))
     return {
         os.path.basename(file): [file, f"{package.name} {package.version}"]
         for package in packages

@@ -25,7 +25,7 @@ class BadBinary(Exception):
 
 
 class ForeignBinary(BadBinary):
-    pass
+    """It is built for another processor or another Python."""
 
 
 class Section(NamedTuple):

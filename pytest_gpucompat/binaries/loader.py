@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Iterable, Sequence
 
 from . import names
-from .elf import BadBinary, Elf
+from .elf import BadBinary, Elf, ForeignBinary
 
 _CACHE_MAGIC = b"glibc-ld.so.cache1.1"
 _DEFAULT_FOLDERS = (f"/usr/lib/{platform.machine()}-linux-gnu", "/lib64", "/usr/lib64", "/lib", "/usr/lib")
@@ -98,9 +98,10 @@ class Loader:
             if os.path.exists(candidate):
                 try:
                     return read_elf(candidate)
+                except ForeignBinary:
+                    continue  # The loader passes over only another processor's file.
                 except BadBinary as damage:
-                    if type(damage) is BadBinary:  # The loader passes over only another processor's file.
-                        raise BadBinary(f"needs {candidate}, which {damage}") from None
+                    raise BadBinary(f"needs {candidate}, which {damage}") from None
         return None
 
     def _check_symbols(self, closure: dict[str, Elf], found: Obstacles, no_driver: bool) -> None:
@@ -111,10 +112,10 @@ class Loader:
                 provider = closure.get(library)
                 if provider and provider.versions_defined and version not in provider.versions_defined:
                     found.versions[version] = provider.path
-            wanted = {symbol for symbol in elf.symbols[1] if not self._process.dlsym(None, symbol)}
+            wanted = {symbol for symbol in elf.symbols.wanted if not self._process.dlsym(None, symbol)}
             for provider in closure.values():
                 if wanted:
-                    wanted -= wanted & provider.symbols[0]
+                    wanted -= wanted & provider.symbols.exported
             for symbol in sorted(wanted):
                 if not (no_driver and _DRIVER_SYMBOL.match(symbol)):
                     found.symbols.setdefault(symbol, elf.path)

@@ -9,10 +9,13 @@ from typing import Iterable, Iterator, Mapping, Sequence
 from ..matrix.loaded_libraries import loaded_libraries
 from ..model.causes import finding
 from ..model.findings import Finding
+from ..model.words import Confidence, Severity
 from .elf import BadBinary
 from .loader import Loader, read_elf
 
+# By file name: the path of the copy that torch ships or pins, and its wheel.
 Pinned = Mapping[str, Sequence[str]]
+_LINKED_TO_CUDA = ("libtorch_global_deps.so", "libtorch_cuda.so", "libtorch_cuda_linalg.so")
 
 
 def overlap_findings(overlaps: Iterable[Sequence[str]]) -> Iterator[Finding]:
@@ -20,7 +23,7 @@ def overlap_findings(overlaps: Iterable[Sequence[str]]) -> Iterator[Finding]:
         first, second = one.split()[0], other.split()[0]
         evidence = [f"{one} and {other} both own {file}, and the one installed last has overwritten the other"]
         fix = f"Run pip uninstall {first} {second}, then install the one that you need."
-        yield finding("library-shadowed", f"{first}, {second}", evidence, fix, severity="warning", confidence="likely")
+        yield finding("library-shadowed", f"{first}, {second}", evidence, fix, Severity.WARNING, Confidence.LIKELY)
 
 
 def strays(paths: Iterable[str], pinned: Pinned) -> dict[str, str]:
@@ -40,11 +43,7 @@ def stray_findings(files: Sequence[str], pinned: Pinned) -> Iterator[Finding]:
     paths = loaded_libraries()
     spawned = Loader((), os.environ.get("LD_LIBRARY_PATH", ""))
     for file in files:
-        if os.path.basename(file) in (
-            "libtorch_global_deps.so",
-            "libtorch_cuda.so",
-            "libtorch_cuda_linalg.so",
-        ):
+        if os.path.basename(file) in _LINKED_TO_CUDA:
             with contextlib.suppress(BadBinary):
                 closure = spawned.closure(read_elf(file), {})
                 paths += [elf.path for elf in closure.values()]
@@ -59,4 +58,4 @@ def stray_findings(files: Sequence[str], pinned: Pinned) -> Iterator[Finding]:
         )
     for folder, evidence in by_folder.items():
         fix = f"If checks fail, take {folder} off LD_LIBRARY_PATH, so that torch's own libraries load."
-        yield finding("library-shadowed", folder, evidence[:4], fix, severity="warning", confidence="likely")
+        yield finding("library-shadowed", folder, evidence[:4], fix, Severity.WARNING, Confidence.LIKELY)

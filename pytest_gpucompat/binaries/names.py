@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import re
 
+from ..matrix.loaded_libraries import TOOLKIT_LIBRARY
+
 SHARED_OBJECT = re.compile(r"\.so(\.\d[\d.]*)?$")
 TORCH = re.compile(r"lib(torch|torch_(cpu|cuda\w*|python|hip|xpu|global_deps)|c10\w*|caffe2\w*)\.so")
 # The driver's libraries come with the host, so an image is built without them.
 DRIVER = re.compile(r"lib(cuda\.so|nvidia-|nvcuvid|nvoptix)")
-NVIDIA = re.compile(
-    r"lib(cudart|cublas|cudnn|cufft|cufile|curand|cusolver|cusparse|cupti|cutensor|cuinj|nccl|npp|nvrtc|nvJitLink"
-    r"|nvjpeg|nvblas|nvcomp|nvgraph|nvinfer|nvperf|nvshmem|nvToolsExt|nvvm|checkpoint|pcsamplingutil)"
-)
+NVIDIA = TOOLKIT_LIBRARY
 CUDA_SYMBOL = re.compile(rb"_*(nccl|cudnn|cublas|cusparse|cusolver|cufft|cupti|cuda|nvJitLink|nvrtc)|_ZN5cudnn")
 
 

@@ -9,12 +9,13 @@ import json
 import os
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import metadata
 from importlib.machinery import EXTENSION_SUFFIXES
 from typing import Iterable, Iterator
 
-from ..matrix.installed import Libraries, import_names, module_file, normalise
+from ..matrix.installed import Libraries, import_names, module_file
+from ..matrix.package_names import normalise
 from .names import SHARED_OBJECT
 
 _NOT_THE_PACKAGE = re.compile(r"\..*|__pycache__|build|dist|site-packages|node_modules|third_?party|v?env")
@@ -29,7 +30,8 @@ class Package:
     files: tuple[str, ...]
     # What a user would import.
     modules: tuple[str, ...]
-    metadata: str = ""
+    # None where no installer of Python packages recorded it.
+    distribution: metadata.Distribution | None = field(default=None, compare=False)
 
 
 def installed_packages(libraries: Libraries, unrecorded: Iterable[str] = ()) -> list[Package]:
@@ -60,8 +62,7 @@ def _from_distribution(name: str, version: str, distribution: metadata.Distribut
         files += [file for module in modules for file in _files_of_module(module)]
         files += [file for folder in folders for file in glob.glob(os.path.join(glob.escape(folder), "*.so"))]
     modules = [module for module in modules if module not in _NOT_TO_IMPORT]
-    text = (_text(distribution, "METADATA") or _text(distribution, "requires.txt")) if files else ""
-    return Package(name, version, _usable(files), tuple(modules), text)
+    return Package(name, version, _usable(files), tuple(modules), distribution)
 
 
 def _text(distribution: metadata.Distribution, name: str) -> str:

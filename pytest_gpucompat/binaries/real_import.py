@@ -1,4 +1,7 @@
-"""Import a package in a fork, and watch which shared objects it tries to load and how each attempt ends."""
+"""Import a package in a fork, and watch which shared objects it tries to load and how each attempt ends.
+
+`try_import` runs in a check's child. The fork writes each step to a file, which outlasts a crash.
+"""
 
 from __future__ import annotations
 
@@ -6,18 +9,21 @@ import contextlib
 import ctypes
 import importlib
 import importlib.machinery
-import importlib.util
+import json
 import os
 import re
-from dataclasses import dataclass, field
+import tempfile
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Callable, Iterator, Sequence
+from types import ModuleType
+from typing import IO, Callable, Iterator, Sequence
 
-from ..isolation.journal import Journal
+from ..matrix.known_libraries import known_library
 from ..matrix.loaded_libraries import loaded_libraries
+from .packages import Package
 
-# Where packages keep operators that their top level does not import.
-_OPERATOR_MODULES = ("ops", "_ops", "_custom_ops", "_C", "_ext", "backend", "functional", "pytorch")
+# Where any package may keep operators that its top level does not import.
+_USUAL_PARTS = ("ops", "_ops", "_custom_ops", "_C", "_ext", "backend", "functional", "pytorch")
 _CRASHED = "loading it crashed the process"
 _MOST_IMPORTERS = 3
 
@@ -28,70 +34,96 @@ class Attempts:
     loads: dict[str, str | None] = field(default_factory=dict)
     # Why the package itself did not import.
     import_error: str | None = None
+    # What the fork held at its end. Empty if it crashed.
     loaded: list[str] = field(default_factory=list)
 
+    def add(self, later: Attempts) -> None:
+        self.loads.update(later.loads)
+        self.import_error = self.import_error or later.import_error
+        self.loaded += later.loaded
 
-def try_import(modules: Sequence[str], wanted: Sequence[str], then_load: Sequence[str], folder: Path) -> Attempts:
+
+class _Channel:
+    """From the fork to its parent: a line for each step."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+
+    def send(self, step: Attempts) -> None:
+        self._file.write(f"{json.dumps(asdict(step))}\n".encode())
+
+    def receive(self) -> Attempts:
+        attempts = Attempts()
+        self._file.seek(0)
+        for line in self._file.read().splitlines():
+            with contextlib.suppress(ValueError):  # Cut short by a full disk.
+                attempts.add(Attempts(**json.loads(line)))
+        return attempts
+
+
+def try_import(package: Package, wanted: Sequence[str], then_load: Sequence[str], folder: Path) -> Attempts:
     """`wanted`: files whose importers count as operators. `then_load`: files to load if the import fails."""
-    journal = Journal(folder)
-    pid = os.fork()
-    if pid == 0:
-        try:
-            _in_the_fork(journal, modules, wanted, then_load)
-        finally:
-            os._exit(0)
-    os.waitpid(pid, 0)
-    attempts = Attempts()
-    for event in journal.read():
-        if event["event"] == "load":
-            attempts.loads[os.path.realpath(event["path"])] = event["error"]
-        elif event["event"] == "failed":
-            attempts.import_error = attempts.import_error or event["error"]
-        else:
-            attempts.loaded = event["paths"]
+    with tempfile.NamedTemporaryFile("a+b", buffering=0, dir=folder) as file:
+        channel = _Channel(file)
+        pid = os.fork()
+        if pid == 0:
+            try:
+                _in_the_fork(channel, package, wanted, then_load)
+            finally:
+                os._exit(0)
+        os.waitpid(pid, 0)
+        attempts = channel.receive()
     if not attempts.loaded:
         attempts.import_error = attempts.import_error or "the import crashed the process"
     return attempts
 
 
-def _in_the_fork(journal: Journal, modules: Sequence[str], wanted: Sequence[str], then_load: Sequence[str]) -> None:
-    def watched(load: Callable[..., Any], path_of: Callable[..., Any]) -> Callable[..., Any]:
-        def attempt(*arguments: Any, **options: Any) -> Any:
-            path = os.fsdecode(path_of(*arguments, **options) or "")
-            journal.write("load", path=path, error=_CRASHED)
+def _in_the_fork(channel: _Channel, package: Package, wanted: Sequence[str], then_load: Sequence[str]) -> None:
+    known = known_library(package.name)
+    parts = [*_USUAL_PARTS, *(known.compiled if known else ())]
+    _watch_loads(channel)
+    failed = False
+    for name in package.modules:
+        try:
+            module = importlib.import_module(name)
+        except BaseException as error:
+            failed = True
+            channel.send(Attempts(import_error=f"import {name}: {type(error).__name__}: {error}"[:500]))
+            continue
+        for part in dict.fromkeys([*parts, *_importers(module, wanted)]):
+            with contextlib.suppress(BaseException):
+                importlib.import_module(f"{name}.{part}")
+    if failed:
+        for path in then_load:
+            with contextlib.suppress(OSError):
+                ctypes.CDLL(path)
+    channel.send(Attempts(loaded=loaded_libraries()))
+
+
+def _watch_loads(channel: _Channel) -> None:
+    """Wraps both ways in which Python loads a shared object."""
+
+    def watch(owner: type, method: str, path_of: Callable[..., str | bytes | None]) -> None:
+        load = getattr(owner, method)
+
+        def attempt(*arguments: object, **options: object) -> object:
+            path = os.path.realpath(os.fsdecode(path_of(*arguments, **options) or ""))
+            channel.send(Attempts({path: _CRASHED}))
             try:
                 loaded = load(*arguments, **options)
             except (ImportError, OSError) as error:
-                journal.write("load", path=path, error=str(error))
+                channel.send(Attempts({path: str(error)}))
                 raise
-            journal.write("load", path=path, error=None)
+            channel.send(Attempts({path: None}))
             return loaded
 
-        return attempt
+        setattr(owner, method, attempt)
 
-    extensions: Any = importlib.machinery.ExtensionFileLoader
-    libraries: Any = ctypes.CDLL
-    extensions.create_module = watched(extensions.create_module, lambda _, spec: spec.origin)
-    libraries.__init__ = watched(libraries.__init__, lambda _, name, *rest, **options: name)
-
-    failed = False
-    for module in modules:
-        try:
-            package = importlib.import_module(module)
-        except BaseException as error:
-            failed = True
-            journal.write("failed", error=f"import {module}: {type(error).__name__}: {error}"[:500])
-            continue
-        for name in (*_OPERATOR_MODULES, *_importers(package, wanted)):
-            with contextlib.suppress(BaseException):
-                importlib.import_module(f"{module}.{name}")
-    for path in then_load if failed else ():
-        with contextlib.suppress(OSError):
-            ctypes.CDLL(path)
-    journal.write("loaded", paths=loaded_libraries())
+    watch(importlib.machinery.ExtensionFileLoader, "create_module", lambda _, spec: spec.origin)
+    watch(ctypes.CDLL, "__init__", lambda _, name, *rest, **options: name)
 
 
-def _importers(package: Any, files: Sequence[str]) -> Iterator[str]:
+def _importers(package: ModuleType, files: Sequence[str]) -> Iterator[str]:
     """The package's modules that name one of these files."""
     for file in files:
         mention = re.compile(rf"\b{re.escape(os.path.basename(file).split('.')[0])}\b".encode())

@@ -75,15 +75,15 @@ def explain_symbols(missing: Sequence[bytes], exports: Collection[bytes]) -> lis
     explained = []
     for meaning, examples in sorted(by_meaning.items(), key=lambda entry: -len(entry[1]))[:_MOST_SHOWN]:
         if meaning:
-            explained += [
-                *examples[0],
-                f"  so {meaning}" + f" ({len(examples)} symbols)" * (len(examples) > 1),
-            ]
+            count = f" ({len(examples)} symbols)" if len(examples) > 1 else ""
+            explained += [*examples[0], f"  so {meaning}{count}"]
         else:
             explained += [lines[0] for lines in examples[:_MOST_SHOWN]]
     if len(missing) > 1:
         short = list(dict.fromkeys(demangle(symbol).partition("(")[0][:80] for symbol in missing[:200]))
-        explained.append("undefined: " + ", ".join(short[:_MOST_NAMED]) + ", ..." * (len(short) > _MOST_NAMED))
+        if len(short) > _MOST_NAMED:
+            short[_MOST_NAMED:] = ["..."]
+        explained.append("undefined: " + ", ".join(short))
     return explained
 
 

@@ -1,4 +1,4 @@
-"""The architectures that torch itself says it was built for."""
+"""The architectures that torch itself says it was built for. Runs in a check's child, which has imported torch."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Will it load? The loader's view names suspects, and a real import decides which of them matter."""
+"""Will it load? The loader's view names suspects, and a real import decides which of them matter.
+
+Runs in a check's child, which has imported torch.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,7 @@ from typing import Iterator
 from ..matrix.loaded_libraries import loaded_libraries
 from ..model.causes import finding
 from ..model.findings import Finding
+from ..model.words import Severity
 from . import names
 from .elf import ForeignBinary
 from .loader import Loader, Obstacles, read_elf
@@ -36,7 +40,7 @@ def load_findings(package: Package, library_path: str, scratch: Path) -> Iterato
     if package.name != "torch" and package.modules:  # torch is in, so whatever it lacks is optional.
         of_another_torch = [file for file, found in suspects.items() if any(map(TORCH_SYMBOL.match, found.symbols))]
         linked = [file for file, found in suspects.items() if found.links_torch]
-        attempts = try_import(package.modules, of_another_torch, linked, scratch)
+        attempts = try_import(package, of_another_torch, linked, scratch)
         # The package may itself load what its files need.
         loader = Loader(attempts.loaded or loaded_libraries(), library_path)
     broken = {os.path.basename(file) for file in suspects}
@@ -59,15 +63,15 @@ def _for_another_python(file: str) -> Obstacles:
     return Obstacles()
 
 
-def _severity(file: str, obstacles: Obstacles, attempts: Attempts, package: Package) -> str | None:
+def _severity(file: str, obstacles: Obstacles, attempts: Attempts, package: Package) -> Severity | None:
     real = os.path.realpath(file)
     if real not in attempts.loads:
         if obstacles.damage:
             # Python does not even try a module that it cannot open.
             blocks = attempts.import_error and os.path.basename(file).split(".")[0] in attempts.import_error
-            return "error" if blocks else "warning"
+            return Severity.ERROR if blocks else Severity.WARNING
         worth_a_word = obstacles.links_torch and package.name != "torch" and not _only_optional(obstacles)
-        return "warning" if worth_a_word else None
+        return Severity.WARNING if worth_a_word else None
     if attempts.loads[real] is None:
         return None
     loaded = {path for path, error in attempts.loads.items() if error is None}
@@ -76,7 +80,7 @@ def _severity(file: str, obstacles: Obstacles, attempts: Attempts, package: Pack
     # A package whose core loads may probe for an add-on library, as CuPy does for cuTENSOR.
     core_loads = not loaded.isdisjoint(map(os.path.realpath, package.files))
     add_on = _only_optional(obstacles) or (core_loads and obstacles.libraries and not obstacles.links_torch)
-    return None if (has_alternative or add_on) and not attempts.import_error else "error"
+    return None if (has_alternative or add_on) and not attempts.import_error else Severity.ERROR
 
 
 def _only_optional(obstacles: Obstacles) -> bool:
@@ -87,14 +91,14 @@ def _unnumbered(path: str) -> str:
     return re.sub(r"\d+", "", path)
 
 
-def _what_happened(file: str, attempts: Attempts, severity: str) -> list[str]:
-    if severity == "warning":
+def _what_happened(file: str, attempts: Attempts, severity: Severity) -> list[str]:
+    if severity == Severity.WARNING:
         return ["importing the package does not load this file"]
     error = attempts.loads.get(os.path.realpath(file)) or attempts.import_error or ""
     lines = [f"a real load fails: {error.replace(file + ': ', '')[:300]}"]
-    return lines + ["the package imports all the same, and fails when its operators are used"] * (
-        not attempts.import_error
-    )
+    if not attempts.import_error:
+        lines.append("the package imports all the same, and fails when its operators are used")
+    return lines
 
 
 def _describe(package: Package, file: str, obstacles: Obstacles) -> Finding:
@@ -120,9 +124,9 @@ def _describe(package: Package, file: str, obstacles: Obstacles) -> Finding:
         system = any(version.startswith(_SYSTEM_VERSION) for version in obstacles.versions)
         return finding("system-abi" if system else "library-shadowed", package.name, evidence[-3:])
     missing = list(obstacles.symbols)
-    count = f"{len(missing)} undefined symbol{'s' * (len(missing) > 1)}"
+    count = f"{len(missing)} undefined symbols" if len(missing) > 1 else "1 undefined symbol"
     libraries = [path for path in loaded_libraries() if names.TORCH.match(os.path.basename(path))]
-    exports = {symbol for path in libraries for symbol in read_elf(path).symbols[0]}
+    exports = {symbol for path in libraries for symbol in read_elf(path).symbols.exported}
     evidence = [
         f"{obstacles.symbols[missing[0]]} has {count} beside {stack}",
         *explain_symbols(missing, exports),

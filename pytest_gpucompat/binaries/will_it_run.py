@@ -1,4 +1,7 @@
-"""Was it built with CUDA, and will its device code run on these GPUs?"""
+"""Was it built with CUDA, and will its device code run on these GPUs?
+
+Runs in a check's child, which has imported torch.
+"""
 
 from __future__ import annotations
 
@@ -12,11 +15,12 @@ from typing import Iterator, Mapping
 from ..matrix.versions import release
 from ..model.causes import finding
 from ..model.findings import Finding
+from ..model.words import Confidence, Severity
 from . import names
 from .architectures import Code, cuda_that_dropped, first_cuda_if_newer
+from .cpu_builds import CPU_BUILD_WORDS, GENERAL_FIX, cuda_build_fix
 from .elf import BadBinary, Elf
 from .fatbin import read_device_code
-from .gpu_libraries import CPU_BUILD_WORDS, GENERAL_FIX, cuda_build_fix
 from .loader import read_elf
 from .packages import Package
 from .torch_architectures import TORCH_KERNELS, torch_lists
@@ -42,8 +46,9 @@ def cpu_build_findings(package: Package) -> Iterator[Finding]:
         return
     evidence = [f"{package.name} {package.version} has no CUDA code in {', '.join(elf.path for elf in binaries[:3])}"]
     admission = None if fix else next(filter(None, map(_admits_cpu_build, binaries)), None)
+    if admission:
+        evidence.append(f"its binary says {admission!r}")
     if fix or admission:
-        evidence += [f"its binary says {admission!r}"] * bool(admission)
         yield finding("cpu-only-build", package.name, evidence, fix or GENERAL_FIX)
 
 
@@ -56,7 +61,9 @@ def architecture_findings(package: Package, gpus: Mapping[str, str | None]) -> I
                 code[elf] = read_device_code(elf)
             except BadBinary as damage:
                 evidence = [f"{elf.path} {damage}, so its architectures are unknown"]
-                yield finding("corrupt-binary", package.name, evidence, severity="warning", confidence="possible")
+                yield finding(
+                    "corrupt-binary", package.name, evidence, severity=Severity.WARNING, confidence=Confidence.POSSIBLE
+                )
     code = {elf: containers for elf, containers in code.items() if containers}
     own = [elf for elf in code if not _is_nvidias(elf) and not package.name.startswith("nvidia-")]
     torch_cuda = sys.modules["torch"].version.cuda
@@ -75,13 +82,15 @@ def architecture_findings(package: Package, gpus: Mapping[str, str | None]) -> I
             fatal = bool(own and package.modules) and not any(shares[elf] for elf in own)
         if gaps:
             worst = {elf: code[elf] for elf in sorted(gaps, key=lambda elf: elf not in own)[:3]}
-            yield _gap(package, worst, gpus, capability, "error" if fatal else "warning", bool(own))
+            yield _gap(package, worst, gpus, capability, Severity.ERROR if fatal else Severity.WARNING, bool(own))
         first = first_cuda_if_newer(capability, torch_cuda) if package.name == "torch" and not fatal else None
         if first:
             evidence = [f"torch was built with CUDA {torch_cuda}, and {_sm(capability)} came with CUDA {first}"]
             evidence.append("its own kernels can run, but cuSOLVER, cuSPARSE, cuFFT and NVRTC may refuse this GPU")
             fix = f"Install a torch built with CUDA {first} or later."
-            yield finding("arch-unsupported", "torch", evidence, fix, severity="warning", confidence="possible")
+            yield finding(
+                "arch-unsupported", "torch", evidence, fix, severity=Severity.WARNING, confidence=Confidence.POSSIBLE
+            )
 
 
 def _gap(
@@ -89,7 +98,7 @@ def _gap(
     code: Mapping[Elf, Counter[frozenset[Code]]],
     gpus: Mapping[str, str | None],
     capability: str,
-    severity: str,
+    severity: Severity,
     rebuildable: bool,
 ) -> Finding:
     evidence, gpu, driver_cuda = [], release(capability), gpus[capability]

@@ -1,1 +1,4 @@
-"""What is on this host, and conditions over it. Nothing here imports torch."""
+"""What is on this host, and conditions over it.
+
+It runs in whichever process asks, and never imports torch or starts CUDA there: a short-lived child does that.
+"""

@@ -6,12 +6,12 @@ import contextlib
 import json
 import subprocess
 import sys
-from typing import Any, Sequence
+from typing import Sequence
 
 from ..model.errors import DetectionError
 
 
-def ask_child(subject: str, arguments: Sequence[str], timeout: float) -> Any:
+def ask_child(subject: str, arguments: Sequence[str], timeout: float) -> object:
     """The child gets this process's `sys.path` as its last argument, and answers on its last line."""
     isolation = {"-I": sys.flags.isolated, "-E": sys.flags.ignore_environment, "-s": sys.flags.no_user_site}
     # PYTHONWARNINGS=error would make a failure of the notice that some bindings give on import.

@@ -10,15 +10,15 @@ import socket
 import sys
 from dataclasses import asdict
 from functools import cached_property
-from typing import Any, Callable, cast
+from typing import Callable, cast
 
 from ..model.errors import DetectionError
 from ..model.hosts import GpuRecord, HostRecord
 from .conditions import parse_condition, unmet
 from .hardware import Gpu, Hardware, detect_hardware
 from .installed import Libraries, Library
-from .package_names import normalise
-from .torch_build import TorchBuild, ask_torch, read_torch_build
+from .package_names import without_build
+from .torch_build import ImportedTorch, TorchBuild, ask_torch, read_torch_build
 
 
 class Matrix:
@@ -60,7 +60,7 @@ class Matrix:
     def usable_gpus(self) -> int:
         """How many GPUs this process's torch could use."""
         if self.torch_build and self.torch_build.hip:
-            return int(self._from_torch["gpus"])
+            return self._from_torch.gpus
         visible = len(self.gpus)
         return visible if visible and self.cuda else 0
 
@@ -79,11 +79,11 @@ class Matrix:
 
     @property
     def cudnn(self) -> str | None:
-        return self.cuda and (self._pinned_by_torch("cudnn") or self._from_torch["cudnn"])
+        return self.cuda and (self._pinned_by_torch("cudnn") or self._from_torch.cudnn)
 
     @property
     def nccl(self) -> str | None:
-        return self.cuda and (self._pinned_by_torch("nccl") or self._from_torch["nccl"])
+        return self.cuda and (self._pinned_by_torch("nccl") or self._from_torch.nccl)
 
     @property
     def python(self) -> str:
@@ -125,16 +125,19 @@ class Matrix:
         }
 
     def _pinned_by_torch(self, library: str) -> str | None:
-        distributions = self.installed.distributions
-        if "torch" not in distributions or not (self.torch_build and self.torch_build.cuda):
+        """The version of NVIDIA's wheel of this library, if torch requires it and it is installed."""
+        if not (self.torch_build and self.torch_build.cuda):
             return None
-        text = distributions["torch"][1].read_text("METADATA") or ""
-        pin = re.search(rf"^Requires-Dist: *(nvidia[-_]{library}(?:[-_]cu\d+)?)\b(?![-_])", text, re.M)
-        wheel = distributions.get(normalise(pin[1])) if pin else None
-        return wheel[0] if wheel else None
+        wheel = next((name for name in self._required_by_torch if without_build(name) == f"nvidia-{library}"), "")
+        installed = self.installed.distributions.get(wheel)
+        return installed.version if installed else None
 
     @cached_property
-    def _from_torch(self) -> dict[str, Any]:
+    def _required_by_torch(self) -> list[str]:
+        return self.installed.required_by("torch")
+
+    @cached_property
+    def _from_torch(self) -> ImportedTorch:
         return ask_torch()
 
 

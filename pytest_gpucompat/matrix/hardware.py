@@ -1,4 +1,4 @@
-"""The GPUs and the driver."""
+"""The GPUs and the driver: what the probe in child/ answers, and what that means."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Mapping, cast
 
 from ..model.errors import DetectionError
 from .ask_child import ask_child
-from .child.gpu_probe import CUDA_ONLY
+from .child.gpu_probe import CUDA_ONLY, Answer, Device
 from .visibility import cuda_devices, hides_everything
 
 PROBE_SECONDS = 20.0
@@ -73,7 +73,7 @@ def detect_hardware(timeout: float = PROBE_SECONDS) -> Hardware:
         answer = _survey(2 * timeout)
     if _failed(answer):
         with contextlib.suppress(DetectionError):
-            answer.update(ask_child("CUDA", [_PROBE, CUDA_ONLY], max(timeout, PROBE_SECONDS)))
+            answer.update(cast(Answer, ask_child("CUDA", [_PROBE, CUDA_ONLY], max(timeout, PROBE_SECONDS))))
     if answer.get("devices"):
         return interpret(answer, os.environ, node=True, pci=True)
     # Opening a node can block on a driver that has just hung NVML.
@@ -81,18 +81,18 @@ def detect_hardware(timeout: float = PROBE_SECONDS) -> Hardware:
     return interpret(answer, os.environ, node, _on_pci_bus())
 
 
-def _survey(timeout: float) -> dict[str, Any]:
+def _survey(timeout: float) -> Answer:
     try:
-        return ask_child("NVML", [_PROBE], timeout)
+        return cast(Answer, ask_child("NVML", [_PROBE], timeout))
     except DetectionError as error:
         return {"error": str(error)}
 
 
-def _failed(answer: Mapping[str, Any]) -> bool:
+def _failed(answer: Answer) -> bool:
     return "error" in answer and not answer.get("absent")
 
 
-def interpret(answer: Mapping[str, Any], environ: Mapping[str, str], node: bool, pci: bool) -> Hardware:
+def interpret(answer: Answer, environ: Mapping[str, str], node: bool, pci: bool) -> Hardware:
     """`node`: a GPU's device node opens. `pci`: the bus has an NVIDIA GPU."""
     listed = answer.get("devices", [])
     gpus = tuple(_gpu(index, device) for index, device in enumerate(cuda_devices(answer, environ)))
@@ -124,9 +124,19 @@ def interpret(answer: Mapping[str, Any], environ: Mapping[str, str], node: bool,
     )
 
 
-def _gpu(index: int, device: Mapping[str, Any]) -> Gpu:
-    known = {name: device[name] for name in Gpu.__dataclass_fields__ if device.get(name) is not None}
-    return Gpu(**{"name": UNKNOWN_NAME, **known, "index": index})
+def _gpu(index: int, device: Device) -> Gpu:
+    name = device.get("name")
+    return Gpu(
+        index=index,
+        name=UNKNOWN_NAME if name is None else name,
+        uuid=device["uuid"],
+        sm=device["sm"],
+        memory_mib=device.get("memory_mib"),
+        free_mib=device.get("free_mib"),
+        exclusive=bool(device.get("exclusive")),
+        mig=device.get("mig", False),
+        shares_ram=device.get("shares_ram", False),
+    )
 
 
 def device_nodes(root: Path = Path("/")) -> list[Path]:

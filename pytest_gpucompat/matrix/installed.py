@@ -9,10 +9,11 @@ import sys
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import metadata
-from typing import Iterator
+from typing import Iterator, NamedTuple
 
 from .package_names import normalise as normalise
 from .package_names import without_build
+from .requirements import dependencies
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,11 @@ class Library:
     name: str
     # None for code on `sys.path` that no installer recorded.
     version: str | None
+
+
+class Installed(NamedTuple):
+    version: str
+    distribution: metadata.Distribution
 
 
 def name_and_version(distribution: metadata.Distribution) -> tuple[str, str] | None:
@@ -43,16 +49,22 @@ class Libraries:
     """What `sys.path` holds when first asked. An earlier entry hides a later one, as for imports."""
 
     @cached_property
-    def distributions(self) -> dict[str, tuple[str, metadata.Distribution]]:
-        found: dict[str, tuple[str, metadata.Distribution]] = {}
+    def distributions(self) -> dict[str, Installed]:
+        found: dict[str, Installed] = {}
         for distribution in metadata.distributions():
             identity = name_and_version(distribution)
             if identity:
-                found.setdefault(identity[0], (identity[1], distribution))
+                name, version = identity
+                found.setdefault(name, Installed(version, distribution))
         return found
 
     def versions(self) -> dict[str, str]:
-        return {name: self.distributions[name][0] for name in sorted(self.distributions)}
+        return {name: self.distributions[name].version for name in sorted(self.distributions)}
+
+    def required_by(self, name: str) -> list[str]:
+        """The names that a distribution lists as requirements, those of its extras too."""
+        installed = self.distributions.get(name)
+        return [each.name for each in dependencies(installed.distribution)] if installed else []
 
     def find(self, name: str) -> Library | None:
         wanted = normalise(name)

@@ -1,14 +1,26 @@
-"""Which shared libraries a process has loaded."""
+"""NVIDIA's shared libraries by file name, and which libraries a process has loaded.
+
+The pytest process and its children both use it.
+"""
 
 from __future__ import annotations
 
 import os
 import re
 
-CUDA_LIBRARY = re.compile(
-    r"lib(cuda|cudart|cublas\w*|cudnn\w*|cufft|cufile|curand|cusolver|cusparse\w*|cupti|nccl|nvrtc|nvJitLink"
-    r"|nvshmem_host)(-[0-9a-f]{8})?\.so"
-)
+# Each library of the toolkit by the start of its file name, after "lib". Where reports record which copy
+# a check loaded, the value is a pattern for the rest of the name.
+_TOOLKIT: dict[str, str | None] = {
+    **dict.fromkeys("cudart cufft cufile curand cusolver cupti nccl nvrtc nvJitLink".split(), ""),
+    **dict.fromkeys("cublas cudnn cusparse".split(), r"\w*"),
+    "nvshmem": "_host",
+    **dict.fromkeys("cutensor cuinj npp nvjpeg nvblas nvcomp nvgraph nvinfer nvperf nvToolsExt nvvm".split()),
+    **dict.fromkeys("checkpoint pcsamplingutil".split()),
+}
+TOOLKIT_LIBRARY = re.compile(f"lib({'|'.join(_TOOLKIT)})")
+_RECORDED = "|".join(start + rest for start, rest in _TOOLKIT.items() if rest is not None)
+# auditwheel adds a hash to the name of a library that it copies into a wheel.
+CUDA_LIBRARY = re.compile(rf"lib(cuda|{_RECORDED})(-[0-9a-f]{{8}})?\.so")
 
 
 def loaded_libraries(pid: int | str = "self") -> list[str]:

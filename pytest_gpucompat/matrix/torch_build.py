@@ -1,11 +1,11 @@
-"""How the installed torch was built."""
+"""How the installed torch was built: read from its files, or asked of a child that imports it."""
 
 from __future__ import annotations
 
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypedDict, cast
 
 from .ask_child import ask_child
 from .installed import module_file
@@ -34,6 +34,22 @@ class TorchBuild:
     error: str | None = None
 
 
+@dataclass(frozen=True)
+class ImportedTorch:
+    """The facts that only an imported torch knows."""
+
+    cudnn: str | None
+    nccl: str | None
+    gpus: int
+
+
+class _Answer(TypedDict):
+    cudnn: int | None
+    # Old releases of torch pack it into one number.
+    nccl: int | list[int | str] | None
+    gpus: int
+
+
 def read_torch_build() -> TorchBuild | None:
     origin = module_file("torch")
     if origin is None:
@@ -51,17 +67,20 @@ def read_torch_build() -> TorchBuild | None:
     return TorchBuild(assigned("__version__"), assigned("cuda"), assigned("hip"), str(folder))
 
 
-def ask_torch() -> dict[str, Any]:
-    """The facts that only an imported torch knows. This takes seconds, so it is the last resort."""
-    answer = ask_child("import torch", ["-c", _ASK_TORCH], _IMPORT_SECONDS)
-    cudnn, nccl = answer["cudnn"], answer["nccl"]
-    if cudnn:
-        answer["cudnn"] = _unpack(cudnn, 10000 if cudnn >= 90000 else 1000)
-    if isinstance(nccl, int):
-        answer["nccl"] = _unpack(nccl, 10000 if nccl >= 20000 else 1000)
-    elif nccl:
-        answer["nccl"] = ".".join(map(str, nccl[:3]))
-    return answer
+def ask_torch() -> ImportedTorch:
+    """This takes seconds, so it is the last resort."""
+    answer = cast(_Answer, ask_child("import torch", ["-c", _ASK_TORCH], _IMPORT_SECONDS))
+    return ImportedTorch(_cudnn_version(answer["cudnn"]), _nccl_version(answer["nccl"]), answer["gpus"])
+
+
+def _cudnn_version(number: int | None) -> str | None:
+    return _unpack(number, 10000 if number >= 90000 else 1000) if number else None
+
+
+def _nccl_version(given: int | list[int | str] | None) -> str | None:
+    if isinstance(given, int):
+        return _unpack(given, 10000 if given >= 20000 else 1000)
+    return ".".join(map(str, given[:3])) if given else None
 
 
 def _unpack(number: int, major: int) -> str:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import re
-from typing import Any, Dict, Mapping, Sequence
+from typing import Mapping, Sequence, cast
 
+from .child.gpu_probe import Answer, Device
 from .versions import release
 
-Device = Dict[str, Any]
 _FIRST_DRIVER_WITH_SEVERAL_SLICES = (570,)
 
 
-def cuda_devices(answer: Mapping[str, Any], environ: Mapping[str, str]) -> list[Device]:
+def cuda_devices(answer: Answer, environ: Mapping[str, str]) -> list[Device]:
     """The GPUs and MIG slices in the probe's answer that CUDA lists, in its order."""
     listed = answer.get("devices", [])
     if not answer.get("cuda_devices"):
@@ -25,7 +25,8 @@ def cuda_devices(answer: Mapping[str, Any], environ: Mapping[str, str]) -> list[
 
 
 def _completed(from_nvml: Device, from_cuda: Device) -> Device:
-    return {**from_cuda, **{name: value for name, value in from_nvml.items() if value is not None}}
+    answered = {name: value for name, value in from_nvml.items() if value is not None}
+    return cast(Device, {**from_cuda, **answered})
 
 
 def _predicted(devices: Sequence[Device], environ: Mapping[str, str], several_slices: bool) -> list[Device]:

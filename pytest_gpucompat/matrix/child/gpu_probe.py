@@ -1,6 +1,7 @@
 """A script that prints what NVML and the CUDA driver know, as JSON.
 
-It runs in a process of its own because a sick driver can hang or crash its caller.
+It runs in a process of its own because a sick driver can hang or crash its caller. To start quickly,
+it imports nothing from this package.
 """
 
 from __future__ import annotations
@@ -11,7 +12,8 @@ import json
 import os
 import signal
 import sys
-from typing import Any
+from types import ModuleType
+from typing import Any, TypedDict
 
 CUDA_ONLY = "--cuda-only"
 # Jetson's NVML starts, and then supports next to nothing.
@@ -21,6 +23,39 @@ _NO_SUCH_THING = ("NVMLError_NotSupported", "NVMLError_NotFound", "NVMLError_Fun
 _EXCLUSIVE_MODES = (1, 3)
 _INTEGRATED, _COMPUTE_MODE, _MAJOR, _MINOR = 18, 20, 75, 76
 _PR_SET_PDEATHSIG = 1
+
+
+class Device(TypedDict, total=False):
+    """A GPU or a MIG slice. None stands for a query that was not answered."""
+
+    name: str | None
+    uuid: str
+    sm: str
+    memory_mib: int | None
+    free_mib: int | None
+    exclusive: bool | None
+    mig: bool
+    shares_ram: bool
+    nvml_index: int
+    # None where MIG is off.
+    slices: list[Device] | None
+    # Of a slice: "GPU instance/compute instance".
+    instance: str
+
+
+class Answer(TypedDict, total=False):
+    driver: str
+    driver_cuda: str | None
+    # As NVML lists them, and whether it left a query unanswered that it should have answered.
+    devices: list[Device]
+    has_gaps: bool
+    # Why NVML did not answer, and whether that is because it is not there.
+    error: str
+    absent: bool
+    # As CUDA lists them, if it was asked.
+    cuda_devices: list[Device]
+    # The kernel module's version, which is the driver's.
+    module_version: str
 
 
 def _text(value: str | bytes) -> str:
@@ -33,12 +68,12 @@ def _cuda_version(number: int | None) -> str | None:
 
 
 class _Nvml:
-    def __init__(self, bindings: Any) -> None:
+    def __init__(self, bindings: ModuleType) -> None:
         self._bindings = bindings
         # Whether a query that should have been answered was not.
         self.has_gaps = False
 
-    def optional(self, function: str, *arguments: Any) -> Any:
+    def optional(self, function: str, *arguments: object) -> Any:
         try:
             value = getattr(self._bindings, function)(*arguments)
             # Under WSL2 some drivers give a name that is not text.
@@ -47,7 +82,7 @@ class _Nvml:
             self.has_gaps |= type(error).__name__ not in _NO_SUCH_THING
             return None
 
-    def devices(self) -> list[dict[str, Any]]:
+    def devices(self) -> list[Device]:
         devices = []
         for index in range(self._bindings.nvmlDeviceGetCount()):
             try:
@@ -56,11 +91,15 @@ class _Nvml:
                 continue  # A scheduler's cgroup hides it from CUDA too.
             major, minor = self._bindings.nvmlDeviceGetCudaComputeCapability(handle)
             mode = self.optional("nvmlDeviceGetComputeMode", handle)
-            device = {"sm": f"{major}.{minor}", "exclusive": None if mode is None else mode in _EXCLUSIVE_MODES}
-            devices.append({**self._describe(handle), **device, "nvml_index": index, "slices": self._slices(handle)})
+            device = self._describe(handle)
+            device["sm"] = f"{major}.{minor}"
+            device["exclusive"] = None if mode is None else mode in _EXCLUSIVE_MODES
+            device["nvml_index"] = index
+            device["slices"] = self._slices(handle)
+            devices.append(device)
         return devices
 
-    def _describe(self, handle: Any) -> dict[str, Any]:
+    def _describe(self, handle: object) -> Device:
         memory = self.optional("nvmlDeviceGetMemoryInfo", handle)
         self.has_gaps |= memory is None  # As on the GB10, which shares the CPU's.
         return {
@@ -70,11 +109,11 @@ class _Nvml:
             "free_mib": memory.free >> 20 if memory else None,
         }
 
-    def _slices(self, handle: Any) -> list[dict[str, Any]] | None:
+    def _slices(self, handle: object) -> list[Device] | None:
         mode = self.optional("nvmlDeviceGetMigMode", handle)
         if not mode or mode[0] != 1:
             return None
-        slices = []
+        slices: list[Device] = []
         for index in range(self.optional("nvmlDeviceGetMaxMigDeviceCount", handle) or 0):
             part = self.optional("nvmlDeviceGetMigDeviceHandleByIndex", handle, index)
             if part is not None:
@@ -83,12 +122,12 @@ class _Nvml:
         return slices
 
 
-def ask_nvml() -> dict[str, Any]:
+def ask_nvml() -> Answer:
     try:
         import pynvml
     except Exception as error:  # It says nothing of the hardware, which CUDA and the device nodes can still show.
         return {"error": f"NVML's bindings do not import: {error}", "absent": True}
-    answer: dict[str, Any] = {}
+    answer: Answer = {}
     try:
         pynvml.nvmlInit()
         nvml = _Nvml(pynvml)
@@ -99,7 +138,7 @@ def ask_nvml() -> dict[str, Any]:
         return {**answer, "error": f"NVML: {error}", "absent": type(error).__name__ in _NOT_AVAILABLE}
 
 
-def ask_cuda() -> dict[str, Any]:
+def ask_cuda() -> Answer:
     """The visible devices in CUDA's own order, or nothing if the driver does not start."""
     try:
         cuda = ctypes.CDLL("libcuda.so.1")
@@ -110,7 +149,7 @@ def ask_cuda() -> dict[str, Any]:
         devices = [_cuda_device(cuda, ordinal) for ordinal in range(count.value)]
     except (OSError, AttributeError):
         return {}
-    answer = {"cuda_devices": devices, "driver_cuda": _cuda_version(version.value)}
+    answer: Answer = {"cuda_devices": devices, "driver_cuda": _cuda_version(version.value)}
     with contextlib.suppress(OSError), open("/sys/module/nvidia/version") as version_file:
         answer["module_version"] = version_file.read().strip()
     return answer
@@ -121,7 +160,7 @@ def _succeeds(status: int) -> None:
         raise OSError(f"CUDA error {status}")
 
 
-def _cuda_device(cuda: ctypes.CDLL, ordinal: int) -> dict[str, Any]:
+def _cuda_device(cuda: ctypes.CDLL, ordinal: int) -> Device:
     def attribute(number: int) -> int:
         value = ctypes.c_int()
         _succeeds(cuda.cuDeviceGetAttribute(ctypes.byref(value), number, ordinal))
@@ -146,7 +185,7 @@ def _cuda_device(cuda: ctypes.CDLL, ordinal: int) -> dict[str, Any]:
     }
 
 
-def survey() -> dict[str, Any]:
+def survey() -> Answer:
     """Starting CUDA costs twice as much as NVML, so it is asked only where NVML leaves something open."""
     answer = ask_nvml()
     if "error" in answer and not answer["absent"]:
