@@ -1,26 +1,65 @@
 """Print docs/causes.md from the catalogue: python docs/generate_causes.py > docs/causes.md"""
 
-from pytest_gpucompat.diagnosis.text.signatures import catalogue
+from pytest_gpucompat.diagnosis.text.signatures import signatures
+from pytest_gpucompat.model.causes import causes
+from pytest_gpucompat.model.words import Blame, Confidence
 
 EXAMPLES = 3
+WHO_ACTS = {
+    Blame.HOST: "`host`, whoever runs the machine",
+    Blame.IMAGE: "`image`, whoever builds the environment",
+    Blame.PROJECT: "`project`, whoever writes the code",
+}
+INTRODUCTION = """\
+<!-- Generated from pytest_gpucompat/model/causes/ by: python docs/generate_causes.py > docs/causes.md -->
 
-print("# Causes\n")
-print("Generated from the catalogue by `python docs/generate_causes.py > docs/causes.md`.")
-print("[Diagnosis](diagnosis.md) explains how a failure comes to one of these.")
-for cause in catalogue().values():
-    decisive = [each.phrase.text for each in cause.signatures if each.confidence != "possible"]
-    ambiguous = [each.phrase.text for each in cause.signatures if each.confidence == "possible"]
+# Causes
+
+A failed check names a cause, such as `driver-too-old`. Look it up here to see what it means and how to fix it.
+To find the cause of an error in a log of your own, run:
+
+```
+gpucompat explain job.log
+```
+
+Some error texts have one cause. Others can have several, and then *facts* decide: things measured on the machine,
+such as `memory_low`. Without a deciding fact, each candidate is reported as `possible`, with a way to tell.
+[Diagnosis](diagnosis.md) has the details. In the error texts below, `*` stands for part of a word, and `...` for a
+few words.
+"""
+
+
+def as_code(texts):
+    return ", ".join(f"`{text}`" for text in texts)
+
+
+def examples(texts):
+    shown = as_code(texts[:EXAMPLES])
+    return f"{shown} and {len(texts) - EXAMPLES} more" if len(texts) > EXAMPLES else shown
+
+
+def section(cause):
+    own = sorted((each for each in signatures() if each.cause == cause.id), key=lambda each: each.rank)
     fields = {
-        "Blame": cause.blame,
         "Fix": cause.fix,
-        "Shown by": ", ".join(f"`{text}`" for text in decisive[:EXAMPLES])
-        + f" and {len(decisive) - EXAMPLES} more" * (len(decisive) > EXAMPLES),
-        "A candidate for": ", ".join(f"`{text}`" for text in ambiguous[:EXAMPLES])
-        + f" and {len(ambiguous) - EXAMPLES} more" * (len(ambiguous) > EXAMPLES),
-        "Confirmed by": ", ".join(f"`{fact}`" for fact in cause.confirmed_by),
-        "Ruled out by": ", ".join(f"`{fact}`" for fact in cause.ruled_out_by),
-        "To tell": cause.test,
+        "Blame": WHO_ACTS.get(cause.blame),
+        "Errors that show it": examples([each.phrase.text for each in own if each.confidence != Confidence.POSSIBLE]),
+        "Errors that may mean it": examples(
+            [each.phrase.text for each in own if each.confidence == Confidence.POSSIBLE]
+        ),
+        "To tell it from other causes": cause.test,
+        "Facts that confirm it": as_code(cause.confirmed_by),
+        "Facts that rule it out": as_code(cause.ruled_out_by),
         "Source": cause.source,
     }
-    print(f"\n## {cause.id}\n\n{cause.meaning}\n")
-    print("\n".join(f"- **{label}:** {text}" for label, text in fields.items() if text))
+    lines = [f"- **{label}:** {text}" for label, text in fields.items() if text]
+    return "\n".join([f"## {cause.id}", "", cause.meaning, "", *lines])
+
+
+def page():
+    index = ", ".join(f"[{cause_id}](#{cause_id})" for cause_id in causes())
+    return "\n\n".join([INTRODUCTION.strip(), f"The causes: {index}.", *map(section, causes().values())]) + "\n"
+
+
+if __name__ == "__main__":
+    print(page(), end="")

@@ -1,1 +1,1 @@
-"""Why something failed: causes as data, matching, facts and follow-up experiments."""
+"""Why something failed: matching error texts, gathering facts, and follow-up experiments."""

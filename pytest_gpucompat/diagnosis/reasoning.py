@@ -5,12 +5,11 @@ from __future__ import annotations
 import re
 from typing import Sequence
 
-from ..model.causes import finding
+from ..model.causes import cause_named, finding
 from ..model.findings import Finding
 from ..model.words import Confidence
 from .clues import Facts
 from .text.matching import Hit
-from .text.signatures import catalogue
 
 _MOST_QUOTES = 2
 _PACKAGE = re.compile(r"(?:site|dist)-packages/(?:[^/\s]+\.egg/)?([A-Za-z_]\w*)")
@@ -27,60 +26,65 @@ def explain(hits: Sequence[Hit], facts: Facts | None = None) -> list[Finding]:
     warned, hinted = _split(warnings)
     if any(_confirmed(hit, facts) for hit in vague):
         # A part of cuDNN that "is missing" is no cause when a stray cuDNN asked for it.
-        decisive = [hit for hit in decisive if not _ruled_out(hit, facts) or hit.signature.confidence == "certain"]
+        decisive = [
+            hit for hit in decisive if hit.signature.confidence == Confidence.CERTAIN or not _ruled_out(hit, facts)
+        ]
     if decisive:
         # A vague error beside a decisive one is most often its consequence.
         causes = {hit.signature.cause for hit in decisive}
         found = _findings([*decisive, *(hit for hit in warned if hit.signature.cause in causes)], facts)
-        return found + _findings([hit for hit in warned if hit.signature.cause not in causes], facts, "possible")
+        unrelated = [hit for hit in warned if hit.signature.cause not in causes]
+        return found + _findings(unrelated, facts, Confidence.POSSIBLE)
     if vague:
         # A warning can choose among the candidates, but it did not stop the program by itself.
         chosen = [hit for hit in warned if hit.signature.cause in {each.signature.cause for each in vague}]
         if chosen:
-            return _findings(chosen, facts, "likely")
-        return _candidates(vague, facts) + _findings(warned, facts, "possible")
-    return _findings(warned, facts, "likely") or _candidates(hinted, facts)
+            return _findings(chosen, facts, Confidence.LIKELY)
+        return _candidates(vague, facts) + _findings(warned, facts, Confidence.POSSIBLE)
+    return _findings(warned, facts, Confidence.LIKELY) or _candidates(hinted, facts)
 
 
 def _split(hits: Sequence[Hit]) -> tuple[list[Hit], list[Hit]]:
-    vague = [hit for hit in hits if hit.signature.confidence == "possible"]
+    """Those that decide a cause, and those that only make it a candidate."""
+    vague = [hit for hit in hits if hit.signature.confidence == Confidence.POSSIBLE]
     return [hit for hit in hits if hit not in vague], vague
 
 
 def _confirmed(hit: Hit, facts: Facts) -> bool:
-    return any(name in facts.holding for name in catalogue()[hit.signature.cause].confirmed_by)
+    return any(name in facts.holding for name in cause_named(hit.signature.cause).confirmed_by)
 
 
 def _ruled_out(hit: Hit, facts: Facts) -> bool:
-    return any(name in facts.holding for name in catalogue()[hit.signature.cause].ruled_out_by)
+    return any(name in facts.holding for name in cause_named(hit.signature.cause).ruled_out_by)
 
 
 def _candidates(hits: Sequence[Hit], facts: Facts) -> list[Finding]:
     standing = [hit for hit in hits if not _ruled_out(hit, facts)]
     confirmed = [hit for hit in standing if _confirmed(hit, facts)]
     if confirmed:
-        return _findings(confirmed, facts, "likely")
+        return _findings(confirmed, facts, Confidence.LIKELY)
     candidates = _findings(standing, facts)
     for candidate in candidates:
-        test = catalogue()[candidate.cause].test
-        candidate.evidence += [f"to tell: {test}"] * bool(test)
+        test = cause_named(candidate.cause).test
+        if test:
+            candidate.evidence.append(f"to tell: {test}")
     return candidates
 
 
-def _findings(hits: Sequence[Hit], facts: Facts, confidence: str | None = None) -> list[Finding]:
+def _findings(hits: Sequence[Hit], facts: Facts, confidence: Confidence | None = None) -> list[Finding]:
     by_cause: dict[str, list[Hit]] = {}
     for hit in hits:
         by_cause.setdefault(hit.signature.cause, []).append(hit)
     return [_finding(cause, own, facts, confidence) for cause, own in by_cause.items()]
 
 
-def _finding(cause: str, hits: Sequence[Hit], facts: Facts, confidence: str | None) -> Finding:
+def _finding(cause: str, hits: Sequence[Hit], facts: Facts, confidence: Confidence | None) -> Finding:
     texts = list(dict.fromkeys(hit.text for hit in hits))
     quotes = [text for text in texts if not any(text != other and text in other for other in texts)][:_MOST_QUOTES]
     evidence = [f'the error says "{quote}"' for quote in quotes]
     package = _PACKAGE.search(" ".join(quotes))
     culprit = hits[0].signature.culprit or (package[1] if package else None)
-    for name in catalogue()[cause].confirmed_by:
+    for name in cause_named(cause).confirmed_by:
         evidence += facts.holding.get(name, [])[:3]
         culprit = facts.culprits.get(name) or culprit
     if cause == "arch-unsupported" and "kernel image" in quotes[0] and facts.torch_kernel_ran is not None:

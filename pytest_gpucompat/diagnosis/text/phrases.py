@@ -10,12 +10,13 @@ import re
 from functools import cached_property
 from typing import Iterator, Sequence
 
-from .logs import clean
+from .cleaning import ascii_only, clean
 
 # Turns all but letters and digits into spaces, and capitals into small letters.
 WORDS_ONLY = bytes(ord(char.lower()) if char.isascii() and char.isalnum() else 32 for char in map(chr, range(256)))
 _LONGEST_WORD = 400
 _WORD, _GAP = rb"[^ ,;()]{0,%d}" % _LONGEST_WORD, rb" .{0,120}?"
+_END_OF_WORD = rb"(?![a-z0-9])"
 _JUST_BEFORE = 80
 
 
@@ -23,7 +24,7 @@ class Phrase:
     def __init__(self, text: str, unless: Sequence[str] = (), unless_after: Sequence[str] = ()) -> None:
         """A match is harmless if it contains one of `unless`, or closely follows one of `unless_after`."""
         self.text = text
-        self._lower = clean(text.encode()).lower()
+        self._lower = ascii_only(clean(text.encode())).lower()
         self._unless, self._unless_after = (_any_of(words) for words in (unless, unless_after))
         # The whole words that any match contains, and their neighbours, by which most of a log is passed over.
         runs = [run.translate(WORDS_ONLY).split() for run in re.split(rb"[a-z0-9]*\*[a-z0-9]*| \.\.\. ", self._lower)]
@@ -36,7 +37,8 @@ class Phrase:
     @cached_property
     def _pattern(self) -> re.Pattern[bytes]:
         pieces = [_WORD.join(map(re.escape, part.split(b"*"))) for part in self._lower.split(b" ... ")]
-        return re.compile(_GAP.join(pieces) + rb"(?![a-z0-9])" * self._lower[-1:].isalnum())
+        ending = _END_OF_WORD if self._lower[-1:].isalnum() else b""
+        return re.compile(_GAP.join(pieces) + ending)
 
     def find(self, lower: bytes, first: int, last: int) -> Iterator[tuple[int, int]]:
         """The matches that start in that range of cleaned, lower-case text, each with the library named before it."""

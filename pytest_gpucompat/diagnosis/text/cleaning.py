@@ -1,0 +1,51 @@
+"""Reducing a text to the one form in which it is matched, and quoting a match as it was written.
+
+The work is done on UTF-8 bytes, which Python translates and splits much faster than strings.
+"""
+
+from __future__ import annotations
+
+import re
+
+_COLOUR = re.compile(rb"\x1b\[[0-9;?]{0,40}[A-Za-z]")
+_ESCAPED_COLOUR = re.compile(rb"\\(?:u001[bB]|x1[bB]|033|e)\[[0-9;?]{0,40}[A-Za-z]")
+_CODE_POINT = re.compile(rb"\\u([0-9a-fA-F]{4})")
+_NO_BREAK_SPACE = "\N{NO-BREAK SPACE}".encode()
+# Quotes go because JSON escapes them and editors curl them.
+_DROPPED = b"\"'`\\\x7f"
+_NOT_ASCII = bytes(range(0x80, 0x100))
+
+_PASSED_OVER = r"[^\x00-\x08\x0e-\x1f!-\x7f]{0,400}"  # White space, and all that is not ASCII.
+_REST_OF_WORD = r"(?:[^\W\x00-\x7f]|[\u0300-\u036f]){0,400}"
+# Curly quotes, characters of no width, and the frames around a traceback.
+_DECORATION = re.compile(r"[\xab\xbb\u2018-\u201f\u200b\ufeff\u2500-\u257f]")
+
+
+def clean(data: bytes) -> bytes:
+    """Without colours, escapes, quotes or NULs. Line breaks are left to whoever splits it into words."""
+    data = data.replace(b"\0", b"")  # This also leaves the ASCII of UTF-16 that has no byte order mark.
+    if b"\x1b" in data:
+        data = _COLOUR.sub(b"", data)
+    if b"\\" in data:
+        data = _CODE_POINT.sub(_unescape, _ESCAPED_COLOUR.sub(b"", data))
+        for escape in (b"\\n", b"\\r", b"\\t"):
+            data = data.replace(escape, b" ")
+    return data.replace(_NO_BREAK_SPACE, b" ").translate(None, _DROPPED)
+
+
+def _unescape(match: re.Match[bytes]) -> bytes:
+    return chr(int(match[1], 16)).encode(errors="ignore")
+
+
+def ascii_only(cleaned: bytes) -> bytes:
+    """Error texts are ASCII, so the rest is passed over: curly quotes, frames and damage may be anywhere."""
+    return cleaned if cleaned.isascii() else cleaned.translate(None, _NOT_ASCII)
+
+
+def as_written(match: str, cleaned: bytes) -> str:
+    """A match in `ascii_only(cleaned)`, with the letters that were passed over put back."""
+    if cleaned.isascii():
+        return match
+    pattern = _PASSED_OVER.join(re.escape(char) for char in match.replace(" ", "")) + _REST_OF_WORD
+    written = re.search(pattern, cleaned.decode(errors="ignore"))
+    return " ".join(_DECORATION.sub("", written[0]).split()) if written else match

@@ -1,0 +1,168 @@
+"""The catalogue of causes, and findings that take their blame and fix from it.
+
+Each cause is one file in this folder, ID.toml. Its keys are the fields of `Cause`, and the keys of each of its
+[[errors]] tables are the fields of `ErrorTexts`. docs/causes.md is generated from these files.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Iterable, Mapping
+
+from ..findings import Finding
+from ..words import Blame, Confidence, Severity
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+_FOLDER = Path(__file__).parent
+
+
+@dataclass(frozen=True)
+class ErrorTexts:
+    """Texts that point to a cause, in the pattern language of diagnosis/text/phrases.py."""
+
+    texts: tuple[str, ...]
+    # Left out, it is "likely", or "possible" where there are other candidates.
+    confidence: Confidence
+    # An ambiguous text stands with its most common cause, and names the others here, most common first.
+    other_candidates: tuple[str, ...]
+    # A match is harmless if it contains one of `unless`, or closely follows one of `unless_after`.
+    unless: tuple[str, ...]
+    unless_after: tuple[str, ...]
+    culprit: str | None
+    # In place of the cause's own fix.
+    fix: str | None
+
+
+@dataclass(frozen=True)
+class Cause:
+    # The file's name.
+    id: str
+    meaning: str
+    fix: str
+    source: str
+    blame: Blame | None
+    # How to tell it from the other candidates for an ambiguous text.
+    test: str | None
+    # Names of the facts that diagnosis/clues.py gathers.
+    confirmed_by: tuple[str, ...]
+    ruled_out_by: tuple[str, ...]
+    errors: tuple[ErrorTexts, ...]
+
+
+@functools.lru_cache(maxsize=None)
+def cause_ids() -> tuple[str, ...]:
+    return tuple(sorted(path.stem for path in _FOLDER.glob("*.toml")))
+
+
+@functools.lru_cache(maxsize=None)
+def cause_named(cause_id: str) -> Cause:
+    """Reads only that cause's file. Raises KeyError if there is none."""
+    if cause_id not in cause_ids():
+        raise KeyError(cause_id)
+    return read_cause(_FOLDER / f"{cause_id}.toml")
+
+
+@functools.lru_cache(maxsize=None)
+def causes() -> Mapping[str, Cause]:
+    return {cause_id: cause_named(cause_id) for cause_id in cause_ids()}
+
+
+def finding(
+    cause: str,
+    culprit: str | None,
+    evidence: Iterable[str],
+    fix: str | None = None,
+    severity: Severity = Severity.ERROR,
+    confidence: Confidence = Confidence.CERTAIN,
+) -> Finding:
+    """A finding with the catalogue's blame, and its fix unless a more specific one is given."""
+    entry = cause_named(cause)
+    return Finding(cause, severity, confidence, entry.blame, culprit, list(evidence), fix or entry.fix)
+
+
+def read_cause(path: Path) -> Cause:
+    """Raises ValueError, with the file's name, for anything that is missing, misspelt or of the wrong type."""
+    try:
+        return _cause(path.stem, _Table(tomllib.loads(path.read_text("utf-8"))))
+    except ValueError as error:
+        raise ValueError(f"{path.name}: {error}") from None
+
+
+def _cause(cause_id: str, table: _Table) -> Cause:
+    blame = table.optional_text("blame")
+    cause = Cause(
+        id=cause_id,
+        meaning=table.text("meaning"),
+        fix=table.text("fix"),
+        source=table.text("source"),
+        blame=Blame(blame) if blame else None,
+        test=table.optional_text("test"),
+        confirmed_by=table.texts("confirmed_by"),
+        ruled_out_by=table.texts("ruled_out_by"),
+        errors=tuple(_error_texts(each) for each in table.tables("errors")),
+    )
+    table.refuse_other_keys()
+    return cause
+
+
+def _error_texts(table: _Table) -> ErrorTexts:
+    others = table.texts("other_candidates")
+    for other in others:
+        if other not in cause_ids():
+            raise ValueError(f"other_candidates names {other!r}, which is no cause")
+    usual_confidence = Confidence.POSSIBLE if others else Confidence.LIKELY
+    errors = ErrorTexts(
+        texts=table.texts("texts"),
+        confidence=Confidence(table.optional_text("confidence") or usual_confidence),
+        other_candidates=others,
+        unless=table.texts("unless"),
+        unless_after=table.texts("unless_after"),
+        culprit=table.optional_text("culprit"),
+        fix=table.optional_text("fix"),
+    )
+    table.refuse_other_keys()
+    if not errors.texts:
+        raise ValueError("each [[errors]] table needs texts")
+    return errors
+
+
+class _Table:
+    """A TOML table whose values are taken out one by one, each as the type that it must have."""
+
+    def __init__(self, values: Mapping[str, object]) -> None:
+        self._left = dict(values)
+
+    def text(self, key: str) -> str:
+        value = self.optional_text(key)
+        if not value:
+            raise ValueError(f"{key} is missing")
+        return value
+
+    def optional_text(self, key: str) -> str | None:
+        value = self._left.pop(key, None)
+        if value is None or isinstance(value, str):
+            return value
+        raise ValueError(f"{key} must be a string")
+
+    def texts(self, key: str) -> tuple[str, ...]:
+        values = self._left.pop(key, [])
+        if isinstance(values, list) and all(isinstance(each, str) for each in values):
+            return tuple(values)
+        raise ValueError(f"{key} must be a list of strings")
+
+    def tables(self, key: str) -> list[_Table]:
+        values = self._left.pop(key, [])
+        if isinstance(values, list) and all(isinstance(each, dict) for each in values):
+            return [_Table(each) for each in values]
+        raise ValueError(f"{key} must be written as [[{key}]] tables")
+
+    def refuse_other_keys(self) -> None:
+        if self._left:
+            raise ValueError(f"unknown key {', '.join(self._left)}")
