@@ -16,7 +16,7 @@ import tempfile
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from types import ModuleType
-from typing import IO, Callable, Iterator, Sequence
+from typing import Callable, Iterator, Sequence
 
 from ..matrix.known_libraries import known_library
 from ..matrix.loaded_libraries import loaded_libraries
@@ -44,18 +44,18 @@ class Attempts:
 
 
 class _Channel:
-    """From the fork to its parent: a line for each step."""
+    """From the fork to its parent: a line for each step. Opened for each, since an import may close descriptors."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
+    def __init__(self, path: str) -> None:
+        self._path = Path(path)
 
     def send(self, step: Attempts) -> None:
-        self._file.write(f"{json.dumps(asdict(step))}\n".encode())
+        with self._path.open("ab") as file:
+            file.write(f"{json.dumps(asdict(step))}\n".encode())
 
     def receive(self) -> Attempts:
         attempts = Attempts()
-        self._file.seek(0)
-        for line in self._file.read().splitlines():
+        for line in self._path.read_bytes().splitlines():
             with contextlib.suppress(ValueError):  # Cut short by a full disk.
                 attempts.add(Attempts(**json.loads(line)))
         return attempts
@@ -63,8 +63,8 @@ class _Channel:
 
 def try_import(package: Package, wanted: Sequence[str], then_load: Sequence[str], folder: Path) -> Attempts:
     """`wanted`: files whose importers count as operators. `then_load`: files to load if the import fails."""
-    with tempfile.NamedTemporaryFile("a+b", buffering=0, dir=folder) as file:
-        channel = _Channel(file)
+    with tempfile.NamedTemporaryFile(dir=folder) as file:
+        channel = _Channel(file.name)
         pid = os.fork()
         if pid == 0:
             try:

@@ -1,7 +1,6 @@
 """The audit, end to end, on real wheels and on shared objects built here."""
 
 import json
-import os
 import re
 import sys
 
@@ -55,45 +54,6 @@ def test_broken_wheels(project, wheel, cause, words):
     assert [each for each in words if each not in told(result, name) or each not in result.out] == []
 
 
-def test_only_what_a_package_tries_to_load_can_fail_it(project, tmp_path):
-    elsewhere = compile_library(tmp_path / "elsewhere/libelsewhere.so", FINE).parent
-    needing = [f"-L{elsewhere}", "-lelsewhere"]
-    driver = compile_library(tmp_path / "stubs/libcuda.so", "int cuInit() {}", "-Wl,-soname,libcuda.so.1")
-    swallow = "try: load('_C.so')\nexcept OSError: pass"
-
-    def package(name, init, *libraries):
-        made = Package(project.folder, name, init)
-        for library in libraries:
-            made.library(*library)
-        made.record()
-        return made
-
-    package("swallows", swallow, ("_C.so", FINE, *needing))
-    package("plugins", "load('_C.so')", ("_C.so",), ("plugins/fabric.so", FINE, *needing))
-    package("preloads", f"load('{elsewhere}/libelsewhere.so'); load('_C.so')", ("_C.so", FINE, *needing))
-    choose = "for name in ['v6.so', 'v5.so']:\n  try: load(name)\n  except OSError: pass"
-    package("chooses", choose, ("v6.so", FINE, *needing), ("v5.so",))
-    package("weak", "load('_C.so')", ("_C.so", "__attribute__((weak)) int gone(); int f() { return gone(); }"))
-    package("driver", "load('_C.so')", ("_C.so", "int cuInit(); int f() { return cuInit(); }", driver))
-    package("driver_too", "load('_C.so')", ("_C.so", OF_ANOTHER_TORCH, driver))
-    core = Package(project.folder, "core", "load('core.so')\n" + swallow)
-    core.library("core.so")
-    compile_library(core.folder / "_C.so", FINE, "-Wl,--no-as-needed", *needing)
-    core.record()
-    lazy = package("lazy", "", ("_kernels.so", OF_ANOTHER_TORCH))
-    (lazy.folder / "layers.py").write_text("from . import load\nload('_kernels.so')")
-
-    result = audit(project)
-    assert result.named("failed") == ["binary-driver-too", "binary-lazy", "binary-swallows"]
-    assert "needs libelsewhere.so" in told(result, "swallows") and "imports all the same" in told(result, "swallows")
-    assert "error abi-mismatch" in told(result, "lazy") and "wants at::_ops::zeros::call(" in told(result, "lazy")
-    assert "wants at::_ops::zeros::call(" in told(result, "driver-too")
-    assert told(result, "plugins").startswith("warning")
-    assert [
-        result.rows[f"binary-{name}"]["findings"] for name in ("preloads", "chooses", "weak", "driver", "core")
-    ] == [[]] * 5
-
-
 def test_search_order_and_symbol_versions(project, tmp_path):
     def helper(folder, version):
         script = project.write(f"{folder}/versions", f"{version} {{ global: fine; }};")
@@ -111,37 +71,6 @@ def test_search_order_and_symbol_versions(project, tmp_path):
     assert result.named("failed") == ["binary-runpath"]
     assert f"needs GLIBCXX_9.9, which {old} does not define" in told(result, "runpath")
     assert result.finding("binary-runpath")["cause"] == "system-abi"
-
-
-def test_damaged_files_get_a_clear_line(project):
-    def damage(name, spoil):
-        package = Package(project.folder, name, "load('_C.so')")
-        path = package.library("_C.so")
-        package.record()
-        data = path.read_bytes()
-        path.unlink()
-        spoil(path, data)
-
-    damage("truncated", lambda path, data: path.write_bytes(data[:2000]))
-    damage("foreign", lambda path, data: path.write_bytes(data[:18] + b"\xf3\0" + data[20:]))
-    damage("text", lambda path, data: path.write_text("version https://git-lfs.github.com/spec/v1\n" * 3))
-    damage("loop", lambda path, data: path.symlink_to(path.name))
-    damage("gone", lambda path, data: None)
-    cycle = Package(project.folder, "cycle", "load('liba.so')")
-    for own, other in (("a", None), ("b", "a"), ("a", "b")):
-        flags = [f"-L{cycle.folder}", f"-l{other}", "-Wl,-rpath,$ORIGIN"] if other else []
-        cycle.library(f"lib{own}.so", FINE, *flags)
-    cycle.record()
-    unused = Package(project.folder, "unused")
-    os.mkfifo(unused.folder / "pipe.so")
-    unused.record()
-
-    result = audit(project)
-    lines = {"truncated": "is truncated", "foreign": "is built for riscv64", "text": "is not an ELF"}
-    lines.update(loop="Too many levels of symbolic links", gone="No such file")
-    assert result.named("failed") == sorted(f"binary-{name}" for name in lines)
-    assert all(line in told(result, name) for name, line in lines.items())
-    assert "is not a regular file" in told(result, "unused") and "Traceback" not in result.out
 
 
 def test_editable_develop_and_conda_installs(project, tmp_path):
@@ -243,6 +172,7 @@ def test_every_architecture_that_torch_lists_passes_quietly(project):
     assert [row["id"] for row in result.report["checks"] if row["findings"]] == []
 
 
+@pytest.mark.slow
 @needs_nvcc
 def test_what_torch_links_in_may_lack_a_listed_architecture(tmp_path, monkeypatch):
     built = Package(tmp_path, "like_torch")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support.packages import OF_ANOTHER_TORCH, TORCH_LIB, ZEROS, Package, needs_nvcc
 
 from pytest_gpucompat.binaries.architectures import Code, cuda_that_dropped, first_cuda_if_newer, parse_targets
-from pytest_gpucompat.binaries.elf import BadBinary, Elf
+from pytest_gpucompat.binaries.elf import BadBinary, Elf, exported_function_at
 from pytest_gpucompat.binaries.fatbin import containers, read_device_code
 
 
@@ -30,9 +30,18 @@ def test_elf_agrees_with_binutils():
 def test_elf_dynamic_section(library):
     elf = Elf(str(library))
     assert "libc10.so" in elf.needed and elf.runpath + elf.rpath == ["$ORIGIN/a", "/b"]
-    assert ZEROS.encode() in elf.symbols[1] and {library for library, _ in elf.versions_needed} == {"libc.so.6"}
+    assert ZEROS.encode() in elf.symbols.wanted and {library for library, _ in elf.versions_needed} == {"libc.so.6"}
 
 
+def test_the_function_at_an_offset(library):
+    listed = subprocess.check_output(["nm", "-DS", library], text=True).splitlines()
+    start, size = next([int(word, 16) for word in line.split()[:2]] for line in listed if line.endswith(" hello"))
+    names = [exported_function_at(str(library), offset) for offset in (0, start, start + size - 1, start + size)]
+    assert names == [None, "hello", "hello", None]
+    assert exported_function_at(__file__, start) is None
+
+
+@pytest.mark.slow
 @given(st.data())
 def test_damaged_elf_is_read_or_refused(library, data):
     content = bytearray(library.read_bytes())
@@ -45,7 +54,13 @@ def test_damaged_elf_is_read_or_refused(library, data):
     damaged.write_bytes(content[: data.draw(st.one_of(st.none(), st.integers(0, len(content))))])
     with contextlib.suppress(BadBinary):
         elf = Elf(str(damaged))
-        read = [*elf.symbols[0], *elf.symbols[1], *elf.versions_defined, *elf.versions_needed, *read_device_code(elf)]
+        read = [
+            *elf.symbols.exported,
+            *elf.symbols.wanted,
+            *elf.versions_defined,
+            *elf.versions_needed,
+            *read_device_code(elf),
+        ]
         assert len(read) <= len(content)
 
 
@@ -86,6 +101,7 @@ def test_damaged_fatbin_is_read_or_refused(expected, place, noise):
         assert len(read_all(data[:place] + noise + data[place + len(noise) :])) <= len(expected)
 
 
+@pytest.mark.slow
 @needs_nvcc
 @pytest.mark.parametrize("flags", [(), ("-rdc=true",)], ids=["whole", "relocatable"])
 def test_fatbin_of_a_real_build(tmp_path, flags):

@@ -202,6 +202,14 @@ def test_failed_detection_is_not_absence(text):
         host(error="NVML: mismatch").satisfies(text)
 
 
+def test_cudnn_is_the_wheel_that_torch_requires(install, tmp_path):
+    for name, version in (("torch", "2.5.1"), ("nvidia-cudnn-cu11", "8.5.0"), ("nvidia-cudnn-cu12", "9.1.0")):
+        install(name, version, f"module_of_{name}")
+    with (tmp_path / "torch-2.5.1.dist-info/METADATA").open("a") as file:
+        file.write("Requires-Dist: nvidia-cudnn-frontend\nRequires-Dist: nvidia_cudnn_cu12 (==9.1.0)\n")
+    assert host().cudnn == "9.1.0"
+
+
 def test_libraries_by_distribution_or_import_name(install):
     install("spconv-cu126", "9.3.8", "spconv")
     install("nvidia-dali-cuda130", "9.4.0", "dali_files")

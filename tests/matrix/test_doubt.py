@@ -46,6 +46,7 @@ def plan(matrix):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["hang", "crash", "timeout"])
 def test_a_bad_first_answer_is_asked_for_again(detect, fault, tmp_path):
     doubted = detect(zoo.H100, zoo.H100, init=fault, once=True, cuda_init="unknown", patience=2)

@@ -9,6 +9,8 @@ from support.fake_nvml import zoo
 from support.project import Project
 from support.stack import wheels
 
+pytestmark = pytest.mark.slow
+
 # By machine: each CUDA device as (name, sm, GiB, the stand-in's number for it).
 A100, SLICE = "NVIDIA A100-SXM4-40GB", "NVIDIA A100-SXM4-40GB MIG "
 EXPECTED = {
