@@ -1,1 +1,1 @@
-"""One result model, and its renderings."""
+"""What is done with a finished report: reading, merging, comparing, and writing it in each format."""

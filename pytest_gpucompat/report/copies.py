@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import re
-from typing import Any, Iterable, Mapping
+from typing import Iterable
 
+from ..model.hosts import HostRecord
 from ..model.reports import Row
 
 _NUMBERING = re.compile(r"(#\d+){1,9}$")
@@ -16,7 +17,7 @@ def given_name(name: str) -> str:
     return _NUMBERING.sub("", name)
 
 
-def fingerprint(name: str, host: Mapping[str, Any], rows: Iterable[Row]) -> int:
+def fingerprint(name: str, host: HostRecord, rows: Iterable[Row]) -> int:
     """Namesakes can agree in every fact and outcome, but two runs never take the same time for every check."""
     facts = json.dumps({key: value for key, value in host.items() if value and key != "run"}, sort_keys=True)
     results = frozenset(

@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 
 from ..matrix.installed import normalise
 from ..model.reports import BASELINE_ID, Report, Row, overall_outcome
+from ..model.words import Kind, Outcome
 from .extent import extents, fails_more_widely, runs_less_widely, same_hosts, vanished_hosts
-from .hosts import ABSENT, importance, spread
-from .terminal import some
+from .hosts import ABSENT, LOADED, Importance, importance, spread
+from .wording import some
 
-_WORST_FIRST = ("failed", "xfailed", "skipped", "xpassed", "passed")
+_WORST_FIRST = (Outcome.FAILED, Outcome.XFAILED, Outcome.SKIPPED, Outcome.XPASSED, Outcome.PASSED)
+_PASSING = (Outcome.PASSED, Outcome.XPASSED)
 _MOST_CHANGES = 25
 _MOST_CULPRITS = 100
 
@@ -78,7 +80,7 @@ def _by_host(report: Report) -> dict[str, dict[str, list[Row]]]:
     return rows
 
 
-def outcomes(report: Report) -> dict[str, str]:
+def outcomes(report: Report) -> dict[str, Outcome]:
     """Each check's worst outcome over the hosts."""
     return {
         name: min(map(overall_outcome, hosts.values()), key=_WORST_FIRST.index)
@@ -92,29 +94,27 @@ def covered_everywhere(report: Report) -> list[str]:
         name
         for name, hosts in _by_host(report).items()
         if len(hosts) == len(report.hosts)
-        and all(rows[0].kind != "requirement" and overall_outcome(rows) != "skipped" for rows in hosts.values())
+        and all(
+            rows[0].kind != Kind.REQUIREMENT and overall_outcome(rows) != Outcome.SKIPPED for rows in hosts.values()
+        )
     ]
 
 
 def compare(old: Report, new: Report) -> Difference:
     before, after, difference = outcomes(old), outcomes(new), Difference()
-    requirements = {row.id for row in (*old.checks, *new.checks) if row.kind == "requirement"}
+    requirements = {row.id for row in (*old.checks, *new.checks) if row.kind == Kind.REQUIREMENT}
     for name, outcome in after.items():
         earlier = before.get(name)
         if name == BASELINE_ID:
             continue  # It fails for lost coverage, which is listed under its own name.
-        if outcome == "failed" and earlier != "failed":
+        if outcome == Outcome.FAILED and earlier != Outcome.FAILED:
             difference.newly_failing.append(name)
-        elif outcome == "skipped" and earlier not in (None, "skipped"):
+        elif outcome == Outcome.SKIPPED and earlier not in (None, Outcome.SKIPPED):
             difference.newly_skipped.append(name)
-        elif (
-            outcome.endswith("passed")
-            and not (earlier or "").endswith("passed")
-            and (earlier or name not in requirements)
-        ):
+        elif outcome in _PASSING and earlier not in _PASSING and (earlier or name not in requirements):
             difference.newly_passing.append(name)
     excused = {*after, *new.deselected, *requirements}
-    difference.gone = [name for name, outcome in before.items() if outcome != "skipped" and name not in excused]
+    difference.gone = [name for name, outcome in before.items() if outcome != Outcome.SKIPPED and name not in excused]
     _add_partial_changes(old, new, difference, excused={*new.deselected, *requirements})
     difference.fewer_hosts, difference.vanished_hosts = vanished_hosts(old, new)
     if len(new.hosts) > 1 and len(new.unverified_hosts) > len(old.unverified_hosts):
@@ -150,18 +150,22 @@ def _add_partial_changes(old: Report, new: Report, difference: Difference, excus
 
 def _changes(old: Report, new: Report, difference: Difference) -> list[Change]:
     worse = {*difference.newly_failing, *difference.newly_skipped, *difference.gone}
-    findings = [each for row in new.checks if row.id in worse for each in row.findings if each.severity == "error"]
+    findings = [each for row in new.checks if row.id in worse for each in row.findings if each.is_error]
     culprits = Counter(each.culprit for each in findings if each.culprit).most_common(_MOST_CULPRITS)
     named = [normalise(name).replace("::", "-") for name in (*worse, *dict(culprits))]
     before, after = spread(old), spread(new)
     ranked = []
     for fact in dict.fromkeys([*before, *after]):
         was, now = (", ".join(sorted(table.get(fact, [ABSENT]))) for table in (before, after))
-        if was == now or (fact.startswith("loaded ") and ABSENT in (was, now)):
+        if was == now or (fact.startswith(LOADED) and ABSENT in (was, now)):
             continue
-        stem = normalise(fact).replace("nvidia-", "").replace("loaded lib", "").split("-cu")[0]
-        paths = normalise(now)
-        blamed = any(f"-{stem}-" in f"-{name}-" or (name[:1] == "/" and name in paths) for name in named)
-        rank = -1 if blamed else importance(fact)
-        ranked.append((rank, Change(fact, was, now, bool(worse) and rank < 1)))
+        rank = Importance.BLAMED if _is_named(fact, now, named) else importance(fact)
+        ranked.append((rank, Change(fact, was, now, suspect=bool(worse) and rank <= Importance.CORE)))
     return [change for _, change in sorted(ranked, key=lambda entry: entry[0])]
+
+
+def _is_named(fact: str, value: str, names: list[str]) -> bool:
+    """Whether a check's id or a culprit names this fact's library, or a path in its value."""
+    stem = normalise(fact).replace("nvidia-", "").replace("loaded lib", "").split("-cu")[0]
+    paths = normalise(value)
+    return any(f"-{stem}-" in f"-{name}-" or (name.startswith("/") and name in paths) for name in names)

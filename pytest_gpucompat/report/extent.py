@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from ..model.reports import Report
+from ..model.words import Outcome
 from .copies import given_name
 
 
@@ -27,9 +28,9 @@ def extents(report: Report) -> dict[str, Extent]:
         extent = found[row.id]
         extent.rows += 1
         extent.listed.add(row.host)
-        if row.outcome != "skipped":
+        if row.outcome != Outcome.SKIPPED:
             extent.ran.add(row.host)
-        if row.outcome == "failed":
+        if row.outcome == Outcome.FAILED:
             extent.failed.add(row.host)
             extent.failed_rows += 1
     return found

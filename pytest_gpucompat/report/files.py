@@ -1,28 +1,19 @@
-"""Writing a report to a file."""
+"""Writing a report to a file, in the format that its suffix names."""
 
 from __future__ import annotations
 
 import contextlib
-import json
+import errno
 import os
 import uuid
 from pathlib import Path
 
-from ..model.reports import SCHEMA, Report
+from ..model.reports import Report
 from .diff import Difference
+from .html import render_html
+from .json import render_json
+from .loading import is_too_large, size_limit
 from .markdown import render_markdown
-from .page import render_html
-
-
-def render_json(report: Report, difference: Difference | None = None) -> str:
-    """A line for each host and each check: easy to grep, and far faster than indenting."""
-    encode = json.JSONEncoder(default=vars).encode
-    head = {"schema": SCHEMA, "verdict": report.verdict, **vars(report)}
-    del head["hosts"], head["checks"]
-    hosts = ",\n".join(f"{encode(name)}: {encode(host)}" for name, host in report.hosts.items())
-    checks = ",\n".join(map(encode, map(vars, report.checks)))
-    return f'{encode(head)[:-1]},\n"hosts": {{\n{hosts}\n}},\n"checks": [\n{checks}\n]}}\n'
-
 
 _RENDERERS = {".json": render_json, ".md": render_markdown, ".html": render_html}
 
@@ -44,7 +35,10 @@ def check_writable(path: Path) -> None:
 
 def write_report(report: Report, path: Path, difference: Difference | None = None) -> None:
     """A reader sees the old file or the new one, never a part."""
-    data = _RENDERERS[path.suffix.lower()](report, difference).encode("utf-8", "backslashreplace")
+    render = _RENDERERS[path.suffix.lower()]
+    data = render(report, difference).encode("utf-8", "backslashreplace")
+    if render is render_json and is_too_large(len(data)):
+        raise OSError(errno.EFBIG, f"it would be larger than {size_limit()}, so it could not be read back")
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = _beside(path)
     try:
@@ -58,14 +52,16 @@ def write_report(report: Report, path: Path, difference: Difference | None = Non
             scratch.unlink()
 
 
-def discard(path: Path) -> None:
-    """Do away with an earlier report that cannot be replaced. Neither way needs room on the disk."""
+def discard(path: Path) -> bool:
+    """Do away with an earlier report, which needs no room on the disk. Returns whether one went."""
     with contextlib.suppress(OSError):
         if path.suffix.lower() in _RENDERERS and path.is_file() and os.access(path, os.W_OK):
             if os.access(path.resolve().parent, os.W_OK):
                 path.resolve().unlink()
             else:
                 os.truncate(path, 0)
+            return True
+    return False
 
 
 def _beside(path: Path) -> Path:

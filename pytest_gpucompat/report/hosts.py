@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any, Dict, List, Mapping
+from enum import IntEnum
+from typing import Dict, List
 
+from ..model.hosts import GpuRecord, HostRecord
 from ..model.reports import Report
 
 ABSENT = "(absent)"
+# What the name of a fact starts with, if it is the path of a loaded library or an environment variable.
+LOADED = "loaded "
+_VARIABLE = "$"
 # By fact and then by value, the hosts that have it. The most common value comes first.
 Spread = Dict[str, Dict[str, List[str]]]
 _CORE = ("driver", "python", "torch", "cuda", "cudnn", "nccl")
@@ -27,33 +32,52 @@ _GPU_STACK = (
 )
 
 
-def describe_gpus(host: Mapping[str, Any]) -> str:
-    kinds = Counter(
-        f"{gpu.get('name')} (sm {gpu.get('sm')}, {gpu.get('memory') or '?'} GiB"
-        + ", MIG" * bool(gpu.get("mig"))
-        + ", exclusive" * bool(gpu.get("exclusive"))
-        + ")"
-        for gpu in host.get("gpus", ())
-    )
+class Importance(IntEnum):
+    """How likely a fact is to explain a failure, most likely first."""
+
+    BLAMED = -1
+    CORE = 0  # The hardware and torch.
+    GPU_STACK = 1
+    OTHER = 2
+
+
+def describe_gpus(host: HostRecord) -> str:
+    kinds = Counter(map(_describe_gpu, host.get("gpus", ())))
     return ", ".join(f"{count} x {kind}" for kind, count in kinds.items()) or "no GPU"
 
 
-def facts_of(host: Mapping[str, Any]) -> dict[str, str]:
+def _describe_gpu(gpu: GpuRecord) -> str:
+    traits = [f"sm {gpu.get('sm')}", f"{gpu.get('memory') or '?'} GiB"]
+    if gpu.get("mig"):
+        traits.append("MIG")
+    if gpu.get("exclusive"):
+        traits.append("exclusive")
+    return f"{gpu.get('name')} ({', '.join(traits)})"
+
+
+def facts_of(host: HostRecord) -> dict[str, str]:
     facts = {"gpus": describe_gpus(host), **host.get("libraries", {})}
-    facts.update((name, host[name]) for name in _CORE if host.get(name))
-    facts.update((f"loaded {name}", path) for name, path in host.get("loaded", {}).items())
+    facts.update((name, str(host.get(name))) for name in _CORE if host.get(name))
+    facts.update((LOADED + name, path) for name, path in host.get("loaded", {}).items())
     # Schedulers hand out other GPUs every night.
     variables = host.get("environment", {}).items()
-    facts.update((f"${name}", value) for name, value in variables if not name.endswith("_VISIBLE_DEVICES"))
-    return {name: str(value) for name, value in facts.items()}
+    facts.update((_VARIABLE + name, value) for name, value in variables if not name.endswith("_VISIBLE_DEVICES"))
+    return facts
 
 
-def importance(fact: str) -> int:
-    """0 for the hardware and torch, 1 for the rest of the GPU stack, 2 for other packages."""
-    return 0 if fact in ("gpus", *_CORE) else 1 if fact.startswith(("loaded ", "$", *_GPU_STACK)) else 2
+def importance(fact: str) -> Importance:
+    if fact == "gpus" or fact in _CORE:
+        return Importance.CORE
+    if fact.startswith((LOADED, _VARIABLE, *_GPU_STACK)):
+        return Importance.GPU_STACK
+    return Importance.OTHER
 
 
-def _described(host: Mapping[str, Any]) -> bool:
+def is_gpu_stack(fact: str) -> bool:
+    return importance(fact) <= Importance.GPU_STACK
+
+
+def _described(host: HostRecord) -> bool:
     return any(value for key, value in host.items() if key != "run")
 
 
@@ -65,7 +89,7 @@ def spread(report: Report) -> Spread:
         values: dict[str, list[str]] = {}
         for host, own in facts.items():
             # What a host loaded depends on which checks ran there.
-            if fact in own or not fact.startswith("loaded "):
+            if fact in own or not fact.startswith(LOADED):
                 values.setdefault(own.get(fact, ABSENT), []).append(host)
         if set(values) - {ABSENT}:
             table[fact] = dict(sorted(values.items(), key=lambda entry: -len(entry[1])))

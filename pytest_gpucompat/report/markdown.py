@@ -8,15 +8,21 @@ from collections import Counter
 from typing import Iterator
 
 from ..model.reports import Report
+from ..model.words import Outcome
 from .diff import Difference
-from .grouping import Story, short, stories
-from .hosts import importance, spread
-from .terminal import finding_fields, marked_test_lines, printable, some, verdict_words
+from .grouping import Story, stories
+from .hosts import LOADED, is_gpu_stack, spread
+from .text_safety import printable
+from .wording import INTERMITTENT, finding_fields, marked_test_lines, short, some, verdict_words
 
 # GitHub takes 65,536 characters in an issue. The sections come in order of importance, and the tail is cut.
 _LIMIT = 60_000
 _LONGEST_TEXT = 1500
+_LONGEST_REASON = 200
 _MOST_STORIES = 12
+_MOST_TEXTS_OF_A_FIELD = 14
+_MOST_VALUES_OF_A_FACT = 5
+_MOST_MATRIX_LINES = 120
 
 
 def render_markdown(report: Report, difference: Difference | None = None) -> str:
@@ -40,14 +46,22 @@ def _blocks(report: Report, difference: Difference | None) -> Iterator[str]:
         yield "### Since the baseline\n\n" + "\n".join(f"- {_text(line)}" for line in difference.lines())
     if report.marked_tests:
         yield "\n".join(f"- {_text(line.strip())}" for line in marked_test_lines(report.marked_tests))
+    yield _matrix(report)
+    yield _all_checks(report)
+
+
+def _matrix(report: Report) -> str:
     lines = ["### Matrix", "", "| | Value | Hosts |", "| --- | --- | --- |"]
     for fact, values in spread(report).items():
-        if len(values) > 1 or (importance(fact) < 2 and not fact.startswith("loaded ")):
-            for value, hosts in list(values.items())[:5]:
+        if len(values) > 1 or (is_gpu_stack(fact) and not fact.startswith(LOADED)):
+            for value, hosts in list(values.items())[:_MOST_VALUES_OF_A_FACT]:
                 where = "all" if len(hosts) == len(report.hosts) > 1 else some(hosts)
                 lines.append(f"| {_text(fact)} | {_text(value)} | {_text(where)} |")
-    yield "\n".join(lines[:120])
-    tallies: dict[str, Counter[str]] = {}
+    return "\n".join(lines[:_MOST_MATRIX_LINES])
+
+
+def _all_checks(report: Report) -> str:
+    tallies: dict[str, Counter[Outcome]] = {}
     reasons = {row.id: row.reason for row in report.checks if row.reason}
     for row in report.checks:
         tallies.setdefault(row.id, Counter())[row.outcome] += 1
@@ -57,16 +71,16 @@ def _blocks(report: Report, difference: Difference | None) -> Iterator[str]:
         "| Check | Outcome | Reason |",
         "| --- | --- | --- |",
     ]
-    for name, tally in sorted(tallies.items(), key=lambda entry: not entry[1]["failed"]):
+    for name, tally in sorted(tallies.items(), key=lambda entry: not entry[1][Outcome.FAILED]):
         counts = ", ".join(
             outcome if sum(tally.values()) == 1 else f"{count} {outcome}" for outcome, count in tally.items()
         )
-        lines.append(f"| {_text(short(name))} | {counts} | {_text((reasons.get(name) or '')[:200])} |")
-    yield "\n".join([*lines, "", "</details>"])
+        lines.append(f"| {_text(short(name))} | {counts} | {_text((reasons.get(name) or '')[:_LONGEST_REASON])} |")
+    return "\n".join([*lines, "", "</details>"])
 
 
 def _story(story: Story) -> str:
-    failed = story.finding.severity == "error"
+    failed = story.finding.is_error
     lines = [
         f"### {'Failed' if failed else 'Warning'}: {_text(some(story.checks))}",
         "",
@@ -74,17 +88,16 @@ def _story(story: Story) -> str:
     ]
     fields = finding_fields(story.finding)
     if failed:
-        fields = {
-            "error": [story.first.reason or ""],
-            **fields,
-            "reproduce": list(filter(None, [story.first.reproduce])),
-        }
-        fields["repeats"] = ["no, it is intermittent"] * story.first.intermittent
+        fields = {"error": [story.first.reason or ""], **fields}
+        if story.first.reproduce:
+            fields["reproduce"] = [story.first.reproduce]
+        if story.first.intermittent:
+            fields["repeats"] = [INTERMITTENT]
     for label, texts in fields.items():
         if len(texts) == 1:
             lines.append(f"- **{label}:** {_text(texts[0])}")
         elif texts:
-            lines += [f"- **{label}:**", *(f"  - {_text(text)}" for text in texts[:14])]
+            lines += [f"- **{label}:**", *(f"  - {_text(text)}" for text in texts[:_MOST_TEXTS_OF_A_FIELD])]
     if failed and story.first.error:
         raw = html.escape(printable(story.first.error[-_LONGEST_TEXT:]), quote=False).replace("\n\n", "\n&nbsp;\n")
         lines += ["", "<details><summary>Raw error</summary>", "", f"<pre>{raw}</pre>", "", "</details>"]

@@ -153,6 +153,6 @@ def test_a_terminal_that_lacks_a_character():
 
 
 def test_an_internal_error_is_not_a_regression(capsys, monkeypatch):
-    monkeypatch.setattr("pytest_gpucompat.report.diff.compare", lambda old, new: 1 / 0)
+    monkeypatch.setattr("pytest_gpucompat.cli.diff.compare", lambda old, new: 1 / 0)
     code, out = command(capsys, "diff", "good.json", "good.json")
     assert code == 2 and "ZeroDivisionError" in out

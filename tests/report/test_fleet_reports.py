@@ -10,9 +10,10 @@ from support.reports import STORED, command, report, validate
 from pytest_gpucompat.model.reports import Report, Row
 from pytest_gpucompat.report.diff import compare
 from pytest_gpucompat.report.files import write_report
+from pytest_gpucompat.report.html import render_html
 from pytest_gpucompat.report.markdown import render_markdown
-from pytest_gpucompat.report.page import render_html
-from pytest_gpucompat.report.reading import free_name, merge, read_report
+from pytest_gpucompat.report.merging import free_name, merge
+from pytest_gpucompat.report.reading import read_report
 from pytest_gpucompat.report.terminal import verdict_line
 
 OUTCOMES = {"p": "passed", "f": "failed", "s": "skipped", "x": "xfailed"}
@@ -105,7 +106,7 @@ def test_naming_namesakes_takes_a_step_for_each(monkeypatch):
             return name in self.taken
 
     monkeypatch.setattr(
-        "pytest_gpucompat.report.reading.free_name", lambda name, taken, *rest: free_name(name, Counting(taken), *rest)
+        "pytest_gpucompat.report.merging.free_name", lambda name, taken, *rest: free_name(name, Counting(taken), *rest)
     )
     merged = merge(report("a", driver=str(number), x="passed") for number in range(500))
     assert list(merged.hosts) == ["a", *(f"a#{number}" for number in range(2, 501))] and len(lookups) <= 1000

@@ -10,6 +10,8 @@ from support.reports import report
 from pytest_gpucompat.model.findings import Finding
 from pytest_gpucompat.report import terminal
 from pytest_gpucompat.report.markdown import render_markdown
+from pytest_gpucompat.report.text_safety import printable, printable_json
+from pytest_gpucompat.report.wording import marked_test_lines
 
 COMMANDS = [
     "::error::boom",
@@ -41,15 +43,15 @@ def test_no_command_reaches_a_log(text):
     for printed in (
         terminal.failure_text([row]),
         "\n".join(terminal.summary_lines(failed)),
-        "\n".join(terminal.marked_test_lines({text: 1})),
+        "\n".join(marked_test_lines({text: 1})),
         render_markdown(failed),
     ):
         assert obeyed(printed) == [] and "boom" in printed
-    assert terminal.printable(terminal.printable(text)) == terminal.printable(text)
-    printed = terminal.printable_json([text])
+    assert printable(printable(text)) == printable(text)
+    printed = printable_json([text])
     assert obeyed(printed) == [] and json.loads(printed) == [text]
 
 
 def test_ordinary_text_is_left_alone():
     text = "gpucompat::nccl failed in at::native::add\n  x[::2] ## heading [1]\n: one colon: é"
-    assert terminal.printable(text) == text
+    assert printable(text) == text

@@ -1,0 +1,38 @@
+"""`gpucompat explain`: the cause of the errors in a log."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from dataclasses import asdict
+
+from ..diagnosis.clues import Host
+from ..diagnosis.reasoning import explain
+from ..diagnosis.text.logs import read_blocks
+from ..diagnosis.text.matching import hits_in
+from ..matrix.facts import Matrix
+from ..report.terminal import finding_lines
+from ..report.text_safety import printable_json
+from .output import CommandError, say
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE|-", help="a log, plain or gzipped, or - for standard input")
+    parser.add_argument("--here", action="store_true", help="the log is from this machine, so use its facts")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(options: argparse.Namespace) -> int:
+    try:
+        with sys.stdin.buffer if options.file == "-" else open(options.file, "rb") as stream:
+            hits = hits_in(read_blocks(stream))
+    except OSError as error:
+        raise CommandError(f"cannot read {options.file}: {error.strerror or error}") from None
+    findings = explain(hits, Host(Matrix()).facts() if options.here else None)
+    if options.json:
+        say(printable_json({"findings": [asdict(finding) for finding in findings]}))
+    elif findings:
+        say("\n\n".join("\n".join(finding_lines(finding)) for finding in findings))
+    else:
+        say("  cause:     unknown: nothing in this log matches a known cause")
+    return 0

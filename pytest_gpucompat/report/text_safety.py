@@ -1,0 +1,28 @@
+"""Making text from users' programs safe to print: no terminal or CI runner may take it for a command."""
+
+from __future__ import annotations
+
+import json
+import re
+
+_CONTROLS = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+# GitHub Actions obeys a line that starts with :: once white space is trimmed. It compares by culture, which passes
+# over invisible characters, so only visible ASCII counts as something in the way.
+_LEADING_COMMAND = re.compile(r"^[^!-~\n]*(?=:[^!-~\n]*:)", re.MULTILINE)
+# Anywhere in a line: ##[ for GitHub Actions and Azure Pipelines, ##vso[ for Azure, ##teamcity[ for TeamCity.
+_INLINE_COMMAND = re.compile(r"#[^!-~\n]*#(?:vso|teamcity)?[^!-~\n]*(?=\[)", re.IGNORECASE)
+
+
+def without_controls(text: str) -> str:
+    return _CONTROLS.sub("", text).replace("\u2028", "\n").replace("\u2029", "\n")
+
+
+def printable(text: str) -> str:
+    """Text that neither a terminal nor a CI runner takes for a command. Applying it twice changes nothing."""
+    text = _LEADING_COMMAND.sub(r"\g<0>\\", without_controls(text))
+    return _INLINE_COMMAND.sub(r"\g<0>\\", text)
+
+
+def printable_json(data: object) -> str:
+    """As safe in a log as `printable`, and still the same data to a JSON reader."""
+    return json.dumps(data, indent=1).replace("##", r"#\u0023")

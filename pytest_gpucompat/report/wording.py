@@ -1,0 +1,93 @@
+"""The phrases that the terminal, Markdown and HTML reports share."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Iterable, Mapping
+
+from ..model.findings import Finding
+from ..model.reports import ID_PREFIX, Report
+from ..model.words import Outcome, Verdict
+from .text_safety import printable
+
+# The key of `Report.marked_tests` that counts the tests that ran. Each other key is a reason for skipping.
+RAN = "ran"
+UNKNOWN_CAUSE = "unknown"
+INTERMITTENT = "no, it is intermittent"
+
+
+def some(names: Iterable[str], most: int = 3) -> str:
+    names = list(names)
+    shown = ", ".join(names[:most])
+    return f"{shown} and {len(names) - most} more" if len(names) > most else shown
+
+
+def short(identifier: str) -> str:
+    return identifier.replace(ID_PREFIX, "", 1)
+
+
+def cause_words(finding: Finding) -> str:
+    notes = [] if finding.cause == UNKNOWN_CAUSE else [str(finding.confidence)]
+    if finding.culprit:
+        notes.append(f"culprit: {finding.culprit}")
+    if finding.blame:
+        notes.append(f"blame: {finding.blame}")
+    return f"{finding.cause} ({', '.join(notes)})" if notes else finding.cause
+
+
+def finding_fields(finding: Finding) -> dict[str, list[str]]:
+    """The texts of a finding, by their label."""
+    label = "cause" if finding.is_error else "warning"
+    fields = {label: [cause_words(finding)], "evidence": finding.evidence}
+    if finding.fix:
+        fields["fix"] = [f"(verified) {finding.fix}" if finding.fix_verified else finding.fix]
+    return fields
+
+
+def marked_test_lines(counts: Mapping[str, int]) -> list[str]:
+    """`counts`: how many marked tests ran, and how many were skipped for each reason."""
+    skipped = Counter({reason: count for reason, count in counts.items() if reason != RAN})
+    lines = [f"marked tests: {counts.get(RAN, 0)} ran, {sum(skipped.values())} skipped"]
+    return lines + [printable(f"  {count} {reason}") for reason, count in skipped.most_common()]
+
+
+def verdict_words(report: Report) -> str:
+    """What the verdict means for this report, and a tally of the outcomes."""
+    counts = Counter(row.outcome for row in report.checks)
+    tally = ", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items())) or "no check ran"
+    verdict = report.verdict
+    if verdict == Verdict.FAILED:
+        meaning = _what_failed(report)
+    elif verdict == Verdict.INCOMPLETE:
+        meaning = "the run was interrupted" if report.interrupted else _idle(report, report.unverified_hosts)
+    else:
+        meaning = _what_was_verified(report)
+    return f"{meaning} ({tally})"
+
+
+def _what_failed(report: Report) -> str:
+    failing = {row.host for row in report.checks if row.outcome == Outcome.FAILED}
+    where = f" on {len(failing)} of {len(report.hosts)} hosts" if len(report.hosts) > 1 else ""
+    parts = [f"not all checks passed{where}"]
+    if not any(row.verified_on_gpu for row in report.checks):
+        parts.append(_what_was_verified(report))
+    if unverified := [host for host in report.unverified_hosts if host not in failing]:
+        parts.append(_idle(report, unverified))
+    return "; ".join(parts)
+
+
+def _what_was_verified(report: Report) -> str:
+    gpus = {(row.host, row.device) for row in report.checks if row.verified_on_gpu}
+    if not gpus:
+        return "nothing was verified on a GPU"
+    words = f"kernels were verified on {len(gpus)} {'GPU' if len(gpus) == 1 else 'GPUs'}"
+    with_gpus = {host for host, _ in gpus}
+    if cpu_hosts := [host for host in report.hosts if host not in with_gpus]:
+        words += f", but on none on {len(cpu_hosts)} of the hosts: {some(cpu_hosts)}"
+    return words
+
+
+def _idle(report: Report, hosts: list[str]) -> str:
+    if len(report.hosts) > 1:
+        return f"nothing was verified on {len(hosts)} of {len(report.hosts)} hosts: {some(hosts, 10)}"
+    return "nothing was verified"
