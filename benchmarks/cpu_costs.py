@@ -14,7 +14,7 @@ import venv
 from pathlib import Path
 
 from pytest_gpucompat import Matrix
-from pytest_gpucompat.diagnosis.text.signatures import catalogue
+from pytest_gpucompat.diagnosis.text.signatures import signatures
 
 PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
 COMMAND = ["-m", "pytest_gpucompat"]
@@ -135,9 +135,7 @@ def extensions():
 
 def explain():
     generator = random.Random(0)
-    words = sorted(
-        {word.decode() for cause in catalogue().values() for each in cause.signatures for word in each.phrase.words}
-    )
+    words = sorted({word.decode() for each in signatures() for word in each.phrase.words})
     logs = {
         "training log": lambda: (
             f"\x1b[32m2026-01-02T03:04:05Z\x1b[0m [rank3]: step {generator.random()} loss 0.25 cuda:0\n"

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import sys
 from dataclasses import asdict
 
 from ..diagnosis.clues import Host
 from ..diagnosis.reasoning import explain
-from ..diagnosis.text.logs import read_blocks
-from ..diagnosis.text.matching import hits_in
+from ..diagnosis.text.logs import hits_in_log
 from ..matrix.facts import Matrix
 from ..report.terminal import finding_lines
 from ..report.text_safety import printable_json
@@ -24,8 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     try:
-        with sys.stdin.buffer if options.file == "-" else open(options.file, "rb") as stream:
-            hits = hits_in(read_blocks(stream))
+        hits = hits_in_log(options.file)
     except OSError as error:
         raise CommandError(f"cannot read {options.file}: {error.strerror or error}") from None
     findings = explain(hits, Host(Matrix()).facts() if options.here else None)

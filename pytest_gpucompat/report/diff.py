@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ..matrix.installed import normalise
+from ..matrix.package_names import normalise, without_build
 from ..model.reports import BASELINE_ID, Report, Row, overall_outcome
 from ..model.words import Kind, Outcome
 from .extent import extents, fails_more_widely, runs_less_widely, same_hosts, vanished_hosts
@@ -166,6 +166,6 @@ def _changes(old: Report, new: Report, difference: Difference) -> list[Change]:
 
 def _is_named(fact: str, value: str, names: list[str]) -> bool:
     """Whether a check's id or a culprit names this fact's library, or a path in its value."""
-    stem = normalise(fact).replace("nvidia-", "").replace("loaded lib", "").split("-cu")[0]
+    stem = without_build(fact).replace("nvidia-", "").replace(f"{LOADED}lib", "")
     paths = normalise(value)
     return any(f"-{stem}-" in f"-{name}-" or (name.startswith("/") and name in paths) for name in names)

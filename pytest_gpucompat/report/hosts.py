@@ -6,6 +6,7 @@ from collections import Counter
 from enum import IntEnum
 from typing import Dict, List
 
+from ..matrix.known_libraries import in_gpu_stack
 from ..model.hosts import GpuRecord, HostRecord
 from ..model.reports import Report
 
@@ -16,20 +17,6 @@ _VARIABLE = "$"
 # By fact and then by value, the hosts that have it. The most common value comes first.
 Spread = Dict[str, Dict[str, List[str]]]
 _CORE = ("driver", "python", "torch", "cuda", "cudnn", "nccl")
-_GPU_STACK = (
-    "torch",
-    "nvidia-",
-    "cuda-",
-    "spconv",
-    "cumm",
-    "triton",
-    "cupy",
-    "opencv",
-    "numpy",
-    "mmcv",
-    "flash",
-    "xformers",
-)
 
 
 class Importance(IntEnum):
@@ -68,7 +55,7 @@ def facts_of(host: HostRecord) -> dict[str, str]:
 def importance(fact: str) -> Importance:
     if fact == "gpus" or fact in _CORE:
         return Importance.CORE
-    if fact.startswith((LOADED, _VARIABLE, *_GPU_STACK)):
+    if fact.startswith((LOADED, _VARIABLE)) or in_gpu_stack(fact):
         return Importance.GPU_STACK
     return Importance.OTHER
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Iterable, Iterator, Sequence
 
+from ..matrix.known_libraries import shown_in_header
 from ..model.findings import Finding
 from ..model.hosts import HostRecord
 from ..model.reports import Report, Row
@@ -16,7 +17,6 @@ from .wording import cause_words, finding_fields, verdict_words
 from .wording import marked_test_lines as marked_test_lines
 from .wording import some as some
 
-_NOTABLE = ("spconv", "torchsparse", "nvidia-dali", "torchvision", "torchaudio", "triton", "cupy", "opencv")
 _MOST_WARNINGS_OF_A_CAUSE = 2
 _MOST_DIFFERENCES = 15
 _MOST_VALUES_OF_A_FACT = 4
@@ -24,7 +24,7 @@ _MOST_VALUES_OF_A_FACT = 4
 
 def matrix_lines(host: HostRecord) -> list[str]:
     """For this host, whose record is whole."""
-    others = [f"{name} {version}" for name, version in host["libraries"].items() if name.startswith(_NOTABLE)]
+    others = [f"{name} {version}" for name, version in host["libraries"].items() if shown_in_header(name)]
     lines = [_hardware(host), ", ".join([_torch(host), *others]), *(f"warning: {text}" for text in host["warnings"])]
     return list(map(printable, lines))
 
