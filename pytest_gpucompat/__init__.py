@@ -6,31 +6,46 @@ PYTEST_DONT_REWRITE: there is no assert here, and looking for one would slow eve
 from __future__ import annotations
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .api.declaring import check
-    from .api.run import Run
+    from .api import Blame, CheckFailed, Finding, Run, Severity, Stack, check
     from .matrix.facts import Matrix
-    from .model.errors import CheckFailed, ConditionError, DetectionError
+    from .model.errors import ConditionError, DetectionError
     from .suite.fixture_kernels import KernelResult
 
-__all__ = ["CheckFailed", "ConditionError", "DetectionError", "KernelResult", "Matrix", "Run", "check"]
+__all__ = [
+    "Blame",
+    "CheckFailed",
+    "ConditionError",
+    "DetectionError",
+    "Finding",
+    "KernelResult",
+    "Matrix",
+    "Run",
+    "Severity",
+    "Stack",
+    "check",
+]
 __version__ = "0.1.0"
 
 # Every pytest start imports this package, so its names load on first use.
 _HOMES = {
-    "CheckFailed": ".model.errors",
+    "Blame": ".api",
+    "CheckFailed": ".api",
     "ConditionError": ".model.errors",
     "DetectionError": ".model.errors",
+    "Finding": ".api",
     "KernelResult": ".suite.fixture_kernels",
     "Matrix": ".matrix.facts",
-    "Run": ".api.run",
-    "check": ".api.declaring",
+    "Run": ".api",
+    "Severity": ".api",
+    "Stack": ".api",
+    "check": ".api",
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(_HOMES[name], __name__), name)

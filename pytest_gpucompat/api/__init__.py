@@ -1,1 +1,9 @@
-"""What a check is written with: `check` to declare it, and the `Run` that it is given."""
+"""What a check is written with. `pytest_gpucompat` exports the same names, and docs/own-checks.md describes them."""
+
+from ..model.errors import CheckFailed
+from ..model.findings import Finding
+from ..model.words import Blame, Severity
+from .declaring import Stack, check
+from .run import Run
+
+__all__ = ["Blame", "CheckFailed", "Finding", "Run", "Severity", "Stack", "check"]

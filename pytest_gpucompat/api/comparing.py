@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+import os
+from typing import TYPE_CHECKING
 
 from ..model.errors import CheckFailed
 from ..model.findings import Finding
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # Limits on ‖out - ref‖ / ‖ref‖; docs/checks.md has the healthy figures that they come from.
 TOLERANCES = {
@@ -23,7 +27,13 @@ _ELEMENT_FACTOR = 4
 _LARGEST_EXACT_INTEGER = 2**53
 
 
-def as_tensor(values: Any) -> Any:
+def forced_precision(precision: str) -> str:
+    """What a GPU really computes in. NGC images set the first of these variables."""
+    overrides = (os.environ.get("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"), os.environ.get("NVIDIA_TF32_OVERRIDE"))
+    return "tf32" if precision == "float32" and "1" in overrides else precision
+
+
+def as_tensor(values: object) -> Tensor:
     """A tensor as it is; a numpy array, a number or a list of them as a CPU tensor that loses no digit."""
     import torch
 
@@ -42,18 +52,18 @@ def as_tensor(values: Any) -> Any:
     return guess
 
 
-def dtype_name(tensor: Any) -> str:
+def dtype_name(tensor: Tensor) -> str:
     return str(tensor.dtype).rpartition(".")[2]
 
 
-def precision_of(tensor: Any) -> str:
+def precision_of(tensor: Tensor) -> str:
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return "exact"
     name = dtype_name(tensor)
     return {"complex64": "float32", "complex128": "float64"}.get(name, name)
 
 
-def relative_error(actual: Any, reference: Any, precision: str, what: str) -> float:
+def relative_error(actual: Tensor, reference: Tensor, precision: str, what: str) -> float:
     """Raises CheckFailed unless the error is within the precision's tolerance."""
     import torch
 
@@ -88,7 +98,7 @@ def relative_error(actual: Any, reference: Any, precision: str, what: str) -> fl
     return error
 
 
-def _compare_integers(actual: Any, reference: Any, what: str) -> None:
+def _compare_integers(actual: Tensor, reference: Tensor, what: str) -> None:
     """In Python, which compares an integer of any size exactly, with another or with a float."""
     pairs = zip(actual.detach().cpu().flatten().tolist(), reference.detach().flatten().tolist())
     for index, (got, want) in enumerate(pairs):

@@ -3,23 +3,35 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import inspect
 import itertools
-import pkgutil
 import re
 import sys
 from dataclasses import dataclass, field
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, Callable, Container, Dict, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Container, Dict, Iterable, Iterator, Mapping, Sequence
+
+from ..model.words import DeviceKind, Level
 
 if TYPE_CHECKING:
     from ..matrix.facts import Matrix
 
-LEVELS = ("quick", "full")
-DEVICES = ("cuda", "cpu")
+LEVELS = tuple(Level)
+DEVICES = tuple(DeviceKind)
 ENTRY_POINT_GROUP = "pytest_gpucompat.checks"
+# The keyword arguments of a check's function, which only that function knows the types of.
 Params = Dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Stack:
+    """What a `discover` function is told."""
+
+    matrix: Matrix
+    # The kind of device that the run is for.
+    device: DeviceKind
+    # The architectures of other hosts' GPUs that the run was asked about, such as "9.0".
+    targets: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -29,8 +41,8 @@ class Variant:
     params: Params
     label: str
     requires: tuple[str, ...] = ()
-    devices: tuple[str, ...] = DEVICES
-    level: str = "quick"
+    devices: tuple[DeviceKind, ...] = DEVICES
+    level: Level = Level.QUICK
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,14 +54,14 @@ class Check:
     # Checks of one group take turns in one process, until one of them fails.
     group: str = ""
     gpu_memory: float = 0.0
-    # The rest is for built-in checks. An audit reads state and runs no kernel, so it needs no context.
+    # An audit reads state and runs no kernel, so it needs no context.
     audit: bool = False
     # Variants that depend on what is installed. Their ids name no device, and they run once for each host.
     discover: Callable[[Matrix, Sequence[str], str], Iterable[Variant]] | None = field(default=None, repr=False)
     # The globals of the module whose top level declared it.
-    namespace: dict[str, Any] = field(default_factory=dict, repr=False)
+    namespace: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
-    def __call__(self, *arguments: Any, **params: Any) -> None:
+    def __call__(self, *arguments: object, **params: object) -> None:
         """Being callable lets a decorator stand above `@check` too."""
         return self.function(*arguments, **params)
 
@@ -70,24 +82,30 @@ _declared: dict[int, dict[tuple[int, str], Check]] = {}
 def check(
     family: str,
     *,
-    params: Mapping[str, Sequence[Any]] | Sequence[Mapping[str, Any]] = (),
+    params: Mapping[str, Sequence[object]] | Sequence[Mapping[str, object]] = (),
     requires: Sequence[str] = (),
     devices: Sequence[str] = DEVICES,
-    level: str = "quick",
+    level: str = Level.QUICK,
     distributed: bool = False,
     group: str | None = None,
     gpu_memory: float = 0.0,
+    audit: bool = False,
+    discover: Callable[[Stack], Iterable[Mapping[str, object]]] | None = None,
 ) -> Callable[[Callable[..., None]], Check]:
     """Declare `function(run, **params)` as a check. docs/own-checks.md describes the arguments."""
     if not isinstance(family, str) or not re.fullmatch(r"[A-Za-z]\w*", family):
         raise ValueError(f'check() takes a family name of letters, digits and "_" first, not {family!r}')
+    if discover and (params or not audit):
+        raise ValueError(f"check {family!r}: discover needs audit=True, and takes the place of params")
+    if audit and distributed:
+        raise ValueError(f"check {family!r}: an audit opens no device, so it cannot be distributed")
     if isinstance(params, Mapping):
         for name, values in params.items():
             if isinstance(values, str) or not isinstance(values, Sequence) or not values:
                 raise ValueError(f"check {family!r}: params[{name!r}] must be a list of values")
         params = [dict(zip(params, values)) for values in itertools.product(*params.values())]
-    shared = {"requires": _as_tuple(requires), "devices": devices, "level": level}
-    variants = tuple(_variant(family, dict(entry), shared) for entry in params or [{}])
+    variant_of = functools.partial(_variant, family, requires, devices, level)
+    variants = () if discover else tuple(map(variant_of, params or [{}]))
 
     def declare(function: Callable[..., None]) -> Check:
         caller = sys._getframe(1)
@@ -97,14 +115,27 @@ def check(
         lazy_kinds = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
         if any(is_lazy(function) for is_lazy in lazy_kinds):
             raise ValueError(f"check {family!r} is async or a generator, so its body would not run")
-        signature = inspect.signature(function, follow_wrapped=False)  # A decorator may supply arguments.
         for variant in variants:
-            try:
-                signature.bind(None, **variant.params)
-            except TypeError as error:
-                raise ValueError(f"check {family!r} cannot be called with (run, **params): {error}") from None
+            _refuse_wrong_arguments(family, function, variant)
+
+        def discovered(matrix: Matrix, targets: Sequence[str], device: str) -> Iterator[Variant]:
+            assert discover
+            for variant in map(variant_of, discover(Stack(matrix, DeviceKind(device), tuple(targets)))):
+                _refuse_wrong_arguments(family, function, variant)
+                yield variant
+
         namespace = caller.f_globals if at_top_level else {}
-        declared = Check(family, function, variants, distributed, group or family, gpu_memory, namespace=namespace)
+        declared = Check(
+            family,
+            function,
+            variants,
+            distributed,
+            group or family,
+            gpu_memory,
+            audit,
+            discovered if discover else None,
+            namespace,
+        )
         if at_top_level:
             _declared.setdefault(id(namespace), {})[caller.f_lineno, family] = declared
         return declared
@@ -112,10 +143,22 @@ def check(
     return declare
 
 
-def _variant(family: str, entry: Params, shared: Params) -> Variant:
-    requires = shared["requires"] + _as_tuple(entry.pop("requires", ()))
-    devices = _as_tuple(entry.pop("devices", shared["devices"]))
-    level = entry.pop("level", shared["level"])
+def _refuse_wrong_arguments(family: str, function: Callable[..., None], variant: Variant) -> None:
+    signature = inspect.signature(function, follow_wrapped=False)  # A decorator may supply arguments.
+    try:
+        signature.bind(None, **variant.params)
+    except TypeError as error:
+        raise ValueError(f"check {family!r} cannot be called with (run, **params): {error}") from None
+
+
+def _variant(
+    family: str, requires: Sequence[str], devices: Sequence[str], level: str, given: Mapping[str, object]
+) -> Variant:
+    """One parameter set. What it says of itself adds to the check's `requires`, and replaces its other values."""
+    entry: Params = dict(given)
+    requires = _as_tuple(requires) + _as_tuple(entry.pop("requires", ()))
+    devices = _as_tuple(entry.pop("devices", devices))
+    level = entry.pop("level", level)
     label = entry.pop("id", None)
     if level not in LEVELS:
         raise ValueError(f"check {family!r}: level must be one of {LEVELS}, not {level!r}")
@@ -125,18 +168,18 @@ def _variant(family: str, entry: Params, shared: Params) -> Variant:
         raise ValueError(f"check {family!r}: parameters must be strings, numbers or lists of them: {entry!r}")
     if label is None:
         label = "-".join(map(_label, entry.values()))
-    return Variant(entry, re.sub(r"[^\w.+-]+", "_", label), requires, devices, level)
+    return Variant(entry, re.sub(r"[^\w.+-]+", "_", label), requires, tuple(map(DeviceKind, devices)), Level(level))
 
 
 def _as_tuple(values: str | Sequence[str]) -> tuple[str, ...]:
     return (values,) if isinstance(values, str) else tuple(values)
 
 
-def _label(value: Any) -> str:
+def _label(value: object) -> str:
     return "x".join(map(_label, value)) if isinstance(value, (list, tuple)) else str(value)
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     if isinstance(value, dict):
         return all(isinstance(key, str) and _is_plain(item) for key, item in value.items())
     if isinstance(value, (list, tuple)):
@@ -163,7 +206,7 @@ def _check_behind(value: object) -> Check | None:
     return value if type(value) is Check else None
 
 
-def _refuse_lost_checks(namespace: dict[str, Any], found: Container[Check]) -> None:
+def _refuse_lost_checks(namespace: Mapping[str, object], found: Container[Check]) -> None:
     for (line, family), declared in _declared.get(id(namespace), {}).items():
         if declared not in found:
             raise ValueError(
@@ -173,10 +216,9 @@ def _refuse_lost_checks(namespace: dict[str, Any], found: Container[Check]) -> N
 
 
 def built_in_checks() -> list[Check]:
-    from .. import checks
+    from ..checks import family_modules
 
-    names = [module.name for module in pkgutil.iter_modules(checks.__path__)]
-    return checks_in(importlib.import_module(f".{name}", checks.__name__) for name in names if name[0] != "_")
+    return checks_in(family_modules())
 
 
 def entry_point_checks(matrix: Matrix) -> list[Check]:

@@ -2,16 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
+import json
 import os
 import pickle
 import threading
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Callable, ContextManager, NoReturn
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterator, Mapping, NoReturn
 
+from ..matrix.versions import release
 from ..model.errors import CheckFailed
 from ..model.findings import Finding
-from .comparing import as_tensor, dtype_name, precision_of, relative_error, wrong_result
+from ..model.words import Blame, Confidence, Severity
+from .comparing import as_tensor, dtype_name, forced_precision, precision_of, relative_error, wrong_result
+from .compilers import USUAL_COMPILERS, find_compiler
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# The details of a report row that the plugin itself writes and reads.
+_RESERVED_DETAILS = ("backend", "facts", "loaded", "optional", "ranks", "relative_error", "same_as")
+# By library: the function in torch.backends.cuda that chooses it.
+_LIBRARY_SWITCHES = {
+    "cublas": "preferred_blas_library",
+    "cublaslt": "preferred_blas_library",
+    "cusolver": "preferred_linalg_library",
+}
 
 
 class Skipped(BaseException):
@@ -19,7 +38,10 @@ class Skipped(BaseException):
 
 
 class Run:
-    """Where a check runs, its source of seeded data, and its only way to pass."""
+    """Where a check runs, its source of seeded data, and its only way to pass.
+
+    `comparisons`, `details`, `warnings` and `failed_comparison` are for the process that calls the check.
+    """
 
     def __init__(
         self,
@@ -36,7 +58,7 @@ class Run:
         self.details: dict[str, Any] = {}
         self.warnings: list[Finding] = []
         self._scratch = scratch
-        self.importing = importing
+        self._importing = importing
         self._draws = 0
         self._process = os.getpid()
         self._comparing = threading.Lock()
@@ -54,12 +76,65 @@ class Run:
         self._scratch.mkdir(exist_ok=True)
         return self._scratch
 
-    def load(self, module: str) -> Any:
+    @property
+    def torch_version(self) -> tuple[int, ...]:
+        """The leading numbers of the imported torch's version, such as (2, 5, 1)."""
+        import torch
+
+        return release(torch.__version__)
+
+    def long_deadline(self) -> ContextManager[None]:
+        """A block that gets the longer deadline for imports, and whose time is not counted as the check's."""
+        return self._importing()
+
+    def load(self, module: str) -> ModuleType:
         """Import a module under the longer deadline for imports."""
-        with self.importing():
+        with self.long_deadline():
             return importlib.import_module(module)
 
-    def randn(self, *shape: int, dtype: str = "float32") -> Any:
+    def compiler(self, variable: str) -> list[str]:
+        """The command in "CC" or "CXX", else the usual one on PATH. Skips where there is none."""
+        command = find_compiler(variable)
+        if command is None:
+            self.skip(f"needs a compiler, found no {' or '.join(USUAL_COMPILERS[variable])} on PATH and no {variable}")
+        return command
+
+    def autocast(self, dtype: str) -> ContextManager[object]:
+        """A block in mixed precision. Skips where this torch has none for the device and dtype."""
+        import torch
+
+        if dtype == "float32":
+            return torch.enable_grad()
+        if dtype == "bfloat16":
+            major, minor = 1, 10
+        else:
+            major, minor = (1, 6) if self.on_gpu else (2, 2)
+        if self.torch_version < (major, minor):
+            where = "GPU" if self.on_gpu else "CPU"
+            self.skip(f"needs torch>={major}.{minor} for {dtype} autocast on the {where}, found {torch.__version__}")
+        if not hasattr(torch, "autocast"):
+            return torch.cuda.amp.autocast()
+        return torch.autocast(self.device.partition(":")[0], getattr(torch, dtype))
+
+    @contextlib.contextmanager
+    def prefer(self, library: str) -> Iterator[None]:
+        """A block in which torch prefers that CUDA library. It does nothing on the CPU, or if torch has no choice."""
+        import torch
+
+        if library not in _LIBRARY_SWITCHES:
+            raise ValueError(f"prefer() takes one of {', '.join(_LIBRARY_SWITCHES)}, not {library!r}")
+        switch = getattr(torch.backends.cuda, _LIBRARY_SWITCHES[library], None)
+        if not self.on_gpu or switch is None:
+            yield
+            return
+        before = switch()
+        switch(library)
+        try:
+            yield
+        finally:
+            switch(before)
+
+    def randn(self, *shape: int, dtype: str = "float32") -> Tensor:
         """Normal float64 values on the CPU that `dtype` holds exactly. The nth draw is equal on all ranks."""
         import torch
 
@@ -70,14 +145,24 @@ class Run:
             return values.double() / 3  # Fills the bits that float32 lacks.
         return values.to(getattr(torch, dtype)).double()
 
-    def put(self, tensor: Any, dtype: str = "float32", requires_grad: bool = False) -> Any:
+    def invertible(self, *shape: int) -> Tensor:
+        """Well-conditioned float64 matrices on the CPU, with rows out of order so that a solver has to pivot."""
+        import torch
+
+        if len(shape) < 2 or shape[-1] != shape[-2]:
+            raise ValueError(f"invertible() takes a shape (..., n, n), not {shape!r}")
+        size = shape[-1]
+        identity = torch.eye(size, dtype=torch.float64)
+        return (self.randn(*shape).clamp(-2.5, 2.5) / size**0.5 + 5 * identity).roll(1, dims=-2)
+
+    def put(self, tensor: object, dtype: str = "float32", requires_grad: bool = False) -> Tensor:
         """A copy of a tensor, array or list on the device under test."""
         import torch
 
         converted = as_tensor(tensor).detach().to(getattr(torch, dtype))
         return converted.to(self.device, copy=True).requires_grad_(requires_grad)
 
-    def verify(self, actual: Any, reference: Any, what: str = "output", *, precision: str | None = None) -> None:
+    def verify(self, actual: Tensor, reference: object, what: str = "output", *, precision: str | None = None) -> None:
         """Fail unless `actual`, on the device under test, matches the float64 CPU `reference`.
 
         `precision` names the tolerance where it is not that of `actual`'s dtype. A failure is final: the check
@@ -93,6 +178,71 @@ class Run:
                 self._failure = self._failure or error
                 raise
 
+    def verify_with_gradients(
+        self,
+        operator: Callable[..., Tensor],
+        inputs: Mapping[str, Tensor],
+        dtype: str = "float32",
+        reference: Callable[..., Tensor] | None = None,
+    ) -> None:
+        """Verify an operator's output and gradients against `reference`, or against itself, in float64 on the CPU."""
+        exact = [tensor.clone().requires_grad_() for tensor in inputs.values()]
+        expected = (reference or operator)(*exact)
+        slopes = self.randn(*expected.shape, dtype=dtype)
+        # A loss, because backward(slopes) imports sympy.
+        (expected * slopes).sum().backward()
+
+        placed = [self.put(tensor, dtype, requires_grad=True) for tensor in inputs.values()]
+        output = operator(*placed)
+        self.expect_dtype(output, dtype)
+        self.verify(output, expected)
+        (output * self.put(slopes, dtype)).sum().backward()
+        for name, actual, wanted in zip(inputs, placed, exact):
+            self.verify(actual.grad, wanted.grad, f"gradient of {name}")
+
+    def expect_dtype(self, tensor: Tensor, dtype: str) -> None:
+        """Fail on another dtype. Autocast that does nothing gives float32, which would pass every comparison."""
+        if dtype_name(tensor) != dtype:
+            self.fail(f"the output is {dtype_name(tensor)}, so the {dtype} kernel did not run")
+
+    def fail(
+        self,
+        message: str,
+        *,
+        cause: str = "wrong-result",
+        blame: Blame | None = None,
+        culprit: str | None = None,
+        fix: str | None = None,
+    ) -> NoReturn:
+        """Raise CheckFailed with one finding, whose evidence is the message."""
+        raise CheckFailed(message, [Finding(cause, blame=blame, culprit=culprit, evidence=[message], fix=fix)])
+
+    def skip(self, reason: str, *, optional: bool = False) -> NoReturn:
+        """`optional`: the skip stands even where the check's library is required."""
+        if optional:
+            self.details["optional"] = True
+        raise Skipped(reason)
+
+    def warn(self, finding: Finding) -> None:
+        """Report a finding as a warning, which does not fail the check."""
+        if not isinstance(finding, Finding) or isinstance(finding.evidence, str):
+            raise TypeError(f"warn() takes a Finding whose evidence is a list of lines, not {finding!r}")
+        warning = replace(
+            finding,
+            severity=Severity.WARNING,
+            confidence=Confidence(finding.confidence),
+            blame=Blame(finding.blame) if finding.blame else None,
+            evidence=[str(line) for line in finding.evidence],
+        )
+        self.warnings.append(warning)
+
+    def record(self, **details: object) -> None:
+        """Add values that JSON can hold to the details of the check's row in the report."""
+        for name in details:
+            if name in _RESERVED_DETAILS:
+                raise ValueError(f"record(): the report has a detail {name!r} of its own; choose another name")
+        self.details.update(json.loads(json.dumps(details, allow_nan=False)))
+
     def failed_comparison(self) -> BaseException | None:
         """The first failure of `verify`, once no thread is in the middle of one."""
         with self._comparing:
@@ -100,7 +250,7 @@ class Run:
                 self._failure = pickle.loads(self._failure_in_fork.read_bytes())
             return self._failure
 
-    def _verify_in_fork(self, actual: Any, reference: Any, what: str, precision: str | None) -> None:
+    def _verify_in_fork(self, actual: Tensor, reference: object, what: str, precision: str | None) -> None:
         try:
             self._compare(actual, reference, what, precision)
         except Exception as error:
@@ -110,7 +260,7 @@ class Run:
             draft.replace(self._failure_in_fork)
             raise
 
-    def _compare(self, actual: Any, reference: Any, what: str, precision: str | None) -> None:
+    def _compare(self, actual: Tensor, reference: object, what: str, precision: str | None) -> None:
         import torch
 
         if not isinstance(actual, torch.Tensor):
@@ -118,21 +268,10 @@ class Run:
         if str(actual.device) != self.device:
             raise wrong_result(f"{what} is on {actual.device}, so it does not prove {self.device}")
         precision = precision or precision_of(actual)
-        if precision == "float32" and self.on_gpu and _tf32_is_forced():
-            precision = "tf32"
+        if self.on_gpu:
+            precision = forced_precision(precision)
         error = relative_error(actual, as_tensor(reference), precision, what)
         self.comparisons += 1
         self.details.setdefault("dtype", dtype_name(actual))
         self.details.setdefault("shape", list(actual.shape))
         self.details["relative_error"] = max(error, self.details.get("relative_error", 0.0))
-
-    def skip(self, reason: str, *, optional: bool = False) -> NoReturn:
-        """`optional`: the skip stands even where the check's library is required."""
-        if optional:
-            self.details["optional"] = True
-        raise Skipped(reason)
-
-
-def _tf32_is_forced() -> bool:
-    """NGC images set the first of these."""
-    return "1" in (os.environ.get("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"), os.environ.get("NVIDIA_TF32_OVERRIDE"))

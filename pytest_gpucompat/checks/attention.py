@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, ContextManager
 
-from ..api.declaring import check
-from ..api.run import Run
-from ._autograd import verify_both_ways
+from ..api import Run, check
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _BACKENDS = {
     "math": "MATH",
@@ -32,7 +33,7 @@ def attention(run: Run, backend: str) -> None:
     dtype = "float16" if run.on_gpu else "float32"
     inputs = {name: run.randn(2, 2, 128, 64, dtype=dtype) for name in ("query", "key", "value")}
 
-    def attend(query: Any, key: Any, value: Any) -> Any:
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         try:
             with _only(run, backend):
                 return torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
@@ -41,27 +42,25 @@ def attention(run: Run, backend: str) -> None:
                 run.skip(f"this torch has no {backend} attention for this device", optional=True)
             raise
 
-    verify_both_ways(run, attend, inputs, dtype, _by_definition)
+    run.verify_with_gradients(attend, inputs, dtype, _by_definition)
 
 
 # In a process of its own, because it compiles its kernels on first use.
 @check("attention", params=[{"id": "cudnn"}], requires=["torch>=2.5", "sm>=8.0"], devices=["cuda"])
 def attention_by_cudnn(run: Run) -> None:
-    attention.function(run, "cudnn")
+    attention(run, "cudnn")
 
 
-def _only(run: Run, backend: str) -> Any:
+def _only(run: Run, backend: str) -> ContextManager[object]:
     import torch
 
-    from ..matrix.versions import release
-
-    if release(torch.__version__) < (2, 3):
+    if run.torch_version < (2, 3):
         return torch.backends.cuda.sdp_kernel(backend == "flash", backend == "math", backend == "efficient")
     selection = run.load("torch.nn.attention")
     return selection.sdpa_kernel(getattr(selection.SDPBackend, _BACKENDS[backend]))
 
 
-def _by_definition(query: Any, key: Any, value: Any) -> Any:
+def _by_definition(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     scores = query @ key.transpose(-1, -2) / query.shape[-1] ** 0.5
     future = scores.new_ones(scores.shape[-2:]).triu(1).bool()
     return scores.masked_fill(future, float("-inf")).softmax(-1) @ value

@@ -35,7 +35,7 @@ def audit(
     package = Package(name, version, tuple(files), tuple(modules))
     # The loader read the variable when this process started.
     change = preloading.record["changes"].get("LD_LIBRARY_PATH", {"before": os.environ.get("LD_LIBRARY_PATH")})
-    with run.importing():
+    with run.long_deadline():
         loading = list(will_it_load.load_findings(package, change["before"] or "", run.tmp_path))
     findings = []
     for kind in dict.fromkeys((each.severity, each.cause) for each in loading):

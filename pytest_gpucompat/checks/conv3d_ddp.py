@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+import itertools
+from typing import TYPE_CHECKING, Sequence
 
-from ..api.comparing import wrong_result
-from ..api.declaring import check
-from ..api.run import Run
-from . import _reference
-from ._precision import autocast, expect_dtype
+from ..api import Run, check
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _FILTERS = 32
 _MOST_POSITIONS = 8192
 
 
-def _variant(dtype: str, benchmark: bool, **extra: Any) -> dict[str, Any]:
+def _variant(dtype: str, benchmark: bool, **extra: str) -> dict[str, object]:
     return {
         "id": f"{dtype}-{'benchmark' if benchmark else 'heuristic'}",
         "dtype": dtype,
@@ -39,7 +39,7 @@ def _variant(dtype: str, benchmark: bool, **extra: Any) -> dict[str, Any]:
 def conv3d_ddp(run: Run, dtype: str, benchmark: bool, shape: Sequence[int] = (2, 1, 18, 18, 18)) -> None:
     import torch
 
-    mixed_precision = autocast(run, dtype)
+    mixed_precision = run.autocast(dtype)
     torch.backends.cudnn.benchmark = benchmark
     weight, bias = run.randn(_FILTERS, shape[1], 3, 3, 3, dtype=dtype) / 8, run.randn(_FILTERS, dtype=dtype)
     positions = _positions(shape)
@@ -47,10 +47,10 @@ def conv3d_ddp(run: Run, dtype: str, benchmark: bool, shape: Sequence[int] = (2,
     # The loss weighs each output at random. A plain mean underflows to a zero gradient in float16.
     slopes = run.randn(len(positions), _FILTERS, dtype=dtype)
 
-    def volume_of(rank: int) -> Any:
+    def volume_of(rank: int) -> Tensor:
         return base.flatten().roll(101 * rank).view(base.shape)
 
-    def slopes_of(rank: int) -> Any:
+    def slopes_of(rank: int) -> Tensor:
         return slopes.roll((7 * rank, rank), dims=(0, 1))
 
     layer = torch.nn.Conv3d(shape[1], _FILTERS, 3)
@@ -61,30 +61,31 @@ def conv3d_ddp(run: Run, dtype: str, benchmark: bool, shape: Sequence[int] = (2,
     )
     with mixed_precision:
         output = model(run.put(volume_of(run.rank)))
-    expect_dtype(output, dtype)
-    sampled = _reference.at(output, positions.to(run.device))
+    run.expect_dtype(output, dtype)
+    sample, depth, height, width = positions.to(run.device).unbind(1)
+    sampled = output[sample, :, depth, height, width]
     (sampled.float() * run.put(slopes_of(run.rank))).sum().backward()
 
-    run.details["shape"] = list(shape)
-    windows = _reference.patches(volume_of(run.rank), positions)
+    run.record(shape=list(shape))
+    windows = _patches(volume_of(run.rank), positions)
     run.verify(sampled, windows @ weight.flatten(1).T + bias)
     if not torch.isfinite(output.detach().amax() + output.detach().amin()):
-        raise wrong_result("the output has NaN or infinite values")
+        run.fail("the output has NaN or infinite values")
     ranks = range(run.world_size)
-    weight_sum: Any = sum(slopes_of(rank).T @ _reference.patches(volume_of(rank), positions) for rank in ranks)
-    bias_sum: Any = sum(slopes_of(rank).sum(0) for rank in ranks)
+    weight_sum: Tensor = sum(slopes_of(rank).T @ _patches(volume_of(rank), positions) for rank in ranks)
+    bias_sum: Tensor = sum(slopes_of(rank).sum(0) for rank in ranks)
     run.verify(layer.weight.grad.flatten(1), weight_sum / len(ranks), "averaged weight gradient", precision=dtype)
     run.verify(layer.bias.grad, bias_sum / len(ranks), "averaged bias gradient", precision=dtype)
 
 
-def _positions(shape: Sequence[int]) -> Any:
+def _positions(shape: Sequence[int]) -> Tensor:
     """Every output position, or an even spread of them where float64 for all would take minutes."""
     import torch
 
     extents = [shape[0], *(size - 2 for size in shape[2:])]
     total = extents[0] * extents[1] * extents[2] * extents[3]
     flat = torch.linspace(0, total - 1, min(total, _MOST_POSITIONS), dtype=torch.float64).round()
-    columns: list[Any] = []
+    columns: list[Tensor] = []
     for extent in reversed(extents):
         columns.insert(0, flat % extent)
         flat = (flat / extent).floor()
@@ -103,4 +104,15 @@ def _positions(shape: Sequence[int]) -> Any:
 )
 def conv3d_ddp_at_full_size(run: Run) -> None:
     """cuDNN picks other engines for a volume of the size that medical imaging uses."""
-    conv3d_ddp.function(run, "float16", True, (1, 1, 192, 192, 192))
+    conv3d_ddp(run, "float16", True, (1, 1, 192, 192, 192))
+
+
+def _patches(volume: Tensor, corners: Tensor, size: int = 3) -> Tensor:
+    """The windows of an (N, C, *space) tensor at (n, *corner) rows, flattened like a convolution's weight."""
+    import torch
+
+    sample, *axes = corners.unbind(1)
+    taps = []
+    for offset in itertools.product(range(size), repeat=len(axes)):
+        taps.append(volume[(sample, slice(None), *(axis + step for axis, step in zip(axes, offset)))])
+    return torch.stack(taps, dim=2).flatten(1)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from typing import Any, Callable, Iterator
+from typing import TYPE_CHECKING, Callable, Iterator
 
-from ..api.declaring import check
-from ..api.run import Run
-from ..model.errors import CheckFailed
-from ._autograd import verify_both_ways
+from ..api import CheckFailed, Run, check
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.nn import LSTM
 
 
 @contextlib.contextmanager
@@ -23,7 +24,7 @@ def _enabled(run: Run) -> Iterator[None]:
     torch.backends.cudnn.enabled = before
 
 
-def _from_cudnn(output: Any) -> Any:
+def _from_cudnn(output: Tensor) -> Tensor:
     """torch falls back to its own kernels without a word."""
     if output.is_cuda and "Cudnn" not in type(output.grad_fn).__name__:
         raise CheckFailed(f"torch did not use cuDNN, but {type(output.grad_fn).__name__}")
@@ -41,26 +42,26 @@ def _from_cudnn(output: Any) -> Any:
 def cudnn_convolution(run: Run, rank: int, dtype: str) -> None:
     import torch
 
-    def convolve(x: Any, weight: Any) -> Any:
+    def convolve(x: Tensor, weight: Tensor) -> Tensor:
         if x.is_cuda:
             return torch.cudnn_convolution(x, weight, [1] * rank, [1] * rank, [1] * rank, 1, False, False, False)
         return getattr(torch.nn.functional, f"conv{rank}d")(x, weight, padding=1)
 
     x, weight = run.randn(2, 8, *[10] * rank, dtype=dtype), run.randn(16, 8, *[3] * rank, dtype=dtype)
     with _enabled(run):
-        verify_both_ways(run, convolve, {"input": x, "weight": weight}, dtype)
+        run.verify_with_gradients(convolve, {"input": x, "weight": weight}, dtype)
 
 
 @check("cudnn", params=[{"id": "batch_norm"}])
 def cudnn_batch_norm(run: Run) -> None:
     import torch
 
-    def normalise(x: Any, scale: Any, shift: Any) -> Any:
+    def normalise(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
         return _from_cudnn(torch.nn.functional.batch_norm(x, None, None, scale, shift, training=True))
 
     inputs = {"input": run.randn(8, 16, 12, 12), "scale": run.randn(16), "shift": run.randn(16)}
     with _enabled(run):
-        verify_both_ways(run, normalise, inputs, "float32")
+        run.verify_with_gradients(normalise, inputs, "float32")
 
 
 @check("cudnn", params=[{"id": "rnn"}])
@@ -74,15 +75,15 @@ def cudnn_rnn(run: Run) -> None:
         # In float64, since cuDNN's float32 activations are approximations that use half of the tolerance.
         layer = copy.deepcopy(exact).to(run.device)
         inputs = {"input": run.randn(6, 4, 16)}
-        verify_both_ways(run, lambda x: _from_cudnn(layer(x)[0]), inputs, "float64", _by_definition(exact))
+        run.verify_with_gradients(lambda x: _from_cudnn(layer(x)[0]), inputs, "float64", _by_definition(exact))
     for (name, parameter), reference in zip(layer.named_parameters(), exact.parameters()):
         run.verify(parameter.grad, reference.grad, f"gradient of {name}")
 
 
-def _by_definition(lstm: Any) -> Callable[[Any], Any]:
+def _by_definition(lstm: LSTM) -> Callable[[Tensor], Tensor]:
     import torch
 
-    def run_layers(steps: Any) -> Any:
+    def run_layers(steps: Tensor) -> Tensor:
         for input_weight, hidden_weight, *biases in lstm.all_weights:
             hidden = cell = steps.new_zeros(steps.shape[1], lstm.hidden_size)
             outputs = []

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING
 
-from ..api.declaring import check
-from ..api.run import Run
+from ..api import Run, check
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
-def _fourier_matrix(size: int) -> Any:
+def _fourier_matrix(size: int) -> Tensor:
     import torch
 
     steps = torch.arange(size, dtype=torch.float64)

@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
-from ..api.declaring import check
-from ..api.run import Run
-from . import _reference
+from ..api import Run, check
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _SIZE = 48
 
 
-def _solve(run: Run, linalg: Any) -> None:
-    matrix, answer = _reference.well_conditioned(run.randn(_SIZE, _SIZE)), run.randn(_SIZE, 4)
+def _solve(run: Run, linalg: ModuleType) -> None:
+    matrix, answer = run.invertible(_SIZE, _SIZE), run.randn(_SIZE, 4)
     run.verify(linalg.solve(run.put(matrix), run.put(matrix @ answer)), answer)
 
 
-def _cholesky(run: Run, linalg: Any) -> None:
-    factor = _reference.well_conditioned(run.randn(_SIZE, _SIZE)).roll(-1, 0).tril()
+def _cholesky(run: Run, linalg: ModuleType) -> None:
+    factor = run.invertible(_SIZE, _SIZE).roll(-1, 0).tril()
     run.verify(linalg.cholesky(run.put(factor @ factor.T)), factor)
 
 
-def _svd(run: Run, linalg: Any) -> None:
+def _svd(run: Run, linalg: ModuleType) -> None:
     values = _spectrum().flip(0)
     matrix = _orthogonal(run) * values @ _orthogonal(run)
     left, found, right = linalg.svd(run.put(matrix, "float64"))
@@ -29,7 +31,7 @@ def _svd(run: Run, linalg: Any) -> None:
     run.verify(_product(left * found, right), matrix, "the product of the factors")
 
 
-def _eigh(run: Run, linalg: Any) -> None:
+def _eigh(run: Run, linalg: ModuleType) -> None:
     basis, values = _orthogonal(run), _spectrum()
     matrix = basis * values @ basis.T
     found, vectors = linalg.eigh(run.put(matrix, "float64"))
@@ -37,18 +39,18 @@ def _eigh(run: Run, linalg: Any) -> None:
     run.verify(_product(vectors * found, vectors.T), matrix, "the product of the factors")
 
 
-def _product(left: Any, right: Any) -> Any:
+def _product(left: Tensor, right: Tensor) -> Tensor:
     """On the CPU, so that a fault in cuBLAS is not laid at cuSOLVER's door."""
     return (left.cpu() @ right.cpu()).to(left.device)
 
 
-def _spectrum() -> Any:
+def _spectrum() -> Tensor:
     import torch
 
     return torch.linspace(1, 4, _SIZE, dtype=torch.float64)
 
 
-def _orthogonal(run: Run) -> Any:
+def _orthogonal(run: Run) -> Tensor:
     """A product of reflections."""
     import torch
 
@@ -65,13 +67,7 @@ _ROUTINES = {"solve": _solve, "cholesky": _cholesky, "svd": _svd, "eigh": _eigh}
 def cusolver(run: Run, routine: str) -> None:
     import torch
 
-    if not run.on_gpu:
-        _ROUTINES[routine](run, torch.linalg)
-        return
-    prefer = getattr(torch.backends.cuda, "preferred_linalg_library", None)
-    if prefer is None:
+    if run.on_gpu and not hasattr(torch.backends.cuda, "preferred_linalg_library"):
         run.skip(f"needs torch>=1.11 to choose cuSOLVER over MAGMA, found {torch.__version__}")
-    before = prefer()
-    prefer("cusolver")
-    _ROUTINES[routine](run, torch.linalg)
-    prefer(before)
+    with run.prefer("cusolver"):
+        _ROUTINES[routine](run, torch.linalg)

@@ -5,9 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 
-from ..api.comparing import wrong_result
-from ..api.declaring import check
-from ..api.run import Run
+from ..api import Run, check
 
 
 @check("dataloader")
@@ -22,6 +20,6 @@ def dataloader(run: Run) -> None:
     loader = DataLoader(dataset, batch_size=8, num_workers=2, pin_memory=run.on_gpu, multiprocessing_context="fork")
     batches = [batch for (batch,) in loader]
     if not all(batch.is_pinned() if run.on_gpu else batch.is_shared() for batch in batches):
-        raise wrong_result("the batches did not come through shared or pinned memory")
+        run.fail("the batches did not come through shared or pinned memory")
     placed = torch.cat([batch.to(run.device, non_blocking=True) for batch in batches])
     run.verify(placed, samples, precision="exact")

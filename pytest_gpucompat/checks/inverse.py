@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import TYPE_CHECKING, Sequence
 
-from ..api.declaring import check
-from ..api.run import Run
-from . import _reference
+from ..api import Run, check
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _SHAPES = {"batched": (64, 3, 3), "single": (64, 64)}
 
@@ -23,5 +24,21 @@ _SHAPES = {"batched": (64, 3, 3), "single": (64, 64)}
 def inverse(run: Run, dtype: str, shape: Sequence[int]) -> None:
     import torch
 
-    matrices = _reference.well_conditioned(run.randn(*shape)).to(getattr(torch, dtype)).double()
-    run.verify(torch.inverse(run.put(matrices, dtype)), _reference.inverse(matrices))
+    matrices = run.invertible(*shape).to(getattr(torch, dtype)).double()
+    run.verify(torch.inverse(run.put(matrices, dtype)), inverse_by_iteration(matrices))
+
+
+def inverse_by_iteration(matrices: Tensor) -> Tensor:
+    """Newton-Schulz, which shares no factorisation with torch.inverse. For well-conditioned matrices."""
+    import torch
+
+    identity = torch.eye(matrices.shape[-1], dtype=torch.float64)
+    magnitudes = matrices.abs()
+    bound = magnitudes.sum(-1).amax(-1) * magnitudes.sum(-2).amax(-1)
+    guess = matrices.transpose(-1, -2) / bound[..., None, None]
+    for _ in range(60):
+        residual = identity - matrices @ guess
+        guess = guess + guess @ residual
+        if residual.abs().max() < 1e-9:
+            break
+    return guess

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from ..api.declaring import check
-from ..api.run import Run
+from ..api import Run, check
 
 
 @check(

@@ -5,14 +5,12 @@ from __future__ import annotations
 import ctypes
 import os
 import re
-from typing import Any, Iterator
+from types import ModuleType
+from typing import Any, Iterator, NamedTuple
 
-from ..api.declaring import Check, Variant
-from ..api.run import Run
+from ..api import Blame, CheckFailed, Finding, Run, check
 from ..matrix.child.gpu_probe import survey
 from ..matrix.visibility import cuda_devices
-from ..model.errors import CheckFailed
-from ..model.findings import Finding
 
 _UNCORRECTED, _SINCE_DRIVER_LOAD = 1, 0
 _FABRIC_STATES = {1: "has not started", 2: "is still in progress"}
@@ -29,6 +27,12 @@ _FABRIC_ON_HOST = "Start nvidia-fabricmanager on the host, in exactly the driver
 _FABRIC_IN_RACK = "Check NMX-C, which manages the fabric from the rack's NVLink switch trays, then restart this node."
 
 
+class _Fault(NamedTuple):
+    cause: str
+    evidence: str
+    fix: str
+
+
 class _FabricInfo(ctypes.Structure):
     """nvmlGpuFabricInfo_t. Most releases of the bindings make its first field 80 bytes long, and so misread it."""
 
@@ -40,6 +44,7 @@ class _FabricInfo(ctypes.Structure):
     )
 
 
+@check("nvml_health", devices=["cuda"], group="nvml", audit=True)
 def read_health(run: Run) -> None:
     answer = survey()
     if answer.get("absent"):
@@ -55,25 +60,25 @@ def read_health(run: Run) -> None:
     handle = nvml.nvmlDeviceGetHandleByIndex(gpu["nvml_index"])
     name = gpu["name"] or "GPU"
     findings = [
-        Finding(cause, blame="host", culprit=f"{name} {gpu['uuid']}", evidence=[evidence], fix=fix)
+        Finding(cause, blame=Blame.HOST, culprit=f"{name} {gpu['uuid']}", evidence=[evidence], fix=fix)
         for cause, evidence, fix in (*_memory_faults(nvml, handle), *_fabric_faults(nvml, handle, name))
     ]
     if findings:
         raise CheckFailed("; ".join(finding.evidence[0] for finding in findings), findings)
 
 
-def _memory_faults(nvml: Any, handle: Any) -> Iterator[tuple[str, str, str]]:
+def _memory_faults(nvml: ModuleType, handle: object) -> Iterator[_Fault]:
     errors = _ask(nvml, "nvmlDeviceGetTotalEccErrors", handle, _UNCORRECTED, _SINCE_DRIVER_LOAD)
     if errors:
-        yield "hardware-fault", f"{errors} uncorrected ECC errors since the driver was loaded", _RESET
+        yield _Fault("hardware-fault", f"{errors} uncorrected ECC errors since the driver was loaded", _RESET)
     _, _, pending, failed = _ask(nvml, "nvmlDeviceGetRemappedRows", handle) or (0, 0, 0, 0)
     if failed:
-        yield "hardware-fault", "a row of memory could not be remapped", "Drain the host and replace the GPU."
+        yield _Fault("hardware-fault", "a row of memory could not be remapped", "Drain the host and replace the GPU.")
     if pending or _ask(nvml, "nvmlDeviceGetRetiredPagesPendingStatus", handle):
-        yield "hardware-fault", "faulty memory is still in use until the next reset", _RESET
+        yield _Fault("hardware-fault", "faulty memory is still in use until the next reset", _RESET)
 
 
-def _fabric_faults(nvml: Any, handle: Any, name: str) -> Iterator[tuple[str, str, str]]:
+def _fabric_faults(nvml: ModuleType, handle: object, name: str) -> Iterator[_Fault]:
     # Called directly, since bindings that are older than the driver lack it.
     query = getattr(ctypes.CDLL("libnvidia-ml.so.1"), "nvmlDeviceGetGpuFabricInfo", None)
     fabric = _FabricInfo()
@@ -87,16 +92,13 @@ def _fabric_faults(nvml: Any, handle: Any, name: str) -> Iterator[tuple[str, str
     if refused or fabric.state in _FABRIC_STATES:
         state = _FABRIC_STATES.get(fabric.state, f"failed with status {fabric.status}")
         fix = _FABRIC_IN_RACK if re.search(r"\bGB[23]00\b", name) else _FABRIC_ON_HOST
-        yield "fabric-manager", f"the GPU's registration with the NVLink fabric {state}", fix
+        yield _Fault("fabric-manager", f"the GPU's registration with the NVLink fabric {state}", fix)
 
 
-def _ask(nvml: Any, function: str, *arguments: Any) -> Any:
+def _ask(nvml: ModuleType, function: str, *arguments: object) -> Any:
     try:
         return getattr(nvml, function)(*arguments)
     except Exception as error:
         if type(error).__name__ in _NO_FAULT:
             return None
         raise
-
-
-nvml_health = Check("nvml_health", read_health, (Variant({}, "", devices=("cuda",)),), group="nvml", audit=True)

@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import ctypes
+import importlib.util
 import os
 import re
+import shutil
 import subprocess
 import sysconfig
 from pathlib import Path
 from typing import Sequence
 
-from ..api.comparing import wrong_result
-from ..api.declaring import Check, Variant, check
-from ..api.run import Run
-from ..matrix.installed import module_file
-from ..model.errors import CheckFailed
-from ..model.findings import Finding
-from ._compilers import compiler, nvcc
+from ..api import Blame, CheckFailed, Finding, Run, Severity, check
 
 _COUNT = 256
 _HOST_SOURCE = """
@@ -41,34 +37,31 @@ extern "C" int transform(float* values, int count) {
 """
 
 
+# An audit, because nothing in it runs on the GPU that its row names.
+@check("toolchain", params=[{"id": "host"}], level="full", group="host compiler", audit=True)
 def build_for_the_host(run: Run) -> None:
-    nvcc(run)
-    origin = module_file("torch")
-    if origin is None:
+    _nvcc(run)
+    torch = importlib.util.find_spec("torch")
+    if torch is None or torch.origin is None:
         run.skip("needs torch's headers, found torch not installed")
-    package = Path(origin).parent
-    command = [*compiler(run, "CXX"), "-shared", "-fPIC", _standard(package), "-DNDEBUG"]
+    package = Path(torch.origin).parent
+    command = [*run.compiler("CXX"), "-shared", "-fPIC", _standard(package), "-DNDEBUG"]
     command += [f"-I{package / 'include'}", f"-I{sysconfig.get_path('include')}"]
     values = (ctypes.c_float * _COUNT)(*range(_COUNT, 0, -1))
     expected = [value * 3 + index for index, value in enumerate(values)]
     status = _build(run, command, "probe.cpp", _HOST_SOURCE).transform(values, _COUNT)
     if status or list(values) != expected:
-        raise wrong_result(f"code that {command[0]} has just built gives a wrong result")
-
-
-# An audit, because nothing in it runs on the GPU that its row names.
-toolchain_host = Check(
-    "toolchain", build_for_the_host, (Variant({}, "host", level="full"),), group="host compiler", audit=True
-)
+        run.fail(f"code that {command[0]} has just built gives a wrong result")
 
 
 @check("toolchain", params=[{"id": "nvcc"}], devices=["cuda"], level="full")
 def toolchain_nvcc(run: Run) -> None:
     import torch
 
-    path = nvcc(run)
-    compiler(run, "CXX")
-    run.warnings += version_warnings(path, _execute([path, "--version"]), torch.version.cuda)
+    path = _nvcc(run)
+    run.compiler("CXX")
+    for warning in version_warnings(path, _execute([path, "--version"]), torch.version.cuda):
+        run.warn(warning)
     major, minor = torch.cuda.get_device_capability()
     command = [
         path,
@@ -77,7 +70,8 @@ def toolchain_nvcc(run: Run) -> None:
         _standard(Path(torch.__file__).parent),
         f"-arch=sm_{major}{minor}",
     ]
-    command += ["-ccbin", os.environ["CC"]] if os.environ.get("CC") else []  # As torch does.
+    if os.environ.get("CC"):
+        command += ["-ccbin", os.environ["CC"]]  # As torch does.
     values = run.randn(_COUNT)
     target = run.put(values)
     status = _build(run, command, "probe.cu", _DEVICE_SOURCE).transform(ctypes.c_void_p(target.data_ptr()), _COUNT)
@@ -95,7 +89,17 @@ def version_warnings(path: str, banner: str, cuda: str) -> list[Finding]:
     if release[1].split(".")[0] != cuda.split(".")[0]:
         evidence.append("torch after 1.9 refuses another major version when a setup.py builds an extension")
     fix = f"To build extensions, point CUDA_HOME at a CUDA {cuda} toolkit."
-    return [Finding("toolchain", "warning", blame="image", culprit="nvcc", evidence=evidence, fix=fix)]
+    return [Finding("toolchain", Severity.WARNING, blame=Blame.IMAGE, culprit="nvcc", evidence=evidence, fix=fix)]
+
+
+def _nvcc(run: Run) -> str:
+    """In torch.utils.cpp_extension's order."""
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    path = os.path.join(home, "bin", "nvcc") if home else shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
+    if not os.path.exists(path):
+        places = path if home else f"{path} or on PATH"
+        run.skip(f"needs nvcc, found none at {places}")
+    return path
 
 
 def _standard(package: Path) -> str:
@@ -122,7 +126,7 @@ def _execute(command: Sequence[str]) -> str:
         errors = [line for line in output.splitlines() if re.search(r"error|fatal", line, re.I)] or [output.strip()]
         fix = "Install what the error names: Python's headers (python3-dev), or a compiler that nvcc and torch support."
         finding = Finding(
-            "toolchain", blame="image", culprit=os.path.basename(command[0]), evidence=errors[:3], fix=fix
+            "toolchain", blame=Blame.IMAGE, culprit=os.path.basename(command[0]), evidence=errors[:3], fix=fix
         )
         raise CheckFailed(f"{finding.culprit} cannot build a small extension", [finding])
     return output

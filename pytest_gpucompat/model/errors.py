@@ -16,6 +16,7 @@ class CheckFailed(RuntimeError):
 
     def __init__(self, message: str, findings: Iterable[Finding] = ()) -> None:
         super().__init__(message)
+        # A project's check may give one finding in place of a list, and in any form.
         given: Any = findings or ()
         is_one = isinstance(given, (str, Mapping)) or not isinstance(given, Iterable)
         self.findings = (given,) if is_one else tuple(given)

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator, Sequence
+from typing import TYPE_CHECKING, Iterator, Sequence
 
-from ..api.comparing import wrong_result
-from ..api.declaring import check
-from ..api.run import Run
-from . import _reference
-from ._precision import expect_dtype
-from ._sparse_libraries import LIBRARIES, Convolved
+from ...api import Run, check
+from .libraries import LIBRARIES, Convolved
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _SHAPE = (2, 16, 11, 13, 15)
 _MODES = {"submanifold": 1, "strided": 2}
 
 
-def _variants() -> Iterator[dict[str, Any]]:
+def _variants() -> Iterator[dict[str, object]]:
     for library, requires in (("spconv", "spconv"), ("torchsparse", "torchsparse>=2")):
         for dtype, devices in (("float32", ("cuda", "cpu")), ("float16", ("cuda",))):
             for mode in _MODES:
@@ -31,7 +30,7 @@ def _variants() -> Iterator[dict[str, Any]]:
 @check("sparse_conv", params=list(_variants()))
 def sparse_conv(run: Run, library: str, dtype: str, mode: str, shape: Sequence[int] = _SHAPE) -> None:
     problem = Problem(run, dtype, _MODES[mode], shape)
-    run.details["shape"] = list(shape)
+    run.record(shape=list(shape))
     for result in problem.convolve(library):
         run.verify(result.features, problem.expected(result), result.label, precision=result.precision)
 
@@ -54,12 +53,14 @@ def sparse_conv_backward(run: Run, library: str, dtype: str, mode: str) -> None:
         slopes = run.randn(*expected.shape, dtype=dtype)
         volume, weight = torch.autograd.grad(expected, [problem.volume, problem.weight], slopes, retain_graph=True)
         result.features.backward(run.put(slopes, dtype))
-        features = _reference.at(volume, problem.sites)
+        features = _at(volume, problem.sites)
         run.verify(result.inputs.grad, features, f"{result.label}: input gradient", precision=result.precision)
         run.verify(result.weight_gradient(), weight, f"{result.label}: weight gradient", precision=result.precision)
 
 
 class Problem:
+    """Sparse data and weights, with their dense convolution."""
+
     def __init__(self, run: Run, dtype: str, stride: int, shape: Sequence[int]) -> None:
         import torch
 
@@ -76,14 +77,20 @@ class Problem:
         self._active = (occupied if stride == 1 else reached > 0)[:, 0]
 
     def convolve(self, library: str) -> Iterator[Convolved]:
-        features = _reference.at(self.volume, self.sites)
+        features = _at(self.volume, self.sites)
         return LIBRARIES[library](self._run, features, self.sites, self._shape, self.weight, self._stride, self._dtype)
 
-    def expected(self, result: Convolved) -> Any:
+    def expected(self, result: Convolved) -> Tensor:
         """The dense result at the library's output sites, which must be exactly the active ones."""
-        expect_dtype(result.features, self._dtype)
+        self._run.expect_dtype(result.features, self._dtype)
         sites = result.sites.cpu().long()
         got, wanted = sorted(sites.tolist()), self._active.nonzero().tolist()
         if got != wanted:
-            raise wrong_result(f"{result.label}: its {len(got)} output sites are not the {len(wanted)} expected")
-        return _reference.at(self.dense, sites)
+            self._run.fail(f"{result.label}: its {len(got)} output sites are not the {len(wanted)} expected")
+        return _at(self.dense, sites)
+
+
+def _at(volume: Tensor, positions: Tensor) -> Tensor:
+    """The channels of an (N, C, *space) tensor at (n, *position) rows."""
+    sample, *axes = positions.unbind(1)
+    return volume[(sample, slice(None), *axes)]

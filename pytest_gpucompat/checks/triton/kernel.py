@@ -1,9 +1,8 @@
 """Triton reads a kernel's source from its module, so this one is imported only in a child."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
+from torch import Tensor
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -15,7 +14,7 @@ def row_softmax(source, target, width, BLOCK: tl.constexpr):  # type: ignore[no-
     tl.store(target + places, powers / tl.sum(powers, 0), mask=columns < width)
 
 
-def softmax(rows: Any) -> Any:
+def softmax(rows: Tensor) -> Tensor:
     output = rows.new_zeros(rows.shape)
     row_softmax[(len(rows),)](rows, output, rows.shape[1], BLOCK=triton.next_power_of_2(rows.shape[1]))
     return output

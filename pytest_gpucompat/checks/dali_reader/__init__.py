@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import os
-from typing import Any, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Sequence
 
-from ..api.comparing import wrong_result
-from ..api.declaring import check
-from ..api.run import Run
-from ..model.errors import CheckFailed
-from ..model.findings import Finding
+from ...api import Blame, CheckFailed, Run, check
+
+if TYPE_CHECKING:
+    from numpy import ndarray
+    from torch import Tensor
 
 _SAMPLES = 4
 _MOST_READ = 256
@@ -41,9 +42,7 @@ def dali_reader(
     try:
         # One file to a batch, since the iterator cannot stack different shapes.
         batches = plugin.DALIGenericIterator([_pipeline(run, files, gpudirect)], ["data"], reader_name="reader")
-        count = 0
-        for count, (file, batch) in enumerate(zip(files, batches), 1):  # noqa: B007
-            _compare(run, batch[0]["data"][0], numpy.load(file), file)
+        proofs = [_compare(run, batch[0]["data"][0], numpy.load(file), file) for file, batch in zip(files, batches)]
     except RuntimeError as error:
         if (
             gpudirect
@@ -52,13 +51,15 @@ def dali_reader(
         ):
             run.skip("GPUDirect Storage is not set up", optional=True)
         raise
-    if count != len(files):
-        raise wrong_result(f"the reader gave {count} of {len(files)} files")
-    if not run.comparisons:
-        problem = "every file holds only zeros or NaN, so a match proves nothing"
-        fix = "Include a file with other values."
-        raise CheckFailed(
-            problem, [Finding("bad-input", blame="project", culprit="files", evidence=[problem], fix=fix)]
+    if len(proofs) != len(files):
+        run.fail(f"the reader gave {len(proofs)} of {len(files)} files")
+    if not any(proofs):
+        run.fail(
+            "every file holds only zeros or NaN, so a match proves nothing",
+            cause="bad-input",
+            blame=Blame.PROJECT,
+            culprit="files",
+            fix="Include a file with other values.",
         )
 
 
@@ -73,24 +74,27 @@ def _pipeline(run: Run, files: Sequence[str], gpudirect: bool) -> Any:
     return pipeline
 
 
-def _write_samples(run: Run, numpy: Any, dtype: str, shape: Sequence[int]) -> list[str]:
+def _write_samples(run: Run, numpy: ModuleType, dtype: str, shape: Sequence[int]) -> list[str]:
     files = [str(run.tmp_path / f"sample {index}.npy") for index in range(_SAMPLES)]
     for file in files:
         numpy.save(file, (run.randn(*shape).abs() * 20 + 1).numpy().astype(dtype))
     return files
 
 
-def _compare(run: Run, tensor: Any, array: Any, file: str) -> None:
+def _compare(run: Run, tensor: Tensor, array: ndarray, file: str) -> bool:
+    """Whether the file held anything that proves the reader."""
     import torch
 
     name = os.path.basename(file)
     got = tensor.cpu().numpy()
     if (got.dtype, got.shape) != (array.dtype, array.shape):
-        raise wrong_result(f"{name}: read as {got.dtype}{got.shape}, but np.load gives {array.dtype}{array.shape}")
+        run.fail(f"{name}: read as {got.dtype}{got.shape}, but np.load gives {array.dtype}{array.shape}")
     if got.tobytes() != array.tobytes():
-        raise wrong_result(f"{name}: the values differ from np.load's")
+        run.fail(f"{name}: the values differ from np.load's")
     # Real data can have empty masks and NaN holes. The bytes matched, but only the rest counts as proof.
     reference = torch.nan_to_num(torch.from_numpy(array.astype("float64")), 0.0, 0.0, 0.0)
-    if reference.any():
-        run.details.setdefault("dtype", str(array.dtype))
-        run.verify(torch.nan_to_num(tensor.double(), 0.0, 0.0, 0.0), reference, name, precision="exact")
+    if not reference.any():
+        return False
+    run.record(dtype=str(array.dtype))
+    run.verify(torch.nan_to_num(tensor.double(), 0.0, 0.0, 0.0), reference, name, precision="exact")
+    return True

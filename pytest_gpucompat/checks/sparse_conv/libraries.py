@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 import importlib.util
-from typing import Any, Callable, Iterator, NamedTuple, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Callable, Iterator, NamedTuple, Sequence
 
-from ..api.run import Run
+from ...api import Run
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Convolved(NamedTuple):
     label: str
-    features: Any
+    features: Tensor
     # Rows of (batch, d0, d1, d2) on the output grid.
-    sites: Any
-    inputs: Any
+    sites: Tensor
+    inputs: Tensor
     # The gradient of the layer's weight, in conv3d's layout. None where there is no backward.
-    weight_gradient: Callable[[], Any] | None
+    weight_gradient: Callable[[], Tensor] | None
     precision: str | None = None
 
 
 def _spconv(
-    run: Run, features: Any, sites: Any, shape: Sequence[int], weight: Any, stride: int, dtype: str
+    run: Run, features: Tensor, sites: Tensor, shape: Sequence[int], weight: Tensor, stride: int, dtype: str
 ) -> Iterator[Convolved]:
     spconv = run.load("spconv")
-    algorithms: dict[str, dict[str, Any]] = {"spconv 1.x": {}}
+    algorithms: dict[str, dict[str, object]] = {"spconv 1.x": {}}
     if importlib.util.find_spec("spconv.pytorch"):
         spconv = run.load("spconv.pytorch")
         names = ["Native", "MaskImplicitGemm"] if run.on_gpu else ["Native"]
@@ -52,13 +56,13 @@ def _spconv_layout(shape: tuple[int, ...], filters: int, channels: int) -> tuple
     return layouts[shape]
 
 
-def _gradient_of(parameter: Any, layout: tuple[int, ...], shape: Sequence[int] | None) -> Callable[[], Any]:
+def _gradient_of(parameter: Tensor, layout: tuple[int, ...], shape: Sequence[int] | None) -> Callable[[], Tensor]:
     back = [layout.index(axis) for axis in range(len(layout))]
     return lambda: parameter.grad.reshape(shape or parameter.shape).permute(back)
 
 
 def _torchsparse(
-    run: Run, features: Any, sites: Any, shape: Sequence[int], weight: Any, stride: int, dtype: str
+    run: Run, features: Tensor, sites: Tensor, shape: Sequence[int], weight: Tensor, stride: int, dtype: str
 ) -> Iterator[Convolved]:
     if not run.on_gpu:
         run.skip("torchsparse needs a GPU even to be imported")
@@ -66,7 +70,7 @@ def _torchsparse(
     filters, channels = weight.shape[:2]
     layout = (4, 3, 2, 1, 0)
     kernel = weight.permute(layout)
-    for label, options in _torchsparse_dataflows(run.load("torchsparse.nn.functional")).items():
+    for dataflow, options in _torchsparse_dataflows(run.load("torchsparse.nn.functional")).items():
         layer = nn.Conv3d(channels, filters, 3, stride=stride, bias=False, **options)
         layer.kernel.data = run.put(kernel.reshape(27, channels, filters), dtype)
         inputs = run.put(features.contiguous(), dtype, requires_grad=True)
@@ -81,19 +85,19 @@ def _torchsparse(
         # Its float32 kernels use TF32 wherever the GPU has it.
         precision = "tf32" if dtype == "float32" else None
         # FetchOnDemand has no backward of its own, and the one that it borrows is wrong on any stack.
-        gradient = None if "FetchOnDemand" in label else _gradient_of(layer.kernel, layout, kernel.shape)
-        yield Convolved(label, output.feats, output_sites, inputs, gradient, precision)
+        gradient = None if dataflow == "FetchOnDemand" else _gradient_of(layer.kernel, layout, kernel.shape)
+        yield Convolved(f"torchsparse {dataflow}", output.feats, output_sites, inputs, gradient, precision)
 
 
-def _torchsparse_dataflows(functional: Any) -> dict[str, dict[str, Any]]:
+def _torchsparse_dataflows(functional: ModuleType) -> dict[str, dict[str, object]]:
     if not hasattr(functional, "Dataflow"):
-        return {"torchsparse 2.0": {}}
-    dataflows = {}
+        return {"2.0": {}}
+    dataflows: dict[str, dict[str, object]] = {}
     for name in ("ImplicitGEMM", "GatherScatter", "FetchOnDemand"):
         default = functional.conv_config.get_default_conv_config()
         config = type(default)(default)
         config["dataflow"] = getattr(functional.Dataflow, name)
-        dataflows[f"torchsparse {name}"] = {"padding": 1, "config": config}
+        dataflows[name] = {"padding": 1, "config": config}
     return dataflows
 
 
