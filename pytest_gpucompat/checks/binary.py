@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import os
 from dataclasses import replace
-from typing import Mapping, Sequence
+from typing import Iterable, Iterator, Mapping, Sequence
 
-from ..api.declaring import Check
-from ..api.run import Run
-from ..binaries.discovery import discover
-from ..model.errors import CheckFailed
+from ..api import CheckFailed, Finding, Run, Severity, Stack, check
+from ..binaries.discovery import plan_audits
+from ..binaries.packages import Package
+from ..matrix.loaded_libraries import loaded_libraries
+from ..matrix.process import startup_environ
 
 _MOST_OF_A_CAUSE = 2
 
 
+def _packages(stack: Stack) -> Iterator[dict[str, object]]:
+    for planned in plan_audits(stack.matrix, stack.targets, stack.device):
+        yield {"id": planned["name"], **planned}
+
+
+@check("binary", audit=True, discover=_packages)
 def audit(
     run: Run,
     name: str,
@@ -26,22 +33,15 @@ def audit(
     pinned: Mapping[str, Sequence[str]],
     unreachable: Sequence[str],
 ) -> None:
+    # Here, since pytest's process only lists the packages and has no use for what reads their symbols.
     from ..binaries import mixed, will_it_load, will_it_run
-    from ..binaries.packages import Package
-    from ..isolation.child import preloading
-    from ..matrix.loaded_libraries import loaded_libraries
     from ..model.causes import finding
 
     package = Package(name, version, tuple(files), tuple(modules))
-    # The loader read the variable when this process started.
-    change = preloading.record["changes"].get("LD_LIBRARY_PATH", {"before": os.environ.get("LD_LIBRARY_PATH")})
+    # The loader read the variable when this process started, whatever a preload has set since.
+    library_path = startup_environ().get("LD_LIBRARY_PATH", "")
     with run.long_deadline():
-        loading = list(will_it_load.load_findings(package, change["before"] or "", run.tmp_path))
-    findings = []
-    for kind in dict.fromkeys((each.severity, each.cause) for each in loading):
-        first, *others = (each for each in loading if (each.severity, each.cause) == kind)
-        first.evidence += [f"also: {each.evidence[0]}" for each in others[:_MOST_OF_A_CAUSE]]
-        findings.append(first)
+        findings = _one_for_each_cause(will_it_load.load_findings(package, library_path, run.tmp_path))
     if name == "torch":  # conda keeps torch's CUDA half in another package.
         halves = [path for path in loaded_libraries() if os.path.basename(path).startswith("libtorch_cuda")]
         package = replace(package, files=(*files, *halves))
@@ -49,13 +49,22 @@ def audit(
         findings += will_it_run.cpu_build_findings(package)
     findings += will_it_run.architecture_findings(package, gpus)
     findings += [*mixed.overlap_findings(overlaps), *mixed.stray_findings(files, pinned)]
-    findings += [finding("no-device", None, [text], severity="warning") for text in unreachable]
+    findings += [finding("no-device", None, [text], severity=Severity.WARNING) for text in unreachable]
 
-    run.details.update(version=version, files=len(files), architectures=list(gpus))
-    run.warnings += [each for each in findings if each.severity == "warning"]
-    errors = [each for each in findings if each.severity == "error"]
+    run.record(version=version, files=len(files), architectures=list(gpus))
+    for each in findings:
+        if not each.is_error:
+            run.warn(each)
+    errors = [each for each in findings if each.is_error]
     if errors:
         raise CheckFailed(errors[0].evidence[0], errors)
 
 
-binary = Check("binary", audit, (), group="binary", audit=True, discover=discover)
+def _one_for_each_cause(findings: Iterable[Finding]) -> list[Finding]:
+    """The first of each severity and cause, with a line for the next few."""
+    alike: dict[tuple[Severity, str], list[Finding]] = {}
+    for each in findings:
+        alike.setdefault((each.severity, each.cause), []).append(each)
+    for first, *others in alike.values():
+        first.evidence += [f"also: {each.evidence[0]}" for each in others[:_MOST_OF_A_CAUSE]]
+    return [first for first, *_ in alike.values()]

@@ -90,6 +90,9 @@ DECORATED = """
 """
 
 
+pytestmark = pytest.mark.slow
+
+
 @pytest.fixture(scope="module")
 def result(tmp_path_factory):
     with Project(tmp_path_factory.mktemp("endings"), CUDA_VISIBLE_DEVICES="") as project:

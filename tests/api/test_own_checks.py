@@ -6,8 +6,9 @@ import types
 import pytest
 
 import pytest_gpucompat
-from pytest_gpucompat import check
+from pytest_gpucompat import Matrix, check
 from pytest_gpucompat.api.declaring import checks_in
+from pytest_gpucompat.suite.plan import cases_of
 
 CHECK = """
     from pytest_gpucompat import check
@@ -24,7 +25,9 @@ CHECK = """
 
 
 def test_public_names():
-    names = ["CheckFailed", "ConditionError", "DetectionError", "KernelResult", "Matrix", "Run", "check"]
+    names = (
+        "Blame CheckFailed ConditionError DetectionError Finding KernelResult Matrix Run Severity Stack check".split()
+    )
     assert [getattr(pytest_gpucompat, name).__name__ for name in pytest_gpucompat.__all__] == names
 
 
@@ -68,17 +71,34 @@ def test_a_slow_check_does_not_hold_back_the_others_results(project):
     assert project.checks("-k", "a_slow or b_fast", "--gpucompat-timeout=20").tally.startswith("2 passed")
 
 
-@pytest.mark.parametrize(
-    "source, words",
-    [
-        ('@check("inverse", params=[{"id": "float32-single"}])\ndef f(run): pass', "two checks have the id"),
-        ('@check("mine", requires=["gpu>=1"])\ndef f(run): pass', "Did you mean 'gpus>=1'?"),
-    ],
-)
-def test_mistakes_found_at_collection(project, source, words):
+def test_a_mistake_found_at_collection_ends_the_run(project):
+    source = '@check("inverse", params=[{"id": "float32-single"}])\ndef f(run): pass'
     project.write("conftest.py", f"from pytest_gpucompat import check\n{source}")
     result = project.pytest("--gpucompat")
-    assert result.code != 0 and words in result.out
+    assert result.code != 0 and "two checks have the id" in result.out
+
+
+def test_a_misspelt_condition_is_refused():
+    declared = check("mine", params={"size": [1]}, requires=["gpu>=1"])(takes_size)
+    with pytest.raises(ValueError, match="Did you mean 'gpus>=1'"):
+        cases_of([declared], "cpu", Matrix())
+
+
+def test_discovered_parameter_sets_have_ids_without_a_device():
+    def sizes(stack):
+        return [{"id": f"{stack.device}_{target}", "size": stack.matrix.python} for target in stack.targets]
+
+    matrix = Matrix()
+    declared = check("found", audit=True, discover=sizes, requires=["torch"])(takes_size)
+    cases = cases_of([declared], "cpu", matrix, ["8.0", "9.0"])
+    assert [(case.name, case.kind) for case in cases] == [("found-cpu_8.0", "audit"), ("found-cpu_9.0", "audit")]
+    assert (cases[0].variant.params, cases[0].variant.requires) == ({"size": matrix.python}, ("torch",))
+
+
+def test_discovered_parameters_must_fit_the_function():
+    declared = check("found", audit=True, discover=lambda stack: [{"sise": 1}])(takes_size)
+    with pytest.raises(ValueError, match="cannot be called"):
+        cases_of([declared], "cpu", Matrix())
 
 
 @pytest.mark.parametrize(
@@ -119,6 +139,9 @@ def generator(run):
         (lambda: check("a", params={"size": "big"}), "list of values"),
         (lambda: check("a", params={"size": [object()]}), "strings, numbers"),
         (lambda: check("a", params={"sise": [1]})(takes_size), "cannot be called"),
+        (lambda: check("a", discover=list), "needs audit=True"),
+        (lambda: check("a", discover=list, audit=True, params={"size": [1]}), "takes the place of params"),
+        (lambda: check("a", audit=True, distributed=True), "cannot be distributed"),
         (lambda: check("a")(lambda run: None), "module-level"),
         (lambda: check("a")(coroutine), "async or a generator"),
         (lambda: check("a")(generator), "async or a generator"),

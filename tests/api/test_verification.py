@@ -1,14 +1,12 @@
 """What may count as a pass."""
 
-import contextlib
-
 import numpy
 import pytest
 import torch
 
-from pytest_gpucompat import CheckFailed, Run
+from pytest_gpucompat import CheckFailed
 from pytest_gpucompat.api.comparing import relative_error
-from pytest_gpucompat.checks import _reference
+from pytest_gpucompat.checks.inverse import inverse_by_iteration
 
 REFERENCE = torch.randn(100_000, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 
@@ -39,11 +37,6 @@ def test_rounding_passes_at_its_own_precision_only():
 def test_never_passes(actual, reference, why):
     with pytest.raises(CheckFailed, match=why):
         relative_error(actual, reference, "float16", "x")
-
-
-@pytest.fixture
-def run(tmp_path):
-    return Run("cpu", 0, 1, tmp_path / "scratch", contextlib.nullcontext)
 
 
 @pytest.mark.parametrize(
@@ -92,6 +85,6 @@ def test_reference_must_be_float64():
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (500, 2, 2), (500, 3, 3), (200, 200)])
-def test_reference_inverse_agrees_with_lapack(shape):
-    matrices = _reference.well_conditioned(REFERENCE[: torch.Size(shape).numel()].view(shape))
-    assert relative_error(torch.inverse(matrices), _reference.inverse(matrices), "float64", "x") < 1e-14
+def test_reference_inverse_agrees_with_lapack(run, shape):
+    matrices = run.invertible(*shape)
+    assert relative_error(torch.inverse(matrices), inverse_by_iteration(matrices), "float64", "x") < 1e-14
