@@ -17,7 +17,7 @@ FOLDER = Path(checks.__file__).parent
 SOURCES = sorted(path.relative_to(FOLDER) for path in FOLDER.rglob("*.py") if path != FOLDER / "__init__.py")
 MANUAL = (Path(__file__).parents[2] / "docs" / "own-checks.md").read_text("utf-8")
 # These two families report what the plugin's own readers find.
-ALSO_ALLOWED = {"binary": ("binaries.", "matrix.", "model.causes."), "nvml_health": ("matrix.",)}
+ALSO_ALLOWED = {"binary": ("binaries.",), "nvml_health": ("matrix.",)}
 
 
 def documented(heading):
