@@ -1,4 +1,4 @@
-"""Options and registration. Every pytest start pays for this file, so all else loads on first use.
+"""Options, markers and fixtures. Every pytest process pays for this file, so all else is imported on first use.
 
 PYTEST_DONT_REWRITE
 """
@@ -8,79 +8,68 @@ from __future__ import annotations
 import functools
 import os
 import shlex
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Callable
 
 import pytest
 
 if TYPE_CHECKING:
+    from execnet import XSpec
+
     from .matrix.facts import Matrix
     from .suite.fixture_kernels import KernelResult
 
-_FLAGS = {
-    "gpucompat": "run the GPU stack checks, ahead of the project's tests",
-    "gpucompat-only": "run the checks alone, without collecting the project's tests",
-    "gpucompat-join": "run the distributed checks across the torchrun job that started pytest",
-    "gpucompat-gpu-per-worker": "under xdist, put each worker's own GPU first in its CUDA_VISIBLE_DEVICES",
-}
-# Name: (metavar, repeatable, help). Each has an ini key of the same name.
-_OPTIONS = {
-    "device": (
-        "auto|cuda|cpu",
-        False,
-        "where kernels run; with cuda, no usable GPU is a failure (default auto)",
-    ),
-    "require": ("CONDITION", True, "fail unless this holds, such as 'gpus>=2' or 'spconv>=2.3'"),
-    "preload": ("MODULE", True, "import this before torch wherever a check runs, as your entry point does"),
-    "level": ("quick|full", False, "quick for pre-merge, full for nightly runs (default quick)"),
-    "target": ("sm_89,sm_120", False, "audit the binaries for these GPUs too, present or not"),
-    "timeout": ("SECONDS", False, "deadline for one check; imports get five times as long (default 120)"),
-    "diagnose": (
-        "SECONDS",
-        False,
-        "time for experiments on failed checks; 0 switches them off (default 180)",
-    ),
-    "baseline": ("PATH", False, "an earlier JSON report to compare with; lost coverage fails the run"),
-    "report": ("PATH", True, "write a report, in the format of the suffix; {host} expands"),
-}
-_SWITCHES = (
-    "gpucompat",
-    "gpucompat_only",
-    "gpucompat_require",
-    "gpucompat_report",
-    "gpucompat_target",
-    "gpucompat_baseline",
+
+class _Option:
+    """With a metavar it takes a value, and has an ini key of the same name. A switch turns the checks on."""
+
+    def __init__(self, name: str, metavar: str | None, text: str, many: bool = False, switch: bool = False) -> None:
+        self.name, self.metavar, self.text, self.many, self.switch = name, metavar, text, many, switch
+        self.key = name[2:].replace("-", "_")
+
+
+# session/settings.py reads and checks the values.
+_OPTIONS = (
+    _Option("--gpucompat", None, "run the GPU stack checks, ahead of the project's tests", switch=True),
+    _Option("--gpucompat-only", None, "run the checks alone, without collecting the project's tests", switch=True),
+    _Option("--gpucompat-join", None, "run the distributed checks across the torchrun job that started pytest"),
+    _Option("--gpucompat-gpu-per-worker", None, "under xdist, put each worker's own GPU first in its CUDA_VISIBLE_DEVICES"),
+    _Option("--gpucompat-device", "auto|cuda|cpu", "where kernels run; with cuda, no usable GPU is a failure (default auto)"),
+    _Option("--gpucompat-require", "CONDITION", "fail unless this holds, such as 'gpus>=2' or 'spconv>=2.3'", many=True, switch=True),
+    _Option("--gpucompat-preload", "MODULE", "import this before torch wherever a check runs, as your entry point does", many=True),
+    _Option("--gpucompat-level", "quick|full", "quick for pre-merge, full for nightly runs (default quick)"),
+    _Option("--gpucompat-target", "sm_89,sm_120", "audit the binaries for these GPUs too, present or not", switch=True),
+    _Option("--gpucompat-timeout", "SECONDS", "deadline for one check; imports get five times as long (default 120)"),
+    _Option("--gpucompat-diagnose", "SECONDS", "time for experiments on failed checks; 0 switches them off (default 180)"),
+    _Option("--gpucompat-baseline", "PATH", "an earlier JSON report to compare with; lost coverage fails the run", switch=True),
+    _Option("--gpucompat-report", "PATH", "write a report, in the format of the suffix; {host} expands", many=True, switch=True),
 )
-_MARKERS = (
-    "gpucompat: one of pytest-gpucompat's checks",
-    "gpucompat_requires(*conditions, gpu=None, check=None, reason=None): skip unless all conditions hold",
-    "gpucompat_skipif(*conditions, gpu=None, reason=None): skip if all conditions hold",
-    "gpucompat_xfail(*conditions, gpu=None, reason=None, raises=None, strict=None, run=True): "
+_SWITCHES = [option.key for option in _OPTIONS if option.switch]
+# For the project's tests. Each has a reader in session/project_tests/markers.py.
+_MARKERS = {
+    "gpucompat_requires": "(*conditions, gpu=None, check=None, reason=None): skip unless all conditions hold",
+    "gpucompat_skipif": "(*conditions, gpu=None, reason=None): skip if all conditions hold",
+    "gpucompat_xfail": "(*conditions, gpu=None, reason=None, raises=None, strict=None, run=True): "
     "expect a failure if all conditions hold",
-    "gpucompat_isolated(timeout=None): run the test in a process of its own, under a deadline",
-)
-_TEST_MARKERS = {"gpucompat_requires", "gpucompat_skipif", "gpucompat_xfail", "gpucompat_isolated"}
-_KERNEL_FIXTURES = (
-    "gpucompat_conv3d_ddp",
-    "gpucompat_inverse",
-    "gpucompat_sparse_conv",
-    "gpucompat_dali_reader",
-)
+    "gpucompat_isolated": "(timeout=None): run the test in a process of its own, under a deadline",
+}
+_KERNEL_FIXTURES = ("gpucompat_conv3d_ddp", "gpucompat_inverse", "gpucompat_sparse_conv", "gpucompat_dali_reader")
+_ISOLATED_CHILD = "gpucompat-isolated-child"
 
 
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     group = parser.getgroup("gpucompat", "checks of the PyTorch GPU stack")
-    for name, text in _FLAGS.items():
-        group.addoption(f"--{name}", action="store_true", help=text)
-    for name, (metavar, repeatable, text) in _OPTIONS.items():
-        group.addoption(f"--gpucompat-{name}", action="append" if repeatable else "store", metavar=metavar, help=text)
-        kind: Any = "linelist" if repeatable else "string"
-        parser.addini(f"gpucompat_{name}", text, type=kind)
+    for each in _OPTIONS:
+        if each.metavar is None:
+            group.addoption(each.name, action="store_true", help=each.text)
+        else:
+            group.addoption(each.name, action="append" if each.many else "store", metavar=each.metavar, help=each.text)
+            parser.addini(each.key, each.text, type="linelist" if each.many else "string")
     parser.addini(
         "gpucompat_xfail", "accepted failures of checks: ID-PATTERN | CONDITION | ... | REASON", type="linelist"
     )
     # The earliest moment: the next plugin to load may be the one that imports a broken torch.
-    config: Any = pluginmanager.get_plugin("pytestconfig")
-    if hasattr(config, "known_args_namespace"):
+    config = pluginmanager.get_plugin("pytestconfig")
+    if config and hasattr(config, "known_args_namespace"):
         _claim_reports(config)
 
 
@@ -101,11 +90,12 @@ def _claim_reports(config: pytest.Config) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    for line in _MARKERS:
-        config.addinivalue_line("markers", line)
+    config.addinivalue_line("markers", "gpucompat: one of pytest-gpucompat's checks")
+    for name, usage in _MARKERS.items():
+        config.addinivalue_line("markers", name + usage)
     pasted = any(str(argument).startswith("gpucompat::") for argument in getattr(config, "args", ()))
     checks_on = pasted or any(config.getoption(name) for name in _SWITCHES)
-    idle = config.getoption("help") or "gpucompat_isolated_seat" in config.option
+    idle = config.getoption("help") or config.pluginmanager.hasplugin(_ISOLATED_CHILD)
     if (checks_on or config.getoption("gpucompat_device")) and not idle:
         from .session.start import start
 
@@ -132,78 +122,63 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def pytest_runtest_setup(item: pytest.Item) -> None:
     marks = [mark for mark in item.iter_markers() if mark.name.startswith("gpucompat_")]
     if marks:
-        _markers().apply_marks(item, marks)
+        _mark_applier()(item, marks)
 
 
 @functools.lru_cache(maxsize=None)
-def _markers() -> Any:
+def _mark_applier() -> Callable[[pytest.Item, list[pytest.Mark]], None]:
     """An import statement for each test would be a fifth of what a marked test costs."""
     from .session.project_tests import markers
 
-    return markers
+    return markers.apply_marks
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
     mark = item.get_closest_marker("gpucompat_isolated") if "gpucompat_isolated" in item.keywords else None
-    if mark is None or "gpucompat_isolated_seat" in item.config.option or item.get_closest_marker("skip"):
+    if mark is None or item.config.pluginmanager.hasplugin(_ISOLATED_CHILD) or item.get_closest_marker("skip"):
         return None
     from .session.project_tests.own_process import run_isolated
 
-    run_isolated(item, nextitem, mark)
+    run_isolated(item, nextitem, mark, _SWITCHES)
     return True
 
 
-def is_marked(report: object) -> bool:
-    return isinstance(report, pytest.TestReport) and not _TEST_MARKERS.isdisjoint(report.keywords)
-
-
-def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
     if config.pluginmanager.hasplugin("gpucompat-reporting"):
         return
-    if any(is_marked(report) for reports in terminalreporter.stats.values() for report in reports):
-        from .report.terminal import marked_test_lines
-        from .session.project_tests.marked_count import count_marked_tests
+    names = set(_MARKERS)
+    reports = (report for group in terminalreporter.stats.values() for report in group)
+    if any(isinstance(report, pytest.TestReport) and not names.isdisjoint(report.keywords) for report in reports):
+        from .session.project_tests.marked_count import print_marked_tests
 
-        terminalreporter.section("gpucompat")
-        terminalreporter.line("\n".join(marked_test_lines(count_marked_tests(terminalreporter))))
-
-
-@pytest.hookimpl(optionalhook=True)
-def pytest_xdist_setupnodes(config: pytest.Config, specs: Any) -> None:
-    # On the spec, because a crashed worker's replacement inherits that but not its number.
-    for position, spec in enumerate(specs):
-        spec.gpucompat = {"seat": sum(other.ssh == spec.ssh for other in specs[:position])}
-    if config.getoption("gpucompat_gpu_per_worker"):
-        from .session.state import runtime_of
-        from .session.xdist_controller import give_each_its_gpu
-
-        give_each_its_gpu(runtime_of(config), specs)
+        print_marked_tests(terminalreporter)
 
 
 @pytest.hookimpl(optionalhook=True)
-def pytest_configure_node(node: Any) -> None:
-    for name, value in (node.gateway.spec.gpucompat or {}).items():
-        node.workerinput[f"gpucompat_{name}"] = value
+def pytest_xdist_setupnodes(config: pytest.Config, specs: list[XSpec]) -> None:
+    from .session.xdist_seats import seat_workers
+
+    seat_workers(config, specs)
 
 
 @pytest.fixture(scope="session")
 def gpucompat_matrix(pytestconfig: pytest.Config) -> Matrix:
     """The detected GPUs, driver and libraries."""
-    from .session.state import runtime_of
+    from .session.state import state_of
 
-    return runtime_of(pytestconfig).matrix
+    return state_of(pytestconfig).matrix
 
 
 @pytest.fixture(scope="session")
 def gpucompat_device(pytestconfig: pytest.Config) -> str:
     """This worker's device, such as "cuda:0" or "cpu"."""
-    from .session.state import runtime_of
+    from .session.state import state_of
 
-    return runtime_of(pytestconfig).own_device
+    return state_of(pytestconfig).own_device
 
 
-def _kernel_fixture(name: str, description: str) -> Any:
+def _kernel_fixture(name: str, description: str) -> object:
     def fixture(request: pytest.FixtureRequest) -> KernelResult:
         __tracebackhide__ = True
         from .session.project_tests.kernel_fixtures import run_kernel

@@ -1,1 +1,1 @@
-"""All that knows pytest: settings, items, markers, fixtures and xdist."""
+"""All that knows pytest: settings, items, markers, fixtures and xdist. Only `child/` runs in a process of ours."""

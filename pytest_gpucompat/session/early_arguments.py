@@ -1,4 +1,7 @@
-"""What the command line asks for, read before pytest has parsed it, since parsing may be what fails."""
+"""What the user's command line asks for, read before pytest has parsed it, since parsing may be what fails.
+
+An unused plugin comes here too, for a file of arguments, so the claim and the settings are imported late.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""The options and ini keys, as one checked value."""
+"""The options and ini keys, as one checked value. Every pytest process reads its own.
+
+A new option is an entry in the table of plugin.py, a field of `Settings` and a line of `read_settings`.
+"""
 
 from __future__ import annotations
 
@@ -7,11 +10,11 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Callable, Mapping, Sequence, TypeVar
+from typing import Callable, Iterable, Mapping, TypeVar
 
 import pytest
 
-from ..api.declaring import LEVELS
+from ..model.words import DeviceKind, Level
 from ..binaries.architectures import parse_targets
 from ..isolation.jobs import Join
 from ..matrix.conditions import Condition, parse_condition
@@ -27,8 +30,9 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Settings:
     only: bool
-    device: str
-    level: str
+    # None is auto.
+    device: DeviceKind | None
+    level: Level
     targets: tuple[str, ...]
     timeout: float
     diagnose: float
@@ -44,17 +48,17 @@ def read_settings(config: pytest.Config) -> Settings:
     """Raises UsageError, naming where a bad value came from."""
     reader, installed = _Reader(config), Matrix()
     return Settings(
-        only=config.getoption("gpucompat_only"),
-        device=reader.one("device", _choice(("auto", "cuda", "cpu")), "auto"),
-        level=reader.one("level", _choice(LEVELS), "quick"),
+        only=reader.flag("only"),
+        device=reader.one("device", _choice({"auto": None, **_by_name(DeviceKind)}), None),
+        level=reader.one("level", _choice(_by_name(Level)), Level.QUICK),
         targets=reader.one("target", parse_targets, ()),
         timeout=reader.one("timeout", _positive_seconds, DEFAULT_TIMEOUT),
-        diagnose=reader.one("diagnose", lambda text: 0.0 if text == "0" else _positive_seconds(text), 180.0),
+        diagnose=reader.one("diagnose", _seconds_or_zero, 180.0),
         required=reader.many("require", lambda text: parse_condition(text, installed)),
         preload=tuple(dict.fromkeys(name for names in reader.many("preload", _modules) for name in names)),
         reports=reader.paths("report"),
         baseline=next(reversed(reader.paths("baseline")), None),
-        join=_join(os.environ) if config.getoption("gpucompat_join") else None,
+        join=_join(os.environ) if reader.flag("join") else None,
         accepted=reader.many("xfail", lambda line: Accepted.parse(line, installed)),
     )
 
@@ -65,6 +69,10 @@ def ini_folder(config: pytest.Config) -> Path:
 
 def path_from(base: Path, text: str) -> Path:
     return base / os.path.expanduser(text)
+
+
+def for_host(path: Path, host: str) -> Path:
+    return Path(str(path).replace("{host}", host))
 
 
 def _join(environ: Mapping[str, str]) -> Join:
@@ -86,8 +94,13 @@ def _join(environ: Mapping[str, str]) -> Join:
 
 
 class _Reader:
+    """Each method takes the option's name without `--gpucompat-`. A parser raises ValueError."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
+
+    def flag(self, name: str) -> bool:
+        return bool(self._config.getoption(f"--gpucompat-{name}"))
 
     def one(self, name: str, parse: Callable[[str], T], default: T) -> T:
         given = self._given(name)
@@ -101,7 +114,7 @@ class _Reader:
 
     def _given(self, name: str) -> list[tuple[str, str, Path]]:
         """The ini's values and then the command line's, each with its origin and its base for paths."""
-        config, key = self._config, f"gpucompat_{name}"
+        config, key = self._config, "gpucompat_" + name.replace("-", "_")
         try:
             ini = config.getini(key) or None
         except TypeError as error:  # A TOML value of the wrong type.
@@ -125,11 +138,15 @@ def _parse(origin: str, text: str, parse: Callable[[str], T]) -> T:
         raise pytest.UsageError(printable(f"{origin}: {error}")) from None
 
 
-def _choice(choices: Sequence[str]) -> Callable[[str], str]:
-    def parse(text: str) -> str:
+def _by_name(words: Iterable[T]) -> dict[str, T]:
+    return {str(word): word for word in words}
+
+
+def _choice(choices: Mapping[str, T]) -> Callable[[str], T]:
+    def parse(text: str) -> T:
         if text.lower() not in choices:
             raise ValueError(f"{text!r} is not one of {', '.join(choices)}.{did_you_mean(text, choices)}")
-        return text.lower()
+        return choices[text.lower()]
 
     return parse
 
@@ -142,6 +159,10 @@ def _positive_seconds(text: str) -> float:
     if not 0 < seconds < math.inf:
         raise ValueError(f"{text!r} is not a positive number of seconds")
     return seconds
+
+
+def _seconds_or_zero(text: str) -> float:
+    return 0.0 if text == "0" else _positive_seconds(text)
 
 
 def _modules(text: str) -> list[str]:

@@ -1,107 +1,82 @@
-"""Register the parts of the plugin that this process needs."""
+"""The start of a run with checks, in each pytest process: claim the reports, begin to import torch, register."""
 
 from __future__ import annotations
 
 import os
 import signal
 import threading
-from pathlib import Path
-from typing import Any
+from types import FrameType
 
 import pytest
 
 from ..model.errors import DetectionError
+from ..model.words import DeviceKind
 from .early_arguments import only_lists
-from .state import UNSUPPORTED, Runtime, runtime_of
-from .verdict.claim import Claim, claim_of
+from .messages import in_xdist_worker
+from .no_room import no_room
+from .state import UNSUPPORTED, SessionState, state_of
+from .verdict.claim import claim_of
 
 
 def start(config: pytest.Config, checks_on: bool) -> None:
-    runtime = runtime_of(config)
+    state = state_of(config)
     # Without the checks, device=cuda still must not let marked tests skip their way to green.
-    if not checks_on and (runtime.settings.device != "cuda" or _torch_has_a_gpu(runtime)):
+    if not checks_on and (state.settings.device != DeviceKind.CUDA or _torch_has_a_gpu(state)):
         return
     if UNSUPPORTED:
         raise pytest.UsageError(UNSUPPORTED)
-    workerinput = getattr(config, "workerinput", None)
+    in_worker = in_xdist_worker(config)
     listing = only_lists(config.option)
     controls_workers = config.getoption("dist", "no") != "no" and bool(config.getoption("tx", None)) and not listing
-    if runtime.settings.join and controls_workers:
+    if state.settings.join and controls_workers:
         raise pytest.UsageError("--gpucompat-join cannot be combined with xdist: torchrun starts the processes")
 
-    register = config.pluginmanager.register
-    if workerinput is None and not listing:
-        claim = _claim_reports(runtime)
-        _start_engine(runtime, controls_workers)
-        from .verdict.gathering import Gathering
-        from .verdict.reporting import Reporting
+    talks_to_user = not (in_worker or listing)
+    if talks_to_user:
+        _claim_reports(state)
+        _start_engine(state, controls_workers)
+    from . import registration  # Late, so that it loads while a child imports torch.
 
-        gathering = Gathering(runtime)
-        register(gathering, "gpucompat-gathering")
-        register(Reporting(runtime, gathering, claim), "gpucompat-reporting")
+    if talks_to_user:
+        registration.register_verdict(state)
         _treat_sigterm_as_interrupt(config)
-    if controls_workers and workerinput is None:
-        from .xdist_controller import Workers
-
-        register(Workers(runtime), "gpucompat-workers")
+    if controls_workers and not in_worker:
+        registration.register_xdist_controller(state)
     else:
-        _register_runner(runtime, workerinput, checks_on, listing)
+        registration.register_checks(state, checks_on, listing)
 
 
-def _torch_has_a_gpu(runtime: Runtime) -> bool:
+def _torch_has_a_gpu(state: SessionState) -> bool:
     try:
-        return bool(runtime.matrix.hardware.gpus and runtime.matrix.cuda)
+        return bool(state.matrix.hardware.gpus and state.matrix.cuda)
     except DetectionError:
         return False  # The requirement runs, and says why.
 
 
-def _claim_reports(runtime: Runtime) -> Claim:
+def _claim_reports(state: SessionState) -> None:
     """Again, now that the settings are final."""
-    claim, settings = claim_of(runtime.config), runtime.settings
+    claim, settings = claim_of(state.config), state.settings
     if settings.join:
         claim.join_as(settings.join.member)
-    runtime.host = claim.host
+    state.host = claim.host
     baselines = [settings.baseline] if settings.baseline else []
-    problems = claim.stake(settings.reports, baselines, runtime.config.getoption("xmlpath", None))
+    problems = claim.stake(settings.reports, baselines, state.config.getoption("xmlpath", None))
     if problems:
         raise pytest.UsageError(*problems)
-    return claim
 
 
-def _start_engine(runtime: Runtime, controls_workers: bool) -> None:
+def _start_engine(state: SessionState, controls_workers: bool) -> None:
     try:
-        engine = runtime.engine
+        engine = state.engine
         engine.workspace  # noqa: B018  (made now, so that a full disk is refused before the session)
         if not controls_workers:
             # Importing torch takes longer than all of pytest's start, so it begins now.
-            engine.launcher(runtime.boot())
+            engine.launcher(state.boot())
     except OSError as error:
-        from .checks.full_disk import no_room
-
         problem = no_room(error)
         if problem:
             raise pytest.UsageError(problem) from None
         raise
-
-
-def _register_runner(runtime: Runtime, workerinput: dict[str, Any] | None, checks_on: bool, listing: bool) -> None:
-    from .checks.collection import Collection
-    from .checks.full_disk import FullDisk
-    from .checks.item_order import Execution
-    from .checks.row_source import Results, SharedResults
-    from .project_tests.failure_causes import OwnTests
-    from .project_tests.poisoning import Poisoning
-
-    shared = (workerinput or {}).get("gpucompat_shared")
-    results = SharedResults(runtime, Path(shared)) if shared else Results(runtime)
-    register = runtime.config.pluginmanager.register
-    register(Collection(runtime, results, checks_on), "gpucompat-collection")
-    if not listing:
-        register(Execution(results, in_worker=workerinput is not None), "gpucompat-execution")
-        register(FullDisk(results, in_worker=workerinput is not None), "gpucompat-full-disk")
-    if checks_on:
-        register(OwnTests(), "gpucompat-own-tests")
-        register(Poisoning(), "gpucompat-poisoning")
 
 
 def _treat_sigterm_as_interrupt(config: pytest.Config) -> None:
@@ -110,7 +85,7 @@ def _treat_sigterm_as_interrupt(config: pytest.Config) -> None:
         return
     owner = os.getpid()
 
-    def interrupt(number: int, frame: Any) -> None:
+    def interrupt(number: int, frame: FrameType | None) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if os.getpid() != owner:  # A test's own fork.
             os.kill(os.getpid(), number)

@@ -1,4 +1,7 @@
-"""What one pytest process shares between checks, markers and fixtures. Each part is made on first use."""
+"""What one pytest process shares between checks, markers and fixtures. Each part is made on first use.
+
+The engine and the suite are imported late, since a run that only uses markers needs neither.
+"""
 
 from __future__ import annotations
 
@@ -17,35 +20,29 @@ from ..isolation.jobs import Boot, Job, JobResult
 from ..matrix.conditions import parse_condition, unmet
 from ..matrix.facts import Matrix, host_name
 from ..matrix.hardware import PROBE_SECONDS, detect_hardware
-from ..model.reports import Report
+from ..model.hosts import HostRecord
+from ..model.words import DeviceKind, Level
 from ..model.variables import recorded
-from ..report.reading import ReportError, read_report
 from ..suite.plan import Case, cases_of
-from .settings import DEFAULT_TIMEOUT, read_settings
+from .messages import briefing_of
+from .reproduce import conftest_folders, reproduce_command
+from .settings import read_settings
+from .stash import once_per_session
 
 if TYPE_CHECKING:
     from ..isolation.engine import Engine
     from ..suite.runner import Suite
 
 UNSUPPORTED = None if sys.platform == "linux" else f"gpucompat's checks run on Linux only, not {sys.platform}"
-_KEY = pytest.StashKey["Runtime"]()
 
 
-def runtime_of(config: pytest.Config) -> Runtime:
-    if _KEY not in config.stash:
-        config.stash[_KEY] = Runtime(config)
-    return config.stash[_KEY]
-
-
-class Runtime:
+class SessionState:
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
         self.settings = read_settings(config)
         self.host = host_name() + (f"-rank{self.settings.join.member}" if self.settings.join else "")
-        self.workerinput: dict[str, Any] = getattr(config, "workerinput", {})
+        self.briefing = briefing_of(config)
         self.outcomes: dict[Job, JobResult] = {}
-        # By mark, so that ten thousand tests with one mark cost one evaluation.
-        self.decisions: dict[Any, Any] = {}
         self._matrices: dict[str | None, Matrix] = {}
 
     @property
@@ -57,16 +54,15 @@ class Runtime:
         return self._matrices[visible]
 
     @property
-    def device(self) -> str:
-        """`cuda` or `cpu`."""
-        if self.settings.device != "auto":
+    def device(self) -> DeviceKind:
+        if self.settings.device:
             return self.settings.device
-        return "cuda" if self.matrix.hardware.expects_gpu else "cpu"
+        return DeviceKind.CUDA if self.matrix.hardware.expects_gpu else DeviceKind.CPU
 
     @property
     def own_device(self) -> str:
         """For the project's tests, which must not be handed a GPU that is demanded but absent."""
-        if self.settings.device == "cuda":
+        if self.settings.device == DeviceKind.CUDA:
             problems = unmet([parse_condition("gpus>=1", self.matrix)], self.matrix)
             if problems:
                 pytest.fail(
@@ -78,19 +74,19 @@ class Runtime:
 
     @property
     def seat_device(self) -> str:
-        if self.device == "cpu":
+        if self.device == DeviceKind.CPU:
             return "cpu"
         return f"cuda:{self.seat % max(len(self.matrix.hardware.gpus), 1)}"
 
     @property
     def seat(self) -> int:
         """This worker's place among those of its host."""
-        return getattr(self.config.option, "gpucompat_isolated_seat", self.workerinput.get("gpucompat_seat", 0))
+        return self.briefing.get("gpucompat_seat", 0)
 
     @contextlib.contextmanager
     def callers_gpus(self) -> Iterator[None]:
         """Undo --gpucompat-gpu-per-worker, so that the checks number GPUs as the caller does."""
-        own, callers = os.environ.get("CUDA_VISIBLE_DEVICES"), self.workerinput.get("gpucompat_callers_gpus")
+        own, callers = os.environ.get("CUDA_VISIBLE_DEVICES"), self.briefing.get("gpucompat_callers_gpus")
         if own is None or callers is None:
             yield
             return
@@ -100,26 +96,6 @@ class Runtime:
             yield
         finally:
             os.environ["CUDA_VISIBLE_DEVICES"] = own
-
-    def for_this_host(self, path: Path) -> Path:
-        return Path(str(path).replace("{host}", self.host))
-
-    @cached_property
-    def baseline(self) -> Report | None:
-        path = self.settings.baseline and self.for_this_host(self.settings.baseline)
-        try:
-            return read_report(path) if path and os.path.lexists(path) else None
-        except ReportError as error:
-            raise pytest.UsageError(f"--gpucompat-baseline: {error}") from None
-
-    @property
-    def covered_by_baseline(self) -> list[str] | None:
-        """A worker is told, since the file may be on another host."""
-        from ..report.diff import covered_everywhere
-
-        if self.workerinput:
-            return self.workerinput.get("gpucompat_covered")
-        return covered_everywhere(self.baseline) if self.baseline else None
 
     @cached_property
     def engine(self) -> Engine:
@@ -133,7 +109,7 @@ class Runtime:
         folder = str(self.config.invocation_params.dir)
         return Boot.like_this_process(folder, self.settings.preload, self.settings.timeout)
 
-    def cases(self, device: str) -> list[Case]:
+    def cases(self, device: DeviceKind) -> list[Case]:
         """Every registered check for that kind of device, at all levels."""
         try:
             plugins = [plugin for _, plugin in self.config.pluginmanager.list_name_plugin()]
@@ -142,13 +118,16 @@ class Runtime:
         except ValueError as error:
             raise pytest.UsageError(str(error)) from None
 
-    def describe_host(self) -> dict[str, Any]:
+    def describe_host(self) -> HostRecord:
         with self.callers_gpus():
-            settings = {"device": self.device, "preload": list(self.settings.preload)}
-            return {**self.matrix.to_dict(), **settings, "environment": recorded(os.environ)}
+            host = self.matrix.to_dict()
+            host["device"] = self.device.value
+            host["preload"] = list(self.settings.preload)
+            host["environment"] = recorded(os.environ)
+            return host
 
     def within_level(self, case: Case) -> bool:
-        return self.settings.level == "full" or case.variant is None or case.variant.level == "quick"
+        return self.settings.level == Level.FULL or case.variant is None or case.variant.level == Level.QUICK
 
     def suite(self) -> Suite:
         """A suite for the environment as it is now."""
@@ -159,21 +138,9 @@ class Runtime:
         return Suite(self.engine, self.matrix, boot, self.host, self._reproduce, outcomes=self.outcomes)
 
     def _reproduce(self, case: Case) -> str:
-        settings = self.settings
-        if case.check is None:
-            return shlex.join(["pytest", case.id, f"--gpucompat-require={case.conditions[0]}"])
-        words = ["pytest", case.id, *self._conftest_folders(), f"--gpucompat-device={self.device}"]
-        words += [f"--gpucompat-require={each}" for each in settings.required if each.is_library and case.conditions]
-        words += [f"--gpucompat-preload={name}" for name in settings.preload]
-        if settings.targets and case.kind == "audit":
-            words.append(f"--gpucompat-target={','.join(settings.targets)}")
-        if settings.timeout != DEFAULT_TIMEOUT:
-            words.append(f"--gpucompat-timeout={settings.timeout:g}")
-        return shlex.join(words)
+        plugins = [name for name, _ in self.config.pluginmanager.list_name_plugin()]
+        folders = conftest_folders(plugins, self.config.invocation_params.dir)
+        return reproduce_command(case, self.settings, self.device, folders)
 
-    def _conftest_folders(self) -> list[str]:
-        """Arguments that load the conftests below this folder, which may declare the check or set its environment."""
-        files = [name for name, _ in self.config.pluginmanager.list_name_plugin() if name.endswith("conftest.py")]
-        folders = {os.path.relpath(os.path.dirname(file), self.config.invocation_params.dir) for file in files}
-        below = sorted(folder for folder in folders if folder.strip("./"))
-        return [*below, "--gpucompat-only"] if below else []
+
+state_of = once_per_session(SessionState)

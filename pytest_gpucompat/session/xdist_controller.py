@@ -8,23 +8,31 @@ import sys
 from pathlib import Path
 from typing import Any, Sequence
 
+from typing import TYPE_CHECKING
+
 import pytest
 
-from .state import Runtime
+from .baseline import covered_by_baseline
+from .messages import Briefing
+from .state import SessionState
 from .verdict.gathering import host_key
 
+if TYPE_CHECKING:
+    from execnet import XSpec
+    from xdist.workermanage import WorkerController
 
-class Workers:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+
+class XdistController:
+    def __init__(self, state: SessionState) -> None:
+        self._state = state
         self._shared: dict[str, Path] = {}
-        option = runtime.config.option
+        option = state.config.option
         if option.maxworkerrestart is None and not all(
             str(spec).lstrip("0123456789*").startswith("popen") for spec in option.tx
         ):
             option.maxworkerrestart = "0"  # Reconnecting to a dead host would abort the run for all.
 
-    def pytest_xdist_setupnodes(self, config: pytest.Config, specs: Sequence[Any]) -> None:
+    def pytest_xdist_setupnodes(self, config: pytest.Config, specs: Sequence[XSpec]) -> None:
         for spec in specs:
             if spec.popen and spec.python and not _is_this_python(spec.python):
                 raise pytest.UsageError(
@@ -40,17 +48,18 @@ class Workers:
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         # With -x, xdist would stop before the checks. The workers drop the project's tests instead.
-        controller = self._runtime.config.pluginmanager.get_plugin("dsession")
+        controller = self._state.config.pluginmanager.get_plugin("dsession")
         if report.failed and controller and 0 < (controller.maxfail or 0) <= controller.countfailures + 1:
             controller.countfailures -= 1
 
-    def pytest_configure_node(self, node: Any) -> None:
-        node.workerinput["gpucompat_covered"] = self._runtime.covered_by_baseline
+    def pytest_configure_node(self, node: WorkerController) -> None:
+        briefing: Briefing = {"gpucompat_covered": covered_by_baseline(self._state.config)}
         key = host_key(node.gateway.spec)
         if node.gateway.spec.popen:
             if key not in self._shared:
-                self._shared[key] = self._runtime.engine.workspace.journal().folder
-            node.workerinput["gpucompat_shared"] = str(self._shared[key])
+                self._shared[key] = self._state.engine.workspace.journal().folder
+            briefing["gpucompat_shared"] = str(self._shared[key])
+        node.workerinput.update(briefing)
 
 
 def _is_this_python(command: str) -> bool:
@@ -58,15 +67,3 @@ def _is_this_python(command: str) -> bool:
     # A virtual environment's python is a link to the base one, so the folder has to match too.
     folders = {os.path.realpath(os.path.dirname(each)) for each in (path or "", sys.executable)}
     return bool(path and len(folders) == 1 and os.path.samefile(path, sys.executable))
-
-
-def give_each_its_gpu(runtime: Runtime, specs: Sequence[Any]) -> None:
-    """Through the spec, which precedes every conftest and passes to a crashed worker's replacement."""
-    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
-    count = len(runtime.matrix.hardware.gpus)
-    names = [str(index) for index in range(count)] if setting is None else setting.replace(" ", "").split(",")[:count]
-    for spec in specs:
-        if spec.popen and names and "CUDA_VISIBLE_DEVICES" not in spec.env:
-            first = spec.gpucompat["seat"] % len(names)
-            spec.env["CUDA_VISIBLE_DEVICES"] = ",".join(names[first:] + names[:first])
-            spec.gpucompat.update(seat=0, callers_gpus=",".join(names))

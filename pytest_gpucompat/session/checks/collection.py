@@ -1,9 +1,11 @@
-"""Adding the checks to a session, ahead of the project's tests."""
+"""In the process that collects: add the checks to the session, ahead of the project's tests."""
 
 from __future__ import annotations
 
 import contextlib
 from typing import Any, Generator
+
+from typing import TYPE_CHECKING
 
 import pytest
 
@@ -13,30 +15,31 @@ from ...suite.accepted_failures import names
 from ...suite.detection import detection_cases
 from ...suite.lost_coverage import BASELINE
 from ...suite.plan import Case, requirement_cases
-from ..state import Runtime
-from .collection_errors import CollectionErrors
+from ..state import SessionState
+from ...model.words import DeviceKind
+from ..baseline import covered_by_baseline
 from .items import NODE, CheckItem, Checks
-from .row_source import Results
+from .row_source import RowSource
 from .selection import selected
+
+if TYPE_CHECKING:
+    from pluggy import Result
 
 _MARKS_THAT_EXCUSE = ("skip", "skipif", "xfail")
 
 
 class Collection:
-    def __init__(self, runtime: Runtime, results: Results, checks_on: bool) -> None:
-        self._runtime = runtime
-        self._results = results
+    def __init__(self, state: SessionState, source: RowSource, checks_on: bool) -> None:
+        self._state = state
+        self._source = source
         self._checks_on = checks_on
-        self._only = runtime.settings.only
+        self._only = state.settings.only
         self._pasted: set[str] = set()
         self._collected = False
         self._chosen: list[CheckItem] = []
         self._dropped: list[CheckItem] = []
         self._left_out: list[str] = []
         self._counting_dropped = False
-
-    def pytest_configure(self, config: pytest.Config) -> None:
-        config.pluginmanager.register(CollectionErrors(config), "gpucompat-collection-errors")
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> Generator[None, None, None]:
@@ -47,13 +50,13 @@ class Collection:
         yield
 
     @pytest.hookimpl(tryfirst=True, specname="pytest_make_collect_report")
-    def pytest_make_collect_report_without_the_project(self, collector: pytest.Collector) -> Any:
+    def pytest_make_collect_report_without_the_project(self, collector: pytest.Collector) -> pytest.CollectReport | None:
         if self._only and isinstance(collector, pytest.Session):
             return pytest.CollectReport(collector.nodeid, "passed", None, [])
         return None
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, None]:
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Result[pytest.CollectReport], None]:
         report = (yield).get_result()
         if isinstance(collector, pytest.Session) and report.passed:
             # Collected last, when every conftest has registered its checks.
@@ -70,12 +73,12 @@ class Collection:
             cases, self._left_out = self._cases()
         except pytest.UsageError as error:
             raise parent.CollectError(str(error)) from None
-        items = [CheckItem.create(parent, case, self._results.rows) for case in cases]
+        items = [CheckItem.create(parent, case, self._source.rows) for case in cases]
         # Stand-ins for the baseline's checks that no longer exist, to learn whether this run would select them.
         known = {*self._left_out, *(case.id for case in cases)}
-        covered = (self._runtime.covered_by_baseline or ()) if self._checks_on else ()
-        gone = [Case(name[len(ID_PREFIX) :], "cpu") for name in covered if name not in known]
-        stand_ins = [CheckItem.create(parent, case, self._results.rows) for case in gone if self._wanted(case)]
+        covered = (covered_by_baseline(parent.config) or ()) if self._checks_on else ()
+        gone = [Case(name[len(ID_PREFIX) :], DeviceKind.CPU) for name in covered if name not in known]
+        stand_ins = [CheckItem.create(parent, case, self._source.rows) for case in gone if self._wanted(case)]
 
         optional = [item for item in items if not item.case.required]
         kept = {item.case for item in selected(optional + stand_ins, parent.config, self._only)}
@@ -86,31 +89,31 @@ class Collection:
 
     def _cases(self) -> tuple[list[Case], list[str]]:
         """Those of this level and these pasted ids, and the ids of the others."""
-        runtime = self._runtime
-        required = runtime.settings.required if self._checks_on else ()
-        requirements = requirement_cases(required, needs_gpu=runtime.settings.device == "cuda")
+        state = self._state
+        required = state.settings.required if self._checks_on else ()
+        requirements = requirement_cases(required, needs_gpu=state.settings.device == DeviceKind.CUDA)
         if not self._checks_on:
             return requirements, []
-        requirements += detection_cases(runtime.matrix, runtime.device)
-        cases = runtime.cases(runtime.device)
+        requirements += detection_cases(state.matrix, state.device)
+        cases = state.cases(state.device)
         known = [case.name for case in (*requirements, *cases, BASELINE)]
         for pattern in sorted(self._pasted.difference(known)):
             if not any(names(pattern, name) for name in known):
-                problem = f"no check is named {ID_PREFIX}{pattern} with device {runtime.device}."
+                problem = f"no check is named {ID_PREFIX}{pattern} with device {state.device}."
                 raise pytest.UsageError(problem + did_you_mean(pattern, known))
         chosen = [case for case in cases if self._wanted(case)]
-        baseline = [] if runtime.covered_by_baseline is None else [BASELINE]
+        baseline = [] if covered_by_baseline(state.config) is None else [BASELINE]
         return requirements + chosen + baseline, [case.id for case in cases if not self._wanted(case)]
 
     def _wanted(self, case: Case) -> bool:
-        within_level = self._runtime.within_level(case)
+        within_level = self._state.within_level(case)
         if not self._pasted:
             return within_level
         return case.name in self._pasted or (within_level and any(names(each, case.name) for each in self._pasted))
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:
-        if self._runtime.config.getoption("stepwise", False):  # It drops what stands before the last failure.
+        if self._state.config.getoption("stepwise", False):  # It drops what stands before the last failure.
             self._put_checks_first(items)
         yield
         self._put_checks_first(items)  # For --lf, which looks next.
@@ -135,4 +138,4 @@ class Collection:
             if item.case.required:
                 item.own_markers[:] = [mark for mark in item.own_markers if mark.name not in _MARKS_THAT_EXCUSE]
         self._put_checks_first(session.items)
-        self._results.expect([item.case for item in self._chosen], self._left_out, self._checks_on)
+        self._source.expect([item.case for item in self._chosen], self._left_out, self._checks_on)

@@ -4,26 +4,31 @@ from __future__ import annotations
 
 from typing import Any, Generator
 
+from typing import TYPE_CHECKING
+
 import pytest
 
 from .items import CheckItem
 
+if TYPE_CHECKING:
+    from pluggy import Result
+
 
 class CollectionErrors:
-    def __init__(self, config: pytest.Config) -> None:
-        self._in_worker = hasattr(config, "workerinput")
+    def __init__(self, in_worker: bool) -> None:
+        self._in_worker = in_worker
         self._maxfail = 0
         self._usage_error: BaseException | None = None
 
     @pytest.hookimpl(hookwrapper=True)
-    def pytest_collection(self, session: pytest.Session) -> Generator[None, Any, None]:
+    def pytest_collection(self, session: pytest.Session) -> Generator[None, Result[object], None]:
         # pytest's own -x would end the session here, and cannot be taken back.
         option = session.config.option
         maxfail, option.maxfail = option.maxfail, 0
         self._maxfail = maxfail or 0
         outcome = yield
         option.maxfail = maxfail
-        error = outcome.excinfo and outcome.excinfo[1]
+        error = outcome.excinfo[1] if outcome.excinfo else None
         if isinstance(error, pytest.UsageError) and session.testsfailed and not self._in_worker:
             self._usage_error = error  # An id on the command line, in a module that does not import.
             session.testscollected = len(session.items)

@@ -1,4 +1,4 @@
-"""A full temporary folder ends the run with one line. It is no fault of the stack, nor an internal error."""
+"""In the process that runs items: a full temporary folder ends the run with one line, and blames no stack."""
 
 from __future__ import annotations
 
@@ -6,45 +6,41 @@ import errno
 import tempfile
 from typing import Any, Generator
 
+from typing import TYPE_CHECKING
+
 import pytest
 
 from ...model.reports import Row
 from ...report.terminal import printable
+from ...model.causes import finding
+from ...model.words import Outcome
+from ..no_room import no_room
 from .items import CheckItem
-from .row_source import Results
+from .row_source import RowSource
 
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-
-
-def no_room(error: BaseException | None) -> str | None:
-    """The line to print, if that is what the error means."""
-    if not (isinstance(error, OSError) and error.errno in _NO_ROOM):
-        return None
-    where = f"gpucompat cannot write its temporary files in {tempfile.gettempdir()}"
-    return printable(f"{where}: {error.strerror}. Make room, or set TMPDIR to another folder.")
+if TYPE_CHECKING:
+    from pluggy import Result
 
 
 class FullDisk:
-    def __init__(self, results: Results, in_worker: bool) -> None:
-        self._results = results
+    def __init__(self, source: RowSource, in_worker: bool) -> None:
+        self._source = source
         self._in_worker = in_worker
         self._problem: str | None = None
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
-    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Result[pytest.TestReport], None]:
         report = (yield).get_result()
         problem = no_room(call.excinfo.value) if call.excinfo else None
         if problem and isinstance(item, CheckItem):
-            from ...model.causes import finding
-
             report.longrepr = item.session.shouldstop = problem
             case = item.case
-            row = Row(case.id, self._results.runtime.host, case.device, "failed", kind=case.kind, reason=problem)
+            row = Row(case.id, self._source.state.host, case.device, Outcome.FAILED, kind=case.kind, reason=problem)
             row.findings = [finding("disk-full", None, [problem])]
-            self._results.finished[case.id] = [row]
+            self._source.finished[case.id] = [row]
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, Any, None]:
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, Result[object], None]:
         outcome = yield
         self._problem = no_room(outcome.excinfo[1]) if outcome.excinfo else None
         if self._problem:

@@ -1,4 +1,4 @@
-"""In the process that runs items: their order, and the rows that ride on their reports."""
+"""In the process that runs items: the checks as they finish, and then the project's tests."""
 
 from __future__ import annotations
 
@@ -6,19 +6,24 @@ import json
 from dataclasses import asdict
 from typing import Any, Generator
 
+from typing import TYPE_CHECKING
+
 import pytest
 
 from ...model.reports import Row, overall_outcome
 from ...report.terminal import failure_text
+from ...model.words import Outcome
 from .items import CheckItem
-from .row_source import Results
+from .row_source import RowSource
+
+if TYPE_CHECKING:
+    from pluggy import Result
 
 
-class Execution:
-    def __init__(self, results: Results, in_worker: bool) -> None:
-        self._results = results
+class ItemOrder:
+    def __init__(self, source: RowSource, in_worker: bool) -> None:
+        self._source = source
         self._in_worker = in_worker
-        self._host_sent = False
         self._checks_done = False
         self._failed_checks = 0
         # By id, where the checks that may yet be moved stand in the session's items.
@@ -33,12 +38,13 @@ class Execution:
         yield
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, None]:
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Result[object], None]:
         if not isinstance(item, CheckItem) and not self._checks_done:
             # Under xdist too, the project's tests start when the checks have given the GPUs back.
-            self._results.wait_for_all()
+            self._source.wait_for_all()
             self._checks_done = True
-            self._failed_checks = sum(overall_outcome(rows) == "failed" for rows in self._results.finished.values())
+            outcomes = [overall_outcome(rows) for rows in self._source.finished.values()]
+            self._failed_checks = outcomes.count(Outcome.FAILED)
         outcome = yield
         session = item.session
         place = self._places.pop(item.case.id, None) if isinstance(item, CheckItem) else None
@@ -50,9 +56,9 @@ class Execution:
         upcoming = items[place] if place < len(items) else None
         if not isinstance(upcoming, CheckItem) or upcoming.case.required:
             return
-        for arrived in iter(self._results.next_arrival, None):
+        for arrived in iter(self._source.next_arrival, None):
             other = self._places.get(arrived, -1)
-            if place <= other < len(items) and not self._results.cases[arrived].required:
+            if place <= other < len(items) and not self._source.cases[arrived].required:
                 items[place], items[other] = items[other], upcoming
                 self._places.update({upcoming.case.id: other, arrived: place})
                 return
@@ -64,36 +70,5 @@ class Execution:
         if maxfail and self._failed_checks >= maxfail and not isinstance(item, CheckItem):
             pytest.skip("not run: the gpucompat checks failed")
 
-    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, None]:
-        outcome = yield
-        if not isinstance(item, CheckItem) or outcome.excinfo:
-            return
-        report = outcome.get_result()
-        if report.when == "teardown" or (report.when == "setup" and report.passed):
-            return
-        runtime, case = self._results.runtime, item.case
-        rows = self._results.rows(case)
-        if overall_outcome(rows) == "failed":
-            _restore_failure(report, rows)
-        elif not item.rows and not case.required:
-            # A project's mark or hook ended the item. That can withhold a pass, but not hide a failure.
-            reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
-            rows = [Row(case.id, runtime.host, row.device, "skipped", kind=case.kind, reason=reason) for row in rows]
-        payload: dict[str, Any] = {"rows": [asdict(row) for row in rows]}
-        if not self._host_sent:
-            self._host_sent = True
-            results = self._results
-            payload.update(host=runtime.describe_host(), deselected=results.deselected, checks_on=results.checks_on)
-        # As one string, since xdist carries only exact built-in types.
-        report.gpucompat = json.dumps(payload)
-
     def pytest_sessionfinish(self) -> None:
-        self._results.stop()
-
-
-def _restore_failure(report: pytest.TestReport, rows: list[Row]) -> None:
-    """Undo what a project's skip, xfail or hook made of a failed check."""
-    vars(report).pop("wasxfail", None)
-    if not report.failed:
-        report.outcome, report.longrepr = "failed", failure_text(rows)
+        self._source.stop()

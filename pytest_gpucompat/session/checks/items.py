@@ -1,9 +1,10 @@
-"""Checks as pytest items."""
+"""Checks as pytest items. An item only fetches its rows: the check itself runs in a child process."""
 
 from __future__ import annotations
 
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Callable, Iterable
 
 import pytest
@@ -11,7 +12,8 @@ import pytest
 from ...model.reports import Row, overall_outcome
 from ...report.terminal import failure_text, printable
 from ...suite.plan import Case
-from ..project_tests.markers import skip_at_the_test
+from ...model.words import Outcome
+from ..skipping import skip_at_the_test
 
 NODE = "gpucompat"
 
@@ -47,7 +49,7 @@ class CheckItem(pytest.Function):
         return item
 
     @property
-    def module(self) -> Any:
+    def module(self) -> ModuleType:
         return sys.modules[__name__]
 
     def reportinfo(self) -> tuple[Path, int, str]:
@@ -59,15 +61,15 @@ class CheckItem(pytest.Function):
     def runtest(self) -> None:
         self.rows = self.fetch(self.case)
         for finding in (finding for row in self.rows for finding in row.findings):
-            kind = "cause" if finding.severity == "error" else "warning"
+            kind = "cause" if finding.is_error else "warning"
             for name, value in ((kind, finding.cause), ("culprit", finding.culprit), ("fix", finding.fix)):
                 if value and (f"gpucompat.{name}", value) not in self.user_properties:
                     self.user_properties.append((f"gpucompat.{name}", value))
         outcome = overall_outcome(self.rows)
         reason = printable(next(row.reason or "" for row in self.rows if row.outcome == outcome))
-        if outcome in ("xfailed", "xpassed"):
+        if outcome in (Outcome.XFAILED, Outcome.XPASSED):
             self.add_marker(pytest.mark.xfail(reason=reason, strict=False))
-        if outcome in ("failed", "xfailed"):
+        if outcome in (Outcome.FAILED, Outcome.XFAILED):
             pytest.fail(failure_text(self.rows), pytrace=False)
-        if outcome == "skipped":
+        if outcome == Outcome.SKIPPED:
             raise skip_at_the_test(reason)

@@ -15,14 +15,16 @@ from ...model.reports import Row
 from ...suite.lost_coverage import BASELINE, coverage_row
 from ...suite.plan import Case
 from ...suite.runner import Finished
-from ..state import Runtime
+from ...report.terminal import printable
+from ..baseline import covered_by_baseline
+from ..state import SessionState
 
 _POLL_SECONDS = 0.02
 
 
-class Results:
-    def __init__(self, runtime: Runtime) -> None:
-        self.runtime = runtime
+class RowSource:
+    def __init__(self, state: SessionState) -> None:
+        self.state = state
         self.cases: dict[str, Case] = {}
         self.deselected: list[str] = []
         self.checks_on = True
@@ -51,7 +53,7 @@ class Results:
             self.rows(case)
         if self._arrivals:
             self.stop()
-            self.runtime.engine.retire()
+            self.state.engine.retire()
 
     def stop(self) -> None:
         if self._arrivals:
@@ -69,9 +71,9 @@ class Results:
             self._unseen.append(case.id)
 
     def _run_the_rest(self) -> Generator[Finished, None, None]:
-        settings = self.runtime.settings
-        with self.runtime.callers_gpus():
-            suite = self.runtime.suite()
+        settings = self.state.settings
+        with self.state.callers_gpus():
+            suite = self.state.suite()
         suite.required, suite.accepted, suite.join = settings.required, settings.accepted, settings.join
         suite.experiment_seconds, suite.announce = settings.diagnose, self._announce
         waiting = [case for case in self.cases.values() if case.id not in self.finished]
@@ -81,23 +83,23 @@ class Results:
             yield case, own
         if BASELINE in waiting:
             deselected = set(self.deselected)
-            covered = [each for each in self.runtime.covered_by_baseline or () if each not in deselected]
-            yield BASELINE, [coverage_row(covered, rows, self.runtime.host)]
+            covered = [each for each in covered_by_baseline(self.state.config) or () if each not in deselected]
+            yield BASELINE, [coverage_row(covered, rows, self.state.host)]
 
     def _announce(self, text: str) -> None:
-        plugins = self.runtime.config.pluginmanager
+        plugins = self.state.config.pluginmanager
         terminal, capture = plugins.get_plugin("terminalreporter"), plugins.get_plugin("capturemanager")
         if terminal:
             with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
-                terminal.write_line(f"gpucompat: {text}")
+                terminal.write_line(printable(f"gpucompat: {text}"))
                 terminal.flush()
 
 
-class SharedResults(Results):
+class SharedRowSource(RowSource):
     """The first worker to need a row runs every check of the host, within one budget. The others read."""
 
-    def __init__(self, runtime: Runtime, folder: Path) -> None:
-        super().__init__(runtime)
+    def __init__(self, state: SessionState, folder: Path) -> None:
+        super().__init__(state)
         self._journal = Journal(folder)
 
     def _advance(self) -> None:
@@ -112,7 +114,7 @@ class SharedResults(Results):
             if not self._read():
                 for case, rows in self._run_the_rest():
                     self._journal.write("rows", id=case.id, rows=[asdict(row) for row in rows])
-                self.runtime.engine.retire()
+                self.state.engine.retire()
 
     def _read(self) -> bool:
         events = self._journal.read()

@@ -16,7 +16,8 @@ _NAMED = re.compile(rf"\b{NODE}\b", re.IGNORECASE)
 
 def selected(checks: Sequence[CheckItem], config: pytest.Config, only: bool) -> list[CheckItem]:
     """An expression that matches no check was meant for the project's tests, unless the run has none."""
-    mark: Any = config.pluginmanager.get_plugin("mark")
+    mark = config.pluginmanager.get_plugin("mark")
+    assert mark  # pytest cannot run without it, and offers no other way to evaluate its expressions.
     kept = set(checks)
     for option, deselect in (("keyword", mark.deselect_by_keyword), ("markexpr", mark.deselect_by_mark)):
         matching = list(checks)

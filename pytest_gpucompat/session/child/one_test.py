@@ -38,7 +38,7 @@ class OneTest:
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, None, None]:
         from pytest_gpucompat.isolation.journal import Journal
-        from pytest_gpucompat.session.project_tests.failure_causes import OwnTests
+        from pytest_gpucompat.session.project_tests.failure_causes import FailureCauses
 
         self._config, self._journal = config, Journal(self.folder)
         vars(config.option).update({name: value for name, value in _SWITCHED_OFF.items() if name in config.option})
@@ -48,7 +48,7 @@ class OneTest:
         config.option.gpucompat_isolated_seat = self.order["seat"]
         config.args[:] = [self.order["file"]]
         if self.order["explain"]:
-            config.pluginmanager.register(OwnTests())
+            config.pluginmanager.register(FailureCauses())
         yield
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:

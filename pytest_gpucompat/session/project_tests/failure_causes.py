@@ -1,4 +1,4 @@
-"""A short section on a project's own failures, where they match a known cause."""
+"""In the process that runs tests: a short section on a project's own failures, where they match a known cause."""
 
 from __future__ import annotations
 
@@ -11,14 +11,16 @@ from ...report.terminal import finding_lines
 from ..checks.items import CheckItem
 
 if TYPE_CHECKING:
+    from pluggy import Result
+
     from ...diagnosis.clues import Facts
 
 _MOST_FINDINGS = 3
 
 
-class OwnTests:
+class FailureCauses:
     @pytest.hookimpl(hookwrapper=True)
-    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Result[pytest.TestReport], None]:
         report = (yield).get_result()
         if report.failed and call.excinfo and not isinstance(item, CheckItem):
             add_section(report, explain_failure(messages_of(call.excinfo.value), report.capstderr))
@@ -32,6 +34,7 @@ class OwnTests:
 
 def explain_failure(raised: str, stderr: str, facts: Facts | None = None) -> list[Finding]:
     """Output can choose among the causes that the exception suggests, but is never blamed on its own."""
+    # Late, so that a run without failures does not load the diagnosis.
     from ...diagnosis.reasoning import explain
     from ...diagnosis.text.matching import hits_in_text
 

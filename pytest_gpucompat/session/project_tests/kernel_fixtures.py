@@ -1,4 +1,4 @@
-"""The kernel fixtures: the built-in checks' own code, run on request."""
+"""The kernel fixtures: the process that runs the test asks a child to run a built-in check's own code."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from ...model.reports import Row
 from ...report.terminal import failure_text
 from ...suite.fixture_kernels import KernelResult, founding_check, variant_for
 from ...suite.plan import Case, case_for
-from ..state import UNSUPPORTED, Runtime, runtime_of
+from ...model.words import Outcome
+from ...suite.placement import place
+from ..stash import once_per_session
+from ..state import UNSUPPORTED, SessionState, state_of
 
 
 def parametrize(metafunc: pytest.Metafunc, fixture: str) -> None:
@@ -22,7 +25,7 @@ def parametrize(metafunc: pytest.Metafunc, fixture: str) -> None:
         given = mark.args[0] if mark.args else mark.kwargs["argnames"]
         if fixture in ([name.strip() for name in given.split(",")] if isinstance(given, str) else given):
             return
-    device = runtime_of(metafunc.config).device
+    device = state_of(metafunc.config).device
     variants = [v for v in founding_check(_family(fixture)).variants if device in v.devices]
     metafunc.parametrize(fixture, variants, indirect=True, ids=[variant.label for variant in variants])
 
@@ -31,30 +34,30 @@ def run_kernel(request: pytest.FixtureRequest, fixture: str) -> KernelResult:
     __tracebackhide__ = True
     if UNSUPPORTED:
         pytest.skip(UNSUPPORTED)
-    from ...suite.placement import place
-
-    runtime, family = runtime_of(request.config), _family(fixture)
-    case, world_size = _case(runtime, family, getattr(request, "param", {}))
+    state, family = state_of(request.config), _family(fixture)
+    wishes = getattr(request, "param", {})
+    is_default = isinstance(wishes, Variant)
+    case, world_size = _case(state, family, wishes)
     assert case.check and case.variant
-    if runtime.device not in case.variant.devices:
+    if state.device not in case.variant.devices:
         pytest.skip(f"needs a GPU for {family} with {case.variant.params}, found device cpu")
-    wanted = _default_requests(request, runtime, fixture) if case.check.distributed else {}
+    wanted = _default_requests(request, state, fixture) if is_default and case.check.distributed else {}
     own_files = "files" in case.variant.params
     if own_files:
         case = _with_checked_files(case)
-    suite = runtime.suite()
+    suite = state.suite()
     if own_files:
         suite.outcomes = {}  # The files may have changed since the last test.
     placed = {
-        each: place(each, runtime.matrix, suite.boot, None, runtime.seat_device, size)
+        each: place(each, state.matrix, suite.boot, None, state.seat_device, size)
         for each, size in {case: world_size, **wanted}.items()
     }
     row = dict(suite.run_placed(placed))[case][0]
-    if row.outcome == "skipped":
+    if row.outcome == Outcome.SKIPPED:
         pytest.skip(row.reason or "")
-    if row.outcome == "failed":
-        custom = case.name.endswith("custom")
-        raise CheckFailed(failure_text([replace(row, reproduce=None) if custom else row]), row.findings)
+    if row.outcome == Outcome.FAILED:
+        # No check id runs a test's own parameters again.
+        raise CheckFailed(failure_text([row if is_default else replace(row, reproduce=None)]), row.findings)
     return KernelResult.from_row(row)
 
 
@@ -62,9 +65,9 @@ def _family(fixture: str) -> str:
     return fixture.partition("_")[2]
 
 
-def _case(runtime: Runtime, family: str, wishes: Any) -> tuple[Case, int | None]:
-    variant, world_size = variant_for(family, wishes, runtime.matrix)
-    return case_for(founding_check(family), variant, runtime.device, runtime.matrix), world_size
+def _case(state: SessionState, family: str, wishes: object) -> tuple[Case, int | None]:
+    variant, world_size = variant_for(family, wishes, state.matrix)
+    return case_for(founding_check(family), variant, state.device, state.matrix), world_size
 
 
 def _with_checked_files(case: Case) -> Case:
@@ -74,18 +77,21 @@ def _with_checked_files(case: Case) -> Case:
         params = {**case.variant.params, "files": readable_files(case.variant.params["files"])}
     except CheckFailed as error:
         findings = list(error.findings)
-        row = Row(case.id, "", "cpu", "failed", reason=str(error), findings=findings)
+        row = Row(case.id, "", "cpu", Outcome.FAILED, reason=str(error), findings=findings)
         raise CheckFailed(failure_text([row]), findings) from None
     return replace(case, variant=replace(case.variant, params=params))
 
 
-def _default_requests(request: pytest.FixtureRequest, runtime: Runtime, fixture: str) -> dict[Case, int | None]:
+def _default_requests(request: pytest.FixtureRequest, state: SessionState, fixture: str) -> dict[Case, int | None]:
     """The default parameter sets of all selected tests, so that one spawn serves them."""
-    if not isinstance(getattr(request, "param", None), Variant):
-        return {}
-    if fixture not in runtime.decisions:
+    defaults = _defaults_by_fixture(request.config)
+    if fixture not in defaults:
         specs = (getattr(item, "callspec", None) for item in request.session.items)
         wishes = (spec.params.get(fixture) for spec in specs if spec)
-        runtime.decisions[fixture] = {wish.label: wish for wish in wishes if isinstance(wish, Variant)}
-    variants = runtime.decisions[fixture]
-    return dict(_case(runtime, _family(fixture), variant) for variant in variants.values())
+        defaults[fixture] = {wish.label: wish for wish in wishes if isinstance(wish, Variant)}
+    return dict(_case(state, _family(fixture), variant) for variant in defaults[fixture].values())
+
+
+@once_per_session
+def _defaults_by_fixture(config: pytest.Config) -> dict[str, dict[str, Variant]]:
+    return {}

@@ -1,19 +1,28 @@
-"""How many marked tests ran, so that a suite cannot skip its way to green unseen."""
+"""In the process that talks to the user: how many marked tests ran, so that none skips its way to green unseen."""
 
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any
 
-from ...plugin import is_marked
-from ...report.terminal import RAN
+import pytest
+
+from ...report.terminal import RAN, marked_test_lines
+from .markers import READERS
 
 
-def count_marked_tests(terminalreporter: Any) -> dict[str, int]:
-    fates = {}
-    for reports in getattr(terminalreporter, "stats", {}).values():
+def count_marked_tests(terminalreporter: pytest.TerminalReporter | None) -> dict[str, int]:
+    if terminalreporter is None:
+        return {}
+    fates, names = {}, set(READERS)
+    for reports in terminalreporter.stats.values():
         for report in reports:
-            if is_marked(report) and (report.when == "call" or report.skipped):
+            marked = isinstance(report, pytest.TestReport) and not names.isdisjoint(report.keywords)
+            if marked and (report.when == "call" or report.skipped):
                 fate = report.longrepr[2] if isinstance(report.longrepr, (tuple, list)) else RAN
                 fates[report.nodeid, getattr(report, "node", None)] = fate.replace("Skipped", "skipped", 1)
     return dict(Counter(fates.values()))
+
+
+def print_marked_tests(terminalreporter: pytest.TerminalReporter) -> None:
+    terminalreporter.section("gpucompat")
+    terminalreporter.line("\n".join(marked_test_lines(count_marked_tests(terminalreporter))))

@@ -1,4 +1,4 @@
-"""The markers, each read by calling a function with its signature."""
+"""The markers, decided in the process that runs the test. Each is read by calling a function with its signature."""
 
 from __future__ import annotations
 
@@ -9,10 +9,16 @@ from typing import Any, Callable, Sequence
 import pytest
 
 from ...matrix.conditions import Condition, gpu_named, met_on_any_gpu, parse_condition, unmet
+from ...matrix.facts import Matrix
 from ...model.errors import ConditionError, DetectionError, did_you_mean
 from ...suite.accepted_failures import names
 from ...suite.plan import Case
-from ..state import UNSUPPORTED, Runtime, runtime_of
+from ...model.reports import Row
+from ...model.words import DeviceKind, Outcome
+from ...report.terminal import failure_text
+from ..skipping import skip_at_the_test
+from ..stash import once_per_session
+from ..state import UNSUPPORTED, SessionState, state_of
 
 
 @dataclass(frozen=True)
@@ -24,8 +30,8 @@ class Decision:
 
 
 def apply_marks(item: pytest.Item, marks: Sequence[pytest.Mark]) -> None:
-    runtime = runtime_of(item.config)
-    decisions = [_decide(runtime, mark) for mark in marks]
+    decider = _decider_of(item.config)
+    decisions = [decider.decide(mark) for mark in marks]
     for decision in decisions:
         if decision.error:
             pytest.fail(decision.error, pytrace=False)
@@ -36,94 +42,112 @@ def apply_marks(item: pytest.Item, marks: Sequence[pytest.Mark]) -> None:
             item.add_marker(decision.xfail)
     cases = [case for decision in decisions for case in decision.checks]
     if cases and not item.get_closest_marker("skip"):
-        _require_checks(runtime, cases)
+        _require_checks(cases, decider.rows_of(cases))
 
 
-def _decide(runtime: Runtime, mark: pytest.Mark) -> Decision:
-    # A parametrized test's items share one mark object. It is kept, so that its id stays its own.
-    if id(mark) not in runtime.decisions:
-        runtime.decisions[id(mark)] = mark, _decide_once(runtime, mark)
-    return runtime.decisions[id(mark)][1]
+class _Decider:
+    """It remembers, so that ten thousand tests with one mark cost one evaluation."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._state = state_of(config)
+        # A parametrized test's items share one mark object. It is kept, so that its id stays its own.
+        self._by_id: dict[int, tuple[pytest.Mark, Decision]] = {}
+        self._by_text: dict[tuple[str, str, str, Matrix], Decision] = {}
+        self._rows: dict[tuple[str, ...], list[Row]] = {}
+
+    def decide(self, mark: pytest.Mark) -> Decision:
+        if id(mark) not in self._by_id:
+            key = (mark.name, repr(mark.args), repr(mark.kwargs), self._state.matrix)
+            if key not in self._by_text:
+                self._by_text[key] = _read(self._state, mark)
+            self._by_id[id(mark)] = mark, self._by_text[key]
+        return self._by_id[id(mark)][1]
+
+    def rows_of(self, cases: list[Case]) -> list[Row]:
+        key = tuple(case.id for case in cases)
+        if key not in self._rows:
+            self._rows[key] = [row for _, rows in self._state.suite().run(cases) for row in rows]
+        return self._rows[key]
 
 
-def _decide_once(runtime: Runtime, mark: pytest.Mark) -> Decision:
-    key = (mark.name, repr(mark.args), repr(mark.kwargs), runtime.matrix)
-    if key not in runtime.decisions:
-        try:
-            runtime.decisions[key] = _reader_for(runtime, mark.name)(runtime, *mark.args, **mark.kwargs)
-        except (ConditionError, DetectionError, TypeError) as error:
-            message = str(error).replace(f"_{mark.name.partition('_')[2]}() ", "")
-            runtime.decisions[key] = Decision(error=f"{mark.name}: {message}")
-    return runtime.decisions[key]
+_decider_of = once_per_session(_Decider)
 
 
-def skip_at_the_test(reason: str) -> BaseException:
-    skip = pytest.skip.Exception(reason)
-    skip._use_item_location = True  # Otherwise the summary points into the plugin.
-    return skip
+def _read(state: SessionState, mark: pytest.Mark) -> Decision:
+    try:
+        return _reader_for(state, mark.name)(state, *mark.args, **mark.kwargs)
+    except (ConditionError, DetectionError, TypeError) as error:
+        message = str(error).replace(f"_{mark.name.partition('_')[2]}() ", "")  # Python names the reader.
+        return Decision(error=f"{mark.name}: {message}")
 
 
 def _requires(
-    runtime: Runtime,
+    state: SessionState,
     /,
     *conditions: str,
     gpu: str | None = None,
     check: str | Sequence[str] = (),
     reason: str | None = None,
 ) -> Decision:
-    parsed = _parse(runtime, conditions, gpu, allow_none=bool(check))
-    cases = [case for family in ([check] if isinstance(check, str) else check) for case in _family(runtime, family)]
-    problems = unmet(parsed, runtime.matrix)
-    if check and (UNSUPPORTED or runtime.device == "cpu"):
-        found = "--gpucompat-device=cpu" if runtime.settings.device == "cpu" else "no GPU"
+    parsed = _parse(state, conditions, gpu, allow_none=bool(check))
+    cases = [case for family in ([check] if isinstance(check, str) else check) for case in _family(state, family)]
+    problems = unmet(parsed, state.matrix)
+    if check and (UNSUPPORTED or state.device == DeviceKind.CPU):
+        found = "--gpucompat-device=cpu" if state.settings.device == DeviceKind.CPU else "no GPU"
         problems.append(UNSUPPORTED or f"needs the {check} check to pass on a GPU, found {found}")
     if problems:
         return Decision(skip=_with_reason(reason, "; ".join(problems)))
     return Decision(checks=tuple(cases))
 
 
-def _skipif(runtime: Runtime, /, *conditions: str, gpu: str | None = None, reason: str | None = None) -> Decision:
-    found = met_on_any_gpu(_parse(runtime, conditions, gpu), runtime.matrix)
+def _skipif(state: SessionState, /, *conditions: str, gpu: str | None = None, reason: str | None = None) -> Decision:
+    found = met_on_any_gpu(_parse(state, conditions, gpu), state.matrix)
     return Decision(skip=_with_reason(reason, found)) if found else Decision()
 
 
 def _xfail(
-    runtime: Runtime,
+    state: SessionState,
     /,
     *conditions: str,
     gpu: str | None = None,
     reason: str | None = None,
-    raises: Any = None,
+    raises: type[BaseException] | tuple[type[BaseException], ...] | None = None,
     strict: bool | None = None,
     run: bool = True,
 ) -> Decision:
-    found = met_on_any_gpu(_parse(runtime, conditions, gpu), runtime.matrix)
+    found = met_on_any_gpu(_parse(state, conditions, gpu), state.matrix)
     if not found:
         return Decision()
-    strictness: dict[str, Any] = {} if strict is None else {"strict": strict}
-    return Decision(xfail=pytest.mark.xfail(reason=_with_reason(reason, found), raises=raises, run=run, **strictness))
+    options: dict[str, Any] = {"reason": _with_reason(reason, found), "raises": raises, "run": run}
+    if strict is not None:  # Otherwise the project's own default holds.
+        options["strict"] = strict
+    return Decision(xfail=pytest.mark.xfail(**options))
 
 
-_READERS: dict[str, Callable[..., Decision]] = {
+def _nothing_to_decide(*arguments: object, **options: object) -> Decision:
+    return Decision()
+
+
+READERS: dict[str, Callable[..., Decision]] = {
     "gpucompat_requires": _requires,
     "gpucompat_skipif": _skipif,
     "gpucompat_xfail": _xfail,
-    "gpucompat_isolated": lambda *args, **kwargs: Decision(),
+    "gpucompat_isolated": _nothing_to_decide,
 }
 
 
-def _reader_for(runtime: Runtime, name: str) -> Callable[..., Decision]:
-    if name in _READERS:
-        return _READERS[name]
-    registered = [line.split(":")[0].split("(")[0].strip() for line in runtime.config.getini("markers")]
-    close = difflib.get_close_matches(name, _READERS, n=1, cutoff=0.85)
+def _reader_for(state: SessionState, name: str) -> Callable[..., Decision]:
+    if name in READERS:
+        return READERS[name]
+    registered = [line.split(":")[0].split("(")[0].strip() for line in state.config.getini("markers")]
+    close = difflib.get_close_matches(name, READERS, n=1, cutoff=0.85)
     if close and name not in registered:
         raise ConditionError(f"no such marker. Did you mean {close[0]!r}?")
-    return lambda *args, **kwargs: Decision()
+    return _nothing_to_decide
 
 
-def _parse(runtime: Runtime, texts: Sequence[str], gpu: str | None, allow_none: bool = False) -> list[Condition]:
-    conditions = [parse_condition(text, runtime.matrix) for text in texts]
+def _parse(state: SessionState, texts: Sequence[str], gpu: str | None, allow_none: bool = False) -> list[Condition]:
+    conditions = [parse_condition(text, state.matrix) for text in texts]
     if gpu is not None:
         conditions.append(gpu_named(gpu))
     if not conditions and not allow_none:
@@ -135,23 +159,17 @@ def _with_reason(reason: str | None, facts: str) -> str:
     return f"{reason} ({facts})" if reason else facts
 
 
-def _family(runtime: Runtime, family: str) -> list[Case]:
-    cases = runtime.cases("cuda")
+def _family(state: SessionState, family: str) -> list[Case]:
+    cases = state.cases(DeviceKind.CUDA)
     chosen = [case for case in cases if names(str(family), case.name)]
     if not chosen:
         families = sorted({case.name.partition("-")[0] for case in cases})
         raise ConditionError(f"no check is named {family!r}.{did_you_mean(str(family), families)}")
-    return [case for case in chosen if runtime.within_level(case)] or chosen
+    return [case for case in chosen if state.within_level(case)] or chosen
 
 
-def _require_checks(runtime: Runtime, cases: list[Case]) -> None:
-    from ...report.terminal import failure_text
-
-    key = tuple(case.id for case in cases)
-    if key not in runtime.decisions:
-        runtime.decisions[key] = [row for _, rows in runtime.suite().run(cases) for row in rows]
-    rows = runtime.decisions[key]
-    failed = [row for row in rows if row.outcome == "failed"]
+def _require_checks(cases: list[Case], rows: list[Row]) -> None:
+    failed = [row for row in rows if row.outcome == Outcome.FAILED]
     if failed:
         pytest.fail(f"this test needs {failed[0].id}, which failed: {failure_text(failed[:1])}", pytrace=False)
     for family in dict.fromkeys(case.id.partition("-")[0] for case in cases):

@@ -16,7 +16,7 @@ import pytest
 from ...isolation.jobs import IMPORT_ALLOWANCE
 from ...isolation.journal import Journal, describe_exit
 from ...report.terminal import printable
-from ..state import UNSUPPORTED, runtime_of
+from ..state import UNSUPPORTED, state_of
 
 
 def run_isolated(item: pytest.Item, nextitem: pytest.Item | None, mark: pytest.Mark) -> None:
@@ -61,29 +61,29 @@ def _run_child(item: pytest.Item, mark: pytest.Mark, reports: list[pytest.TestRe
         raise RuntimeError(UNSUPPORTED)
     from ...isolation.workspace import dump_stacks, signal_group
 
-    config, runtime = item.config, runtime_of(item.config)
+    config, state = item.config, state_of(item.config)
     if mark.args or set(mark.kwargs) - {"timeout"}:
         raise TypeError("gpucompat_isolated takes only timeout=SECONDS")
-    seconds = mark.kwargs.get("timeout", runtime.settings.timeout)
+    seconds = mark.kwargs.get("timeout", state.settings.timeout)
     if not (isinstance(seconds, (int, float)) and 0 < seconds < math.inf):
         raise ValueError(f"gpucompat_isolated: timeout must be a positive number of seconds, not {seconds!r}")
-    journal = runtime.engine.workspace.journal()
+    journal = state.engine.workspace.journal()
     order: dict[str, Any] = {
         "nodeid": item.nodeid,
         "file": str(item.path),
         "path": list(map(str, sys.path)),
         "arguments": [f"--rootdir={config.rootpath}", *map(str, config.invocation_params.args)],
         "without_coverage": config.pluginmanager.hasplugin("_cov"),
-        "explain": config.pluginmanager.hasplugin("gpucompat-own-tests"),
-        "seat": runtime.seat,
+        "explain": config.pluginmanager.hasplugin("gpucompat-failure-causes"),
+        "seat": state.seat,
     }
     order["arguments"][:0] = ["-c", str(config.inipath)] if config.inipath else []
     (journal.folder / "order").write_text(json.dumps(order))
     script = str(Path(__file__).parents[1] / "child" / "one_test.py")
-    child = runtime.engine.workspace.start(
+    child = state.engine.workspace.start(
         [script, str(journal.folder)], journal, os.environ, str(config.invocation_params.dir)
     )
-    deadline = time.monotonic() + runtime.settings.timeout * IMPORT_ALLOWANCE
+    deadline = time.monotonic() + state.settings.timeout * IMPORT_ALLOWANCE
     problem, finished = None, False
     try:
         while not (problem or finished):

@@ -1,4 +1,4 @@
-"""Notice the test after which CUDA fails for good, and mark later CUDA failures as its consequence."""
+"""In the process that runs tests: notice the one after which CUDA fails for good, and mark its victims."""
 
 from __future__ import annotations
 
@@ -6,7 +6,14 @@ import re
 import sys
 from typing import Any, Generator
 
+from typing import TYPE_CHECKING
+
 import pytest
+
+from ..messages import set_poisoner
+
+if TYPE_CHECKING:
+    from pluggy import Result
 
 _CUDA_FAILURE = re.compile(r"CUDA|CUBLAS|CUDNN|cuDNN|CUSOLVER|CUFFT|NCCL")
 
@@ -16,14 +23,15 @@ class Poisoning:
         self._poisoner: str | None = None
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Result[pytest.TestReport], None]:
         report = (yield).get_result()
         if self._poisoner is None:
             # After the teardown, when the test's own mocks are gone.
             if call.when == "teardown" and _context_is_poisoned():
-                self._poisoner = report.gpucompat_poisoned_by = item.nodeid
+                self._poisoner = item.nodeid
+                set_poisoner(report, item.nodeid)
         elif report.failed and call.excinfo and _CUDA_FAILURE.search(call.excinfo.exconly()):
-            report.gpucompat_poisoned_by = self._poisoner
+            set_poisoner(report, self._poisoner)
             text = f"  a consequence of {self._poisoner}, which poisoned this process's CUDA context"
             report.sections[:] = [
                 *(each for each in report.sections if each[0] != "gpucompat"),
@@ -33,7 +41,7 @@ class Poisoning:
 
 def _context_is_poisoned() -> bool:
     """It asks only the contexts that the tests themselves have made."""
-    torch: Any = sys.modules.get("torch")
+    torch = sys.modules.get("torch")
     try:
         if torch and torch.cuda.is_initialized():
             for index in range(torch.cuda.device_count()):

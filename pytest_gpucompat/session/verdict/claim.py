@@ -9,13 +9,20 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, Generator, Sequence
 
+from typing import TYPE_CHECKING
+
 import pytest
 
 from ...matrix.facts import host_name
+from ...model.hosts import unknown_host
+from ..settings import for_host
 from ...model.reports import Report
 from ...report import terminal
 from ...report.files import check_writable, discard, write_report
 from ...report.junit import write_unfinished_junit
+
+if TYPE_CHECKING:
+    from pluggy import Result
 
 _NAME = "gpucompat-claim"
 
@@ -40,7 +47,7 @@ class Claim:
         self.host = self._machine = host_name()
         self.paths: list[Path] = []
         self._baselines: set[str] = set()
-        self._junit: Path | None = None
+        self.junit: Path | None = None
         self._created = datetime.now(timezone.utc).isoformat(timespec="seconds")
         self._released = False
         self._caught: BaseException | None = None
@@ -51,14 +58,14 @@ class Claim:
 
     def stake(self, reports: Sequence[Path], baselines: Sequence[Path], junit: str | None) -> list[str]:
         """Take these files over. Returns what is wrong with those that cannot be written."""
-        self.paths = list(map(self._for_this_host, reports))
-        self._baselines = {os.path.realpath(self._for_this_host(path)) for path in baselines}
+        self.paths = [for_host(path, self.host) for path in reports]
+        self._baselines = {os.path.realpath(for_host(path, self.host)) for path in baselines}
         if junit:
-            self._junit = Path(os.path.abspath(os.path.expanduser(os.path.expandvars(junit))))
+            self.junit = Path(os.path.abspath(os.path.expanduser(os.path.expandvars(junit))))
         return self.write(self.unfinished())
 
     def unfinished(self) -> Report:
-        return Report({self.host: {"gpus": [], "libraries": {}}}, interrupted=True, created=self._created)
+        return Report({self.host: unknown_host()}, interrupted=True, created=self._created)
 
     def is_baseline(self, path: Path) -> bool:
         return os.path.realpath(path) in self._baselines
@@ -77,11 +84,11 @@ class Claim:
             except OSError as error:
                 problems.append(f"--gpucompat-report: cannot write {path}: {error.strerror}")
                 discard(path)
-        if self._junit:
+        if self.junit:
             try:
-                write_unfinished_junit(report, self._junit)
+                write_unfinished_junit(report, self.junit)
             except OSError as error:
-                problems.append(f"--junitxml: cannot write {self._junit}: {error.strerror}")
+                problems.append(f"--junitxml: cannot write {self.junit}: {error.strerror}")
         return problems
 
     def release(self) -> None:
@@ -95,7 +102,7 @@ class Claim:
         self._caught = excinfo.value  # pytest.exit() comes here too.
 
     @pytest.hookimpl(hookwrapper=True)
-    def pytest_cmdline_main(self) -> Generator[None, Any, None]:
+    def pytest_cmdline_main(self) -> Generator[None, Result[object], None]:
         outcome = yield
         if self._caught and not self._released and not outcome.excinfo and outcome.get_result() == pytest.ExitCode.OK:
             outcome.force_result(pytest.ExitCode.INTERRUPTED)
@@ -109,7 +116,7 @@ class Claim:
             return
         if isinstance(error, SystemExit) and not error.code:
             error.code = int(pytest.ExitCode.TESTS_FAILED)
-        from .failed_start import record_failed_start
+        from .failed_start import record_failed_start  # Late, so that torch's import can begin sooner.
 
         report = self.unfinished()
         record_failed_start(report, self.host, error)
@@ -117,6 +124,3 @@ class Claim:
         if not isinstance(error, pytest.UsageError):  # That explains itself.
             with contextlib.suppress(OSError):
                 print(*terminal.summary_lines(report), terminal.verdict_line(report), sep="\n", flush=True)
-
-    def _for_this_host(self, path: Path) -> Path:
-        return Path(str(path).replace("{host}", self.host))

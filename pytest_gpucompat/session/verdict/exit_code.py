@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import inspect
 import sys
-from typing import TYPE_CHECKING, Any, Generator
+from typing import Any, Generator
+
+from typing import TYPE_CHECKING
 
 import pytest
 
@@ -13,19 +15,22 @@ from ...report.terminal import verdict_line
 from ..checks.items import NODE
 from ..checks.selection import asks_to_leave_checks_out
 
+from ...model.words import Kind, Verdict
+from .gathering import Gathering
+
 if TYPE_CHECKING:
-    from .gathering import Gathering
+    from pluggy import Result
 
 # These would remember the verdict as a test to run again, or take it for a check.
 _NOT_TOLD = ("lfplugin", "stepwiseplugin", "gpucompat-gathering")
 _RULE = "With the checks on, only the verdicts passed and cpu-only exit with 0."
 _ADVICE = {
-    "failed": "A hook or plugin hid the failure. Only the ini key gpucompat_xfail can accept one.",
-    "incomplete": "To run the project's tests without the checks, pass -m 'not gpucompat'.",
+    Verdict.FAILED: "A hook or plugin hid the failure. Only the ini key gpucompat_xfail can accept one.",
+    Verdict.INCOMPLETE: "To run the project's tests without the checks, pass -m 'not gpucompat'.",
 }
 
 
-class Gate:
+class ExitCodeGuard:
     def __init__(self, gathering: Gathering) -> None:
         self._gathering = gathering
         self._project_tests_ran = False
@@ -49,7 +54,7 @@ class Gate:
             self._project_tests_ran = True
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, Any, None]:
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, Result[object], None]:
         outcome = yield
         if outcome.excinfo is None and session.testscollected:  # In time for pytest's own choice of status.
             self._log_failure(session)
@@ -62,18 +67,18 @@ class Gate:
 
     def _refused_report(self, config: pytest.Config) -> Report | None:
         report = self._gathering.report()
-        if report.verdict in ("passed", "cpu-only"):
+        if report.verdict.is_green:
             return None
-        if report.verdict == "failed" or report.interrupted:
+        if report.verdict == Verdict.FAILED or report.interrupted:
             return report
-        only_requirements = all(row.kind == "requirement" for row in report.checks)
+        only_requirements = all(row.kind == Kind.REQUIREMENT for row in report.checks)
         left_out = only_requirements and self._project_tests_ran and asks_to_leave_checks_out(config)
         return None if left_out or not self._gathering.checks_on else report
 
     def _hold_exit_status(self, session: pytest.Session) -> None:
         report = None if session.exitstatus else self._refused_report(session.config)
         if report:
-            cut_short = report.interrupted and report.verdict != "failed"
+            cut_short = report.interrupted and report.verdict != Verdict.FAILED
             session.exitstatus = pytest.ExitCode.INTERRUPTED if cut_short else pytest.ExitCode.TESTS_FAILED
 
     def _undo_reset(self, session: pytest.Session) -> None:
@@ -88,7 +93,7 @@ class Gate:
         if report is None:
             return
         lines = [verdict_line(report), _RULE]
-        if report.verdict == "failed" or not report.interrupted:
+        if report.verdict == Verdict.FAILED or not report.interrupted:
             lines.append(_ADVICE[report.verdict])
         failure = pytest.TestReport(f"{ID_PREFIX}verdict", (NODE, 0, "verdict"), {}, "failed", "\n".join(lines), "call")
         plugins = session.config.pluginmanager

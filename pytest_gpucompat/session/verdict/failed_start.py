@@ -7,6 +7,11 @@ import traceback
 
 import pytest
 
+from ...diagnosis.clues import Host
+from ...isolation.failures import describe_exception
+from ...matrix.facts import Matrix
+from ..project_tests.failure_causes import explain_failure, messages_of
+from ...model.words import Confidence, Kind, Outcome
 from ...model.causes import finding
 from ...model.findings import Finding
 from ...model.reports import ID_PREFIX, Report, Row
@@ -17,17 +22,12 @@ _UNKNOWN_FIX = "Read the traceback. To check the stack without the project's con
 
 
 def record_failed_start(report: Report, host: str, error: BaseException) -> None:
-    row = Row(ID_PREFIX + "startup", host, "cpu", "failed", kind="requirement")
+    row = Row(ID_PREFIX + "startup", host, "cpu", Outcome.FAILED, kind=Kind.REQUIREMENT)
     report.checks.append(row)
     if isinstance(error, pytest.UsageError):
         row.reason = f"pytest could not start: {error}"
         row.findings = [finding("bad-input", None, [str(error)], _USAGE_FIX)]
         return
-    from ...diagnosis.clues import Host
-    from ...isolation.failures import describe_exception
-    from ...matrix.facts import Matrix
-    from ..project_tests.failure_causes import explain_failure, messages_of
-
     if type(error).__module__ == "_pytest.config" and error.__cause__:  # Its wrapper around a failed import.
         error = error.__cause__
     matrix, described = Matrix(), describe_exception(error)
@@ -44,7 +44,7 @@ def record_failed_start(report: Report, host: str, error: BaseException) -> None
 def _without_a_signature(error: BaseException, message: str) -> Finding:
     if isinstance(error, ModuleNotFoundError):
         return finding("missing-package", error.name, [message])
-    return finding("unknown", None, [message], _UNKNOWN_FIX, confidence="possible")
+    return finding("unknown", None, [message], _UNKNOWN_FIX, confidence=Confidence.POSSIBLE)
 
 
 def _imports_under_way(error: BaseException) -> list[str]:

@@ -9,23 +9,31 @@ from dataclasses import replace
 from datetime import datetime, timezone
 from typing import Any, Sequence
 
+from typing import TYPE_CHECKING
+
 import pytest
 
 from ...model.reports import ID_PREFIX, Report, Row
 from ...report.reading import free_name, lost_host
 from ...report.terminal import failure_text, printable, some
-from ..state import Runtime
-from .exit_code import Gate
+from ..state import SessionState
+from ..messages import RowsMessage, poisoner_of
+from ...model.hosts import unknown_host
+from ...model.words import Outcome
+
+if TYPE_CHECKING:
+    from execnet import XSpec
+    from xdist.workermanage import WorkerController
 
 
-def host_key(spec: Any) -> str:
+def host_key(spec: XSpec) -> str:
     """Equal for xdist workers that share a host and an environment."""
     return re.sub(r"//(id|execmodel)=\w+|execmodel=\w+//", "", str(spec))
 
 
 class Gathering:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, state: SessionState) -> None:
+        self._state = state
         self._report = Report(created=datetime.now(timezone.utc).isoformat(timespec="seconds"))
         self._rows: dict[tuple[str, str, str], Row] = {}
         # By host key: its name in the report, and the ids that it has yet to report.
@@ -35,15 +43,12 @@ class Gathering:
         self._poisoned: dict[str, list[str]] = {}
         self.checks_on = True
 
-    def pytest_configure(self, config: pytest.Config) -> None:
-        config.pluginmanager.register(Gate(self), "gpucompat-gate")
-
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._expect("", [item.nodeid for item in session.items])
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_xdist_node_collection_finished(self, node: Any, ids: Sequence[str]) -> None:
+    def pytest_xdist_node_collection_finished(self, node: WorkerController, ids: Sequence[str]) -> None:
         self._expect(host_key(node.gateway.spec), ids)
 
     def _expect(self, key: str, ids: Sequence[str]) -> None:
@@ -53,18 +58,20 @@ class Gathering:
             self._order.setdefault(each, len(self._order))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        poisoner = getattr(report, "gpucompat_poisoned_by", None)
+        poisoner = poisoner_of(report)
         if poisoner:
-            self._poisoned.setdefault(poisoner, []).extend([report.nodeid] * (report.nodeid != poisoner))
+            victims = self._poisoned.setdefault(poisoner, [])
+            if report.nodeid != poisoner:
+                victims.append(report.nodeid)
         node = getattr(report, "node", None)
         key = host_key(node.gateway.spec) if node else ""
-        if hasattr(report, "gpucompat"):
-            payload = json.loads(report.gpucompat)
-            rows = [Row.from_dict(row) for row in payload["rows"]]
-            if "host" in payload:
-                self._report.hosts[self._name(key, rows[0].host)].update(payload["host"])
-                self.checks_on = payload.get("checks_on", True)
-                self._report.deselected = list(dict.fromkeys(self._report.deselected + payload["deselected"]))
+        message = RowsMessage.on(report)
+        if message:
+            rows, introduction = message.rows, message.introduction
+            if introduction:
+                self._report.hosts[self._name(key, rows[0].host)].update(introduction.host)
+                self.checks_on = introduction.checks_on
+                self._report.deselected = list(dict.fromkeys(self._report.deselected + introduction.deselected))
         elif report.failed and report.nodeid.startswith(ID_PREFIX):  # The worker died.
             rows = [lost_host("", report.longreprtext)]
             rows[0].id = report.nodeid
@@ -72,12 +79,12 @@ class Gathering:
             return
         self._owed.get(key, set()).discard(report.nodeid)
         for row in rows:
-            self._add(row, self._name(key, self._runtime.host if key in ("", "popen") else key))
+            self._add(row, self._name(key, self._state.host if key in ("", "popen") else key))
 
     def _name(self, key: str, wish: str) -> str:
         if key not in self._names:
             self._names[key] = free_name(wish, self._report.hosts)
-            self._report.hosts[self._names[key]] = {"gpus": [], "libraries": {}}
+            self._report.hosts[self._names[key]] = unknown_host()
         return self._names[key]
 
     def _add(self, row: Row, host: str) -> None:
@@ -85,11 +92,11 @@ class Gathering:
         loaded = row.details.get("loaded", ()) if row.error else row.details.pop("loaded", ())
         for path in loaded:
             self._report.hosts[host].setdefault("loaded", {})[re.split(r"[.-]", os.path.basename(path))[0]] = path
-        if self._rows.setdefault((row.id, host, row.device), row).outcome != "failed":
+        if self._rows.setdefault((row.id, host, row.device), row).outcome != Outcome.FAILED:
             self._rows[row.id, host, row.device] = row
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_testnodedown(self, node: Any, error: object) -> None:
+    def pytest_testnodedown(self, node: WorkerController, error: object) -> None:
         key = host_key(node.gateway.spec)
         owed = self._owed.get(key, {"any check"})
         if error and owed and node.config.getoption("dist") == "each" and "keyboard-interrupt" not in str(error):
@@ -98,7 +105,7 @@ class Gathering:
             failure = pytest.TestReport(
                 row.id, ("gpucompat", 0, "host"), {}, "failed", failure_text([row]), "call", node=node
             )
-            failure.__dict__["gpucompat"] = json.dumps({"rows": [row]}, default=vars)
+            RowsMessage([row]).attach_to(failure)
             node.config.hook.pytest_runtest_logreport(report=failure)
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
@@ -111,9 +118,9 @@ class Gathering:
         report.interrupted |= any(self._owed.values())
         silent = [key for key in self._owed if key not in self._names] if len(self._owed) > 1 else []
         for key in silent:  # A host that reported nothing still belongs to the fleet.
-            report.hosts[free_name(key, report.hosts)] = {"gpus": [], "libraries": {}}
+            report.hosts[free_name(key, report.hosts)] = unknown_host()
         if not report.hosts:
-            report.hosts[self._runtime.host] = self._runtime.describe_host()
+            report.hosts[self._state.host] = self._state.describe_host()
         return report
 
     def poisoning_lines(self) -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from pathlib import Path
-from typing import Any
+from typing import Generator
 
 import pytest
 
@@ -14,37 +14,40 @@ from ...report.diff import Difference, compare, covered_everywhere
 from ...report.files import write_report
 from ...report.hosts import facts_of, importance
 from ..project_tests.marked_count import count_marked_tests
-from ..state import Runtime
+from ..state import SessionState
 from .claim import Claim, latest
+from ...model.words import Verdict
+from ..baseline import baseline_of, baseline_path
+from .junit_properties import add_suite_properties
 from .gathering import Gathering
 
-_COLOURS = {"passed": "green", "failed": "red", "cpu-only": "yellow", "incomplete": "yellow"}
-_MOST_HOSTS_IN_JUNIT = 64
+_COLOURS = {Verdict.PASSED: "green", Verdict.FAILED: "red", Verdict.CPU_ONLY: "yellow", Verdict.INCOMPLETE: "yellow"}
 
 
 class Reporting:
-    def __init__(self, runtime: Runtime, gathering: Gathering, claim: Claim) -> None:
+    def __init__(self, state: SessionState, gathering: Gathering, claim: Claim) -> None:
         self._claim = claim
-        self._runtime = runtime
+        self._state = state
         self._gathering = gathering
         self._report = Report()
         self._difference: Difference | None = None
         self._notices: list[str] = []
-        if runtime.settings.baseline and runtime.baseline is None:
-            self._notices.append(f"no baseline yet at {runtime.for_this_host(runtime.settings.baseline)}")
+        self._baseline = baseline_of(state.config)
+        if state.settings.baseline and self._baseline is None:
+            self._notices.append(f"no baseline yet at {baseline_path(state.config)}")
 
     def pytest_report_header(self) -> list[str]:
-        runtime = self._runtime
-        preloaded = ", ".join(runtime.settings.preload) or "nothing (name your imports with --gpucompat-preload)"
-        lines = terminal.matrix_lines(runtime.matrix.to_dict())
-        lines.append(f"device {runtime.device}, level {runtime.settings.level}, preloaded {preloaded}")
+        state = self._state
+        preloaded = ", ".join(state.settings.preload) or "nothing (name your imports with --gpucompat-preload)"
+        lines = terminal.matrix_lines(state.matrix.to_dict())
+        lines.append(f"device {state.device}, level {state.settings.level}, preloaded {preloaded}")
         return [terminal.printable(f"gpucompat: {line}") for line in lines]
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionstart(self) -> None:
         # If this process is killed, what stays behind should say where it ran.
         report = self._claim.unfinished()
-        report.hosts[self._runtime.host] = self._runtime.describe_host()
+        report.hosts[self._state.host] = self._state.describe_host()
         problems = self._claim.write(report)
         if problems:
             raise pytest.UsageError(*problems)
@@ -54,29 +57,39 @@ class Reporting:
         plugins = session.config.pluginmanager
         self._report = report = self._gathering.report()
         report.marked_tests = count_marked_tests(plugins.get_plugin("terminalreporter"))
-        if self._runtime.baseline:
-            self._difference = compare(self._runtime.baseline, report)
+        if self._baseline:
+            self._difference = compare(self._baseline, report)
         self._claim.release()
         for asked in self._claim.paths:
             path = self._sparing_the_baseline(asked)
             try:
                 write_report(report, path, self._difference)
             except OSError as error:
-                self._notices.append(f"ERROR: cannot write {path}: {error.strerror}")
-                session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
+                self._could_not_write(path, error, session)
                 continue
             self._notices.append(f"report written to {path}")
             if self._claim.is_baseline(path):
                 with contextlib.suppress(OSError):
                     latest(path).unlink()
-        for junit in (plugin for plugin in plugins.get_plugins() if type(plugin).__name__ == "LogXML"):
-            _describe_for_junit(report, junit)
+
+    @pytest.hookimpl(hookwrapper=True, trylast=True, specname="pytest_sessionfinish")
+    def pytest_sessionfinish_after_junit(self, session: pytest.Session) -> Generator[None, None, None]:
+        yield
+        if self._claim.junit:
+            try:
+                add_suite_properties(self._report, self._claim.junit)
+            except OSError as error:
+                self._could_not_write(self._claim.junit, error, session)
+
+    def _could_not_write(self, path: Path, error: OSError, session: pytest.Session) -> None:
+        self._notices.append(f"ERROR: cannot write {path}: {error.strerror}")
+        session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
 
     def _sparing_the_baseline(self, path: Path) -> Path:
         if not self._claim.is_baseline(path):
             return path
-        baseline, report = self._runtime.baseline, self._report
-        unfinished = report.interrupted or report.verdict == "incomplete"
+        baseline, report = self._baseline, self._report
+        unfinished = report.interrupted or report.verdict == Verdict.INCOMPLETE
         if not (baseline and self._difference):
             return latest(path) if unfinished else path
         partial = unfinished or set(report.deselected).intersection(covered_everywhere(baseline))
@@ -86,7 +99,7 @@ class Reporting:
         return latest(path)
 
     @pytest.hookimpl(trylast=True)
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         report = self._report
         lines = [*terminal.summary_lines(report), *self._gathering.poisoning_lines()]
         if self._difference:
@@ -97,12 +110,3 @@ class Reporting:
         for line in (*lines, *self._notices):
             terminalreporter.line(terminal.printable(line))
         terminalreporter.line(terminal.verdict_line(report), bold=True, **{_COLOURS[report.verdict]: True})
-
-
-def _describe_for_junit(report: Report, junit: Any) -> None:
-    junit.add_global_property("gpucompat.verdict", report.verdict)
-    for name, host in list(report.hosts.items())[:_MOST_HOSTS_IN_JUNIT]:
-        prefix = f"gpucompat.{name}" if len(report.hosts) > 1 else "gpucompat"
-        for fact, value in {"host": name, **facts_of(host)}.items():
-            if fact == "host" or importance(fact) < 2:
-                junit.add_global_property(terminal.printable(f"{prefix}.{fact}"), value)

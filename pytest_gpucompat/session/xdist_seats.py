@@ -1,0 +1,41 @@
+"""In xdist's controller, with or without the checks: each worker's place among those of its host."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Sequence
+
+import pytest
+
+if TYPE_CHECKING:
+    from execnet import XSpec
+    from xdist.workermanage import WorkerController
+
+    from .messages import Briefing
+
+
+def seat_workers(config: pytest.Config, specs: Sequence[XSpec]) -> None:
+    """On the spec, because a crashed worker's replacement inherits that but not its number."""
+    gpus = _visible_gpus(config) if config.getoption("gpucompat_gpu_per_worker") else []
+    for position, spec in enumerate(specs):
+        seat = sum(other.ssh == spec.ssh for other in specs[:position])
+        briefing: Briefing = {"gpucompat_seat": seat}
+        if gpus and spec.popen and "CUDA_VISIBLE_DEVICES" not in spec.env:
+            first = seat % len(gpus)
+            spec.env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[first:] + gpus[:first])  # Set before any conftest runs.
+            briefing = {"gpucompat_seat": 0, "gpucompat_callers_gpus": ",".join(gpus)}
+        spec.gpucompat = briefing
+    config.pluginmanager.register(XdistSeats())
+
+
+def _visible_gpus(config: pytest.Config) -> list[str]:
+    from .state import state_of  # Late, since every xdist run loads this file.
+
+    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+    count = len(state_of(config).matrix.hardware.gpus)
+    return [str(index) for index in range(count)] if setting is None else setting.replace(" ", "").split(",")[:count]
+
+
+class XdistSeats:
+    def pytest_configure_node(self, node: WorkerController) -> None:
+        node.workerinput.update(node.gateway.spec.gpucompat or {})
