@@ -32,16 +32,44 @@ _OPTIONS = (
     _Option("--gpucompat", None, "run the GPU stack checks, ahead of the project's tests", switch=True),
     _Option("--gpucompat-only", None, "run the checks alone, without collecting the project's tests", switch=True),
     _Option("--gpucompat-join", None, "run the distributed checks across the torchrun job that started pytest"),
-    _Option("--gpucompat-gpu-per-worker", None, "under xdist, put each worker's own GPU first in its CUDA_VISIBLE_DEVICES"),
-    _Option("--gpucompat-device", "auto|cuda|cpu", "where kernels run; with cuda, no usable GPU is a failure (default auto)"),
-    _Option("--gpucompat-require", "CONDITION", "fail unless this holds, such as 'gpus>=2' or 'spconv>=2.3'", many=True, switch=True),
-    _Option("--gpucompat-preload", "MODULE", "import this before torch wherever a check runs, as your entry point does", many=True),
+    _Option(
+        "--gpucompat-gpu-per-worker", None, "under xdist, put each worker's own GPU first in its CUDA_VISIBLE_DEVICES"
+    ),
+    _Option(
+        "--gpucompat-device", "auto|cuda|cpu", "where kernels run; with cuda, no usable GPU is a failure (default auto)"
+    ),
+    _Option(
+        "--gpucompat-require",
+        "CONDITION",
+        "fail unless this holds, such as 'gpus>=2' or 'spconv>=2.3'",
+        many=True,
+        switch=True,
+    ),
+    _Option(
+        "--gpucompat-preload",
+        "MODULE",
+        "import this before torch wherever a check runs, as your entry point does",
+        many=True,
+    ),
     _Option("--gpucompat-level", "quick|full", "quick for pre-merge, full for nightly runs (default quick)"),
     _Option("--gpucompat-target", "sm_89,sm_120", "audit the binaries for these GPUs too, present or not", switch=True),
     _Option("--gpucompat-timeout", "SECONDS", "deadline for one check; imports get five times as long (default 120)"),
-    _Option("--gpucompat-diagnose", "SECONDS", "time for experiments on failed checks; 0 switches them off (default 180)"),
-    _Option("--gpucompat-baseline", "PATH", "an earlier JSON report to compare with; lost coverage fails the run", switch=True),
-    _Option("--gpucompat-report", "PATH", "write a report, in the format of the suffix; {host} expands", many=True, switch=True),
+    _Option(
+        "--gpucompat-diagnose", "SECONDS", "time for experiments on failed checks; 0 switches them off (default 180)"
+    ),
+    _Option(
+        "--gpucompat-baseline",
+        "PATH",
+        "an earlier JSON report to compare with; lost coverage fails the run",
+        switch=True,
+    ),
+    _Option(
+        "--gpucompat-report",
+        "PATH",
+        "write a report, in the format of the suffix; {host} expands",
+        many=True,
+        switch=True,
+    ),
 )
 _SWITCHES = [option.key for option in _OPTIONS if option.switch]
 # For the project's tests. Each has a reader in session/project_tests/markers.py.

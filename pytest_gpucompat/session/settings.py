@@ -14,12 +14,12 @@ from typing import Callable, Iterable, Mapping, TypeVar
 
 import pytest
 
-from ..model.words import DeviceKind, Level
 from ..binaries.architectures import parse_targets
 from ..isolation.jobs import Join
 from ..matrix.conditions import Condition, parse_condition
 from ..matrix.facts import Matrix
 from ..model.errors import did_you_mean
+from ..model.words import DeviceKind, Level
 from ..report.terminal import printable
 from ..suite.accepted_failures import Accepted
 

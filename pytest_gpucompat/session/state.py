@@ -7,23 +7,21 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shlex
 import sys
 from functools import cached_property, partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Iterator
+from typing import TYPE_CHECKING, Iterator
 
 import pytest
 
-from ..api.declaring import built_in_checks, checks_in, entry_point_checks
 from ..isolation.jobs import Boot, Job, JobResult
 from ..matrix.conditions import parse_condition, unmet
 from ..matrix.facts import Matrix, host_name
 from ..matrix.hardware import PROBE_SECONDS, detect_hardware
 from ..model.hosts import HostRecord
-from ..model.words import DeviceKind, Level
 from ..model.variables import recorded
+from ..model.words import DeviceKind, Level
 from ..suite.plan import Case, cases_of
+from ..suite.registry import all_checks
 from .messages import briefing_of
 from .reproduce import conftest_folders, reproduce_command
 from .settings import read_settings
@@ -99,9 +97,9 @@ class SessionState:
 
     @cached_property
     def engine(self) -> Engine:
-        from ..isolation.engine import Engine
+        from ..suite.engines import engine_for_checks
 
-        engine = Engine()
+        engine = engine_for_checks()
         self.config.add_cleanup(engine.close)
         return engine
 
@@ -113,7 +111,7 @@ class SessionState:
         """Every registered check for that kind of device, at all levels."""
         try:
             plugins = [plugin for _, plugin in self.config.pluginmanager.list_name_plugin()]
-            checks = checks_in([*built_in_checks(), *entry_point_checks(self.matrix), *plugins])
+            checks = all_checks(self.matrix, plugins)
             return cases_of(checks, device, self.matrix, self.settings.targets)
         except ValueError as error:
             raise pytest.UsageError(str(error)) from None

@@ -121,7 +121,7 @@ def test_workers_and_isolated_tests_claim_nothing_and_their_text_stays_text(proj
         """
         import os
         def pytest_configure(config):
-            if hasattr(config, "workerinput") or "gpucompat_isolated_seat" in config.option:
+            if hasattr(config, "workerinput") or config.pluginmanager.hasplugin("gpucompat-isolated-child"):
                 with open("times", "a") as seen:
                     print(os.stat("report.json").st_mtime_ns, file=seen)
         def pytest_xdist_setupnodes():

@@ -7,9 +7,9 @@ import pytest
 TWO_CHECKS = """
 import os, pytest
 from pytest_gpucompat import check
-from pytest_gpucompat.session import runtime
+from pytest_gpucompat.suite import registry
 
-runtime.built_in_checks = list
+registry.built_in_checks = list
 
 @check("mine", params={"name": ["good", "other"]})
 def mine(run, name):

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Generator
-
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Generator
 
 import pytest
 
 from ...model.errors import did_you_mean
 from ...model.reports import ID_PREFIX
+from ...model.words import DeviceKind
 from ...suite.accepted_failures import names
 from ...suite.detection import detection_cases
 from ...suite.lost_coverage import BASELINE
 from ...suite.plan import Case, requirement_cases
-from ..state import SessionState
-from ...model.words import DeviceKind
 from ..baseline import covered_by_baseline
+from ..state import SessionState
 from .items import NODE, CheckItem, Checks
 from .row_source import RowSource
 from .selection import selected
@@ -50,13 +48,17 @@ class Collection:
         yield
 
     @pytest.hookimpl(tryfirst=True, specname="pytest_make_collect_report")
-    def pytest_make_collect_report_without_the_project(self, collector: pytest.Collector) -> pytest.CollectReport | None:
+    def pytest_make_collect_report_without_the_project(
+        self, collector: pytest.Collector
+    ) -> pytest.CollectReport | None:
         if self._only and isinstance(collector, pytest.Session):
             return pytest.CollectReport(collector.nodeid, "passed", None, [])
         return None
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Result[pytest.CollectReport], None]:
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, Result[pytest.CollectReport], None]:
         report = (yield).get_result()
         if isinstance(collector, pytest.Session) and report.passed:
             # Collected last, when every conftest has registered its checks.

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Generator
-
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Generator
 
 import pytest
 

@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import errno
-import tempfile
-from typing import Any, Generator
-
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Generator
 
 import pytest
 
-from ...model.reports import Row
-from ...report.terminal import printable
 from ...model.causes import finding
+from ...model.reports import Row
 from ...model.words import Outcome
 from ..no_room import no_room
 from .items import CheckItem
@@ -29,7 +24,9 @@ class FullDisk:
         self._problem: str | None = None
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
-    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Result[pytest.TestReport], None]:
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, Result[pytest.TestReport], None]:
         report = (yield).get_result()
         problem = no_room(call.excinfo.value) if call.excinfo else None
         if problem and isinstance(item, CheckItem):

@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import json
-from dataclasses import asdict
-from typing import Any, Generator
-
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Generator
 
 import pytest
 
-from ...model.reports import Row, overall_outcome
-from ...report.terminal import failure_text
+from ...model.reports import overall_outcome
 from ...model.words import Outcome
 from .items import CheckItem
 from .row_source import RowSource

@@ -5,14 +5,14 @@ from __future__ import annotations
 import sys
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Callable, Iterable
+from typing import Callable, Iterable
 
 import pytest
 
 from ...model.reports import Row, overall_outcome
+from ...model.words import Outcome
 from ...report.terminal import failure_text, printable
 from ...suite.plan import Case
-from ...model.words import Outcome
 from ..skipping import skip_at_the_test
 
 NODE = "gpucompat"

@@ -6,16 +6,16 @@ import contextlib
 import fcntl
 import time
 from collections import deque
-from dataclasses import asdict
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Generator
 
 from ...isolation.journal import Journal
 from ...model.reports import Row
+from ...report.terminal import printable
 from ...suite.lost_coverage import BASELINE, coverage_row
 from ...suite.plan import Case
 from ...suite.runner import Finished
-from ...report.terminal import printable
 from ..baseline import covered_by_baseline
 from ..state import SessionState
 
@@ -95,6 +95,12 @@ class RowSource:
                 terminal.flush()
 
 
+@dataclass(frozen=True)
+class _SharedRows:
+    id: str
+    rows: list[Row]
+
+
 class SharedRowSource(RowSource):
     """The first worker to need a row runs every check of the host, within one budget. The others read."""
 
@@ -113,11 +119,10 @@ class SharedRowSource(RowSource):
                 return
             if not self._read():
                 for case, rows in self._run_the_rest():
-                    self._journal.write("rows", id=case.id, rows=[asdict(row) for row in rows])
+                    self._journal.send(_SharedRows(case.id, rows))
                 self.state.engine.retire()
 
     def _read(self) -> bool:
-        events = self._journal.read()
-        for event in events:
-            self.finished[event["id"]] = [Row.from_dict(row) for row in event["rows"]]
-        return bool(events)
+        messages = [each for each in self._journal.receive() if isinstance(each, _SharedRows)]
+        self.finished.update((message.id, message.rows) for message in messages)
+        return bool(messages)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Generator
+from typing import TYPE_CHECKING, Generator
 
 import pytest
 
@@ -20,7 +20,9 @@ _MOST_FINDINGS = 3
 
 class FailureCauses:
     @pytest.hookimpl(hookwrapper=True)
-    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Result[pytest.TestReport], None]:
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, Result[pytest.TestReport], None]:
         report = (yield).get_result()
         if report.failed and call.excinfo and not isinstance(item, CheckItem):
             add_section(report, explain_failure(messages_of(call.excinfo.value), report.capstderr))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 import pytest
 
@@ -11,11 +10,11 @@ from ...api.declaring import Variant
 from ...checks._npy_files import readable_files
 from ...model.errors import CheckFailed
 from ...model.reports import Row
+from ...model.words import Outcome
 from ...report.terminal import failure_text
 from ...suite.fixture_kernels import KernelResult, founding_check, variant_for
-from ...suite.plan import Case, case_for
-from ...model.words import Outcome
 from ...suite.placement import place
+from ...suite.plan import Case, case_for
 from ..stash import once_per_session
 from ..state import UNSUPPORTED, SessionState, state_of
 

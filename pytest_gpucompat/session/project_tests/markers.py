@@ -11,11 +11,11 @@ import pytest
 from ...matrix.conditions import Condition, gpu_named, met_on_any_gpu, parse_condition, unmet
 from ...matrix.facts import Matrix
 from ...model.errors import ConditionError, DetectionError, did_you_mean
-from ...suite.accepted_failures import names
-from ...suite.plan import Case
 from ...model.reports import Row
 from ...model.words import DeviceKind, Outcome
 from ...report.terminal import failure_text
+from ...suite.accepted_failures import names
+from ...suite.plan import Case
 from ..skipping import skip_at_the_test
 from ..stash import once_per_session
 from ..state import UNSUPPORTED, SessionState, state_of

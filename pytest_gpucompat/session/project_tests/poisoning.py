@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
-from typing import Any, Generator
-
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Generator
 
 import pytest
 
@@ -23,7 +21,9 @@ class Poisoning:
         self._poisoner: str | None = None
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Result[pytest.TestReport], None]:
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, Result[pytest.TestReport], None]:
         report = (yield).get_result()
         if self._poisoner is None:
             # After the teardown, when the test's own mocks are gone.

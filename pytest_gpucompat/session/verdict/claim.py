@@ -7,19 +7,17 @@ import os
 import sys
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any, Generator, Sequence
-
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Generator, Sequence
 
 import pytest
 
 from ...matrix.facts import host_name
 from ...model.hosts import unknown_host
-from ..settings import for_host
 from ...model.reports import Report
 from ...report import terminal
 from ...report.files import check_writable, discard, write_report
 from ...report.junit import write_unfinished_junit
+from ..settings import for_host
 
 if TYPE_CHECKING:
     from pluggy import Result

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import inspect
 import sys
-from typing import Any, Generator
-
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Generator
 
 import pytest
 
 from ...model.reports import ID_PREFIX, Report
+from ...model.words import Kind, Verdict
 from ...report.terminal import verdict_line
 from ..checks.items import NODE
 from ..checks.selection import asks_to_leave_checks_out
-
-from ...model.words import Kind, Verdict
 from .gathering import Gathering
 
 if TYPE_CHECKING:

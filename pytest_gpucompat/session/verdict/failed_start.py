@@ -10,12 +10,12 @@ import pytest
 from ...diagnosis.clues import Host
 from ...isolation.failures import describe_exception
 from ...matrix.facts import Matrix
-from ..project_tests.failure_causes import explain_failure, messages_of
-from ...model.words import Confidence, Kind, Outcome
 from ...model.causes import finding
 from ...model.findings import Finding
 from ...model.reports import ID_PREFIX, Report, Row
 from ...model.variables import recorded
+from ...model.words import Confidence, Kind, Outcome
+from ..project_tests.failure_causes import explain_failure, messages_of
 
 _USAGE_FIX = "Correct the option, ini key or file that the error names, and run again."
 _UNKNOWN_FIX = "Read the traceback. To check the stack without the project's conftests, add --noconftest."

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from dataclasses import replace
 from datetime import datetime, timezone
-from typing import Any, Sequence
-
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Sequence
 
 import pytest
 
+from ...model.hosts import unknown_host
 from ...model.reports import ID_PREFIX, Report, Row
+from ...model.words import Outcome
 from ...report.reading import free_name, lost_host
 from ...report.terminal import failure_text, printable, some
-from ..state import SessionState
 from ..messages import RowsMessage, poisoner_of
-from ...model.hosts import unknown_host
-from ...model.words import Outcome
+from ..state import SessionState
 
 if TYPE_CHECKING:
     from execnet import XSpec

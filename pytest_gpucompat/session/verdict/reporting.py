@@ -9,17 +9,16 @@ from typing import Generator
 import pytest
 
 from ...model.reports import Report
+from ...model.words import Verdict
 from ...report import terminal
 from ...report.diff import Difference, compare, covered_everywhere
 from ...report.files import write_report
-from ...report.hosts import facts_of, importance
+from ..baseline import baseline_of, baseline_path
 from ..project_tests.marked_count import count_marked_tests
 from ..state import SessionState
 from .claim import Claim, latest
-from ...model.words import Verdict
-from ..baseline import baseline_of, baseline_path
-from .junit_properties import add_suite_properties
 from .gathering import Gathering
+from .junit_properties import add_suite_properties
 
 _COLOURS = {Verdict.PASSED: "green", Verdict.FAILED: "red", Verdict.CPU_ONLY: "yellow", Verdict.INCOMPLETE: "yellow"}
 
