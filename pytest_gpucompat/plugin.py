@@ -97,7 +97,7 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
     )
     # The earliest moment: the next plugin to load may be the one that imports a broken torch.
     config = pluginmanager.get_plugin("pytestconfig")
-    if config and hasattr(config, "known_args_namespace"):
+    if isinstance(config, pytest.Config) and hasattr(config, "known_args_namespace"):
         _claim_reports(config)
 
 
@@ -120,7 +120,7 @@ def _claim_reports(config: pytest.Config) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "gpucompat: one of pytest-gpucompat's checks")
     for name, usage in _MARKERS.items():
-        config.addinivalue_line("markers", name + usage)
+        config.addinivalue_line("markers", f"{name}{usage}")
     pasted = any(str(argument).startswith("gpucompat::") for argument in getattr(config, "args", ()))
     checks_on = pasted or any(config.getoption(name) for name in _SWITCHES)
     idle = config.getoption("help") or config.pluginmanager.hasplugin(_ISOLATED_CHILD)

@@ -30,7 +30,7 @@ BRIEFING = pytest.StashKey[Briefing]()
 
 
 def briefing_of(config: pytest.Config) -> Briefing:
-    from_xdist: Briefing = getattr(config, "workerinput", {})
+    from_xdist: Briefing = getattr(config, "workerinput", Briefing())
     return config.stash.get(BRIEFING, from_xdist)
 
 

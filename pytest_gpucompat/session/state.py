@@ -9,6 +9,7 @@ import contextlib
 import os
 import sys
 from functools import cached_property, partial
+from types import ModuleType
 from typing import TYPE_CHECKING, Iterator
 
 import pytest
@@ -110,8 +111,8 @@ class SessionState:
     def cases(self, device: DeviceKind) -> list[Case]:
         """Every registered check for that kind of device, at all levels."""
         try:
-            plugins = [plugin for _, plugin in self.config.pluginmanager.list_name_plugin()]
-            checks = all_checks(self.matrix, plugins)
+            modules = [each for _, each in self.config.pluginmanager.list_name_plugin() if isinstance(each, ModuleType)]
+            checks = all_checks(self.matrix, modules)
             return cases_of(checks, device, self.matrix, self.settings.targets)
         except ValueError as error:
             raise pytest.UsageError(str(error)) from None

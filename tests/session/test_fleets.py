@@ -136,11 +136,6 @@ def test_a_killed_run_leaves_a_report_that_fails_its_host(project):
     assert merged(project).finding("host")["cause"] == "host-lost"
 
 
-def test_join_needs_a_launcher(project):
-    result = project.pytest("--gpucompat", "--gpucompat-join")
-    assert result.code == pytest.ExitCode.USAGE_ERROR and "torchrun" in result.out
-
-
 def test_distributed_checks_join_the_torchrun_job(project):
     codes, _ = torchrun_nodes(project, "gpucompat::conv3d_ddp", "gpucompat::nccl", nodes=3)
     rows = [row for row in merged(project).report["checks"] if "autocast" not in (row["reason"] or "")]

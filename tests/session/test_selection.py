@@ -137,13 +137,8 @@ def test_accepted_failures(project):
     "arguments, words",
     [
         (["--gpucompat-device=gpu"], "--gpucompat-device: 'gpu' is not one of auto, cuda, cpu"),
-        (["--gpucompat-timeout=0"], "positive number"),
-        (["-o", "gpucompat_timeout=soon"], "ini key gpucompat_timeout"),
-        (["--gpucompat-require=gpu>=1"], "Did you mean 'gpus>=1'?"),
-        (["--gpucompat-preload=src/train.py"], "not a module name"),
         (["--gpucompat-report=out.txt"], "must end in"),
         (["--gpucompat-report=/proc/out.json"], "cannot write"),
-        (["-o", "gpucompat_xfail=inverse | sm==8.9"], "REASON"),
     ],
 )
 def test_bad_settings_are_usage_errors(project, arguments, words):

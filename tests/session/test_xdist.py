@@ -50,6 +50,26 @@ def test_exitfirst_stops_before_the_projects_tests(project, workers):
     assert result.report["verdict"] == "failed" and not (project.folder / "ran").exists()
 
 
+def test_a_modules_fixtures_end_after_its_last_test_though_that_is_isolated(project):
+    project.write(
+        "test_a.py",
+        """
+        import pytest
+        @pytest.fixture(scope="module")
+        def held():
+            yield
+            open("released", "w").close()
+            raise OSError("would not close")
+        def test_here(held): pass
+        @pytest.mark.gpucompat_isolated
+        def test_elsewhere(): pass
+        """,
+    )
+    project.write("test_b.py", "import os\ndef test_next(): assert os.path.exists('released')")
+    result = project.pytest()
+    assert result.tally == "3 passed, 1 error" and "ERROR at teardown of test_elsewhere" in result.out
+
+
 @pytest.mark.parametrize("workers", ["0", "1"])
 def test_isolated_tests(project, workers):
     project.write(

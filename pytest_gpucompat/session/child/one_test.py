@@ -18,7 +18,7 @@ import pytest
 from pytest_gpucompat.isolation.journal import Journal
 from pytest_gpucompat.session.early_arguments import ISOLATED_CHILD
 from pytest_gpucompat.session.isolated_messages import Finished, Order, Reported, Started
-from pytest_gpucompat.session.messages import BRIEFING
+from pytest_gpucompat.session.messages import BRIEFING, Briefing
 from pytest_gpucompat.session.project_tests.failure_causes import FailureCauses
 
 # What belongs to the session as a whole, and not to one test of it.
@@ -45,7 +45,7 @@ class OneTest:
         config.option.log_file = os.devnull
         config.option.basetemp = os.path.join(self.folder, "tmp")
         config.option.no_header = True
-        config.stash[BRIEFING] = {"gpucompat_seat": self.order["seat"]}
+        config.stash[BRIEFING] = Briefing(gpucompat_seat=self.order["seat"])
         config.args[:] = [self.order["file"]]
         if self.order["explain"]:
             config.pluginmanager.register(FailureCauses())

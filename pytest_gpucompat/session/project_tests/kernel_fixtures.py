@@ -13,7 +13,6 @@ from ...model.reports import Row
 from ...model.words import Outcome
 from ...report.terminal import failure_text
 from ...suite.fixture_kernels import KernelResult, founding_check, variant_for
-from ...suite.placement import place
 from ...suite.plan import Case, case_for
 from ..stash import once_per_session
 from ..state import UNSUPPORTED, SessionState, state_of
@@ -33,6 +32,8 @@ def run_kernel(request: pytest.FixtureRequest, fixture: str) -> KernelResult:
     __tracebackhide__ = True
     if UNSUPPORTED:
         pytest.skip(UNSUPPORTED)
+    from ...suite.placement import place  # Late, since collection has to work where the checks cannot run.
+
     state, family = state_of(request.config), _family(fixture)
     wishes = getattr(request, "param", {})
     is_default = isinstance(wishes, Variant)

@@ -15,7 +15,6 @@ import pytest
 
 from ...isolation.jobs import IMPORT_ALLOWANCE
 from ...isolation.journal import Journal, describe_exit
-from ...isolation.workspace import dump_stacks, signal_group
 from ...report.terminal import printable
 from ..isolated_messages import Finished, Order, Reported, Started
 from ..state import UNSUPPORTED, state_of
@@ -70,6 +69,8 @@ def _run_child(item: pytest.Item, mark: pytest.Mark, switches: Sequence[str], re
     """Raises unless the child went through the whole test."""
     if UNSUPPORTED:
         raise RuntimeError(UNSUPPORTED)
+    from ...isolation.workspace import dump_stacks, signal_group  # Late, since it does not import on Windows.
+
     config, state = item.config, state_of(item.config)
     if mark.args or set(mark.kwargs) - {"timeout"}:
         raise TypeError("gpucompat_isolated takes only timeout=SECONDS")
