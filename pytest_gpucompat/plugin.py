@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import os
 import shlex
-from typing import TYPE_CHECKING, Callable
+from typing import TYPE_CHECKING, Callable, Literal
 
 import pytest
 
@@ -91,7 +91,8 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
             group.addoption(each.name, action="store_true", help=each.text)
         else:
             group.addoption(each.name, action="append" if each.many else "store", metavar=each.metavar, help=each.text)
-            parser.addini(each.key, each.text, type="linelist" if each.many else "string")
+            kind: Literal["linelist", "string"] = "linelist" if each.many else "string"
+            parser.addini(each.key, each.text, type=kind)
     parser.addini(
         "gpucompat_xfail", "accepted failures of checks: ID-PATTERN | CONDITION | ... | REASON", type="linelist"
     )

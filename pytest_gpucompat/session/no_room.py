@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import tempfile
 
-from ..report.terminal import printable
+from ..report.text_safety import printable
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 

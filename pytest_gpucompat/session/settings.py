@@ -20,7 +20,7 @@ from ..matrix.conditions import Condition, parse_condition
 from ..matrix.facts import Matrix
 from ..model.errors import did_you_mean
 from ..model.words import DeviceKind, Level
-from ..report.terminal import printable
+from ..report.text_safety import printable
 from ..suite.accepted_failures import Accepted
 
 DEFAULT_TIMEOUT = 120.0

@@ -11,7 +11,8 @@ import pytest
 
 from ...model.reports import Row, overall_outcome
 from ...model.words import Outcome
-from ...report.terminal import failure_text, printable
+from ...report.terminal import failure_text
+from ...report.text_safety import printable
 from ...suite.plan import Case
 from ..skipping import skip_at_the_test
 

@@ -12,7 +12,7 @@ from typing import Generator
 
 from ...isolation.journal import Journal
 from ...model.reports import Row
-from ...report.terminal import printable
+from ...report.text_safety import printable
 from ...suite.lost_coverage import BASELINE, coverage_row
 from ...suite.plan import Case
 from ...suite.runner import Finished

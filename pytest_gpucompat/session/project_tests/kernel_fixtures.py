@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from ...api.declaring import Variant
-from ...checks._npy_files import readable_files
+from ...checks.dali_reader.npy_files import readable_files
 from ...model.errors import CheckFailed
 from ...model.reports import Row
 from ...model.words import Outcome

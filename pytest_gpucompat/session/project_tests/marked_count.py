@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from ...report.terminal import RAN, marked_test_lines
+from ...report.wording import RAN, marked_test_lines
 from .markers import READERS
 
 

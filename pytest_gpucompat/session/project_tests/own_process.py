@@ -15,7 +15,7 @@ import pytest
 
 from ...isolation.jobs import IMPORT_ALLOWANCE
 from ...isolation.journal import Journal, describe_exit
-from ...report.terminal import printable
+from ...report.text_safety import printable
 from ..isolated_messages import Finished, Order, Reported, Started
 from ..state import UNSUPPORTED, state_of
 

@@ -17,6 +17,7 @@ from ...model.reports import Report
 from ...report import terminal
 from ...report.files import check_writable, discard, write_report
 from ...report.junit import write_unfinished_junit
+from ...report.text_safety import printable
 from ..settings import for_host
 
 if TYPE_CHECKING:
@@ -109,7 +110,7 @@ class Claim:
         """pytest has no hook for a failed start, but it runs its cleanups while the exception is on its way out."""
         error = self._caught or sys.exc_info()[1]
         if isinstance(error, pytest.UsageError):
-            error.args = tuple(terminal.printable(str(each)) for each in error.args)
+            error.args = tuple(printable(str(each)) for each in error.args)
         if self._released or error is None or error is self._callers_error or isinstance(error, KeyboardInterrupt):
             return
         if isinstance(error, SystemExit) and not error.code:

@@ -13,8 +13,10 @@ import pytest
 from ...model.hosts import unknown_host
 from ...model.reports import ID_PREFIX, Report, Row
 from ...model.words import Outcome
-from ...report.reading import free_name, lost_host
-from ...report.terminal import failure_text, printable, some
+from ...report.merging import free_name, lost_host
+from ...report.terminal import failure_text
+from ...report.text_safety import printable
+from ...report.wording import some
 from ..messages import RowsMessage, poisoner_of
 from ..state import SessionState
 

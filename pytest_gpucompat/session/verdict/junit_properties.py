@@ -9,8 +9,8 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from ...model.reports import Report
-from ...report.hosts import facts_of, importance
-from ...report.terminal import printable
+from ...report.hosts import facts_of, is_gpu_stack
+from ...report.text_safety import printable
 
 _MOST_HOSTS = 64
 
@@ -40,6 +40,6 @@ def _properties(report: Report) -> dict[str, str]:
         prefix = f"gpucompat.{name}" if len(report.hosts) > 1 else "gpucompat"
         properties[f"{prefix}.host"] = name
         for fact, value in facts_of(host).items():
-            if importance(fact) < 2:
+            if is_gpu_stack(fact):
                 properties[f"{prefix}.{fact}"] = str(value)
     return properties

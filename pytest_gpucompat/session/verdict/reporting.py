@@ -13,6 +13,8 @@ from ...model.words import Verdict
 from ...report import terminal
 from ...report.diff import Difference, compare, covered_everywhere
 from ...report.files import write_report
+from ...report.text_safety import printable
+from ...report.wording import marked_test_lines
 from ..baseline import baseline_of, baseline_path
 from ..project_tests.marked_count import count_marked_tests
 from ..state import SessionState
@@ -40,7 +42,7 @@ class Reporting:
         preloaded = ", ".join(state.settings.preload) or "nothing (name your imports with --gpucompat-preload)"
         lines = terminal.matrix_lines(state.matrix.to_dict())
         lines.append(f"device {state.device}, level {state.settings.level}, preloaded {preloaded}")
-        return [terminal.printable(f"gpucompat: {line}") for line in lines]
+        return [printable(f"gpucompat: {line}") for line in lines]
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionstart(self) -> None:
@@ -104,8 +106,8 @@ class Reporting:
         if self._difference:
             lines += ["since the baseline:", *(f"  {line}" for line in self._difference.lines())]
         if report.marked_tests:
-            lines += terminal.marked_test_lines(report.marked_tests)
+            lines += marked_test_lines(report.marked_tests)
         terminalreporter.section("gpucompat")
         for line in (*lines, *self._notices):
-            terminalreporter.line(terminal.printable(line))
+            terminalreporter.line(printable(line))
         terminalreporter.line(terminal.verdict_line(report), bold=True, **{_COLOURS[report.verdict]: True})
