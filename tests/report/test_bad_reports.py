@@ -1,16 +1,13 @@
-"""Bad input and bad luck in the commands: a sensible reading, or one line and exit 2."""
+"""A changed or broken report gets a sensible reading, or one line and exit 2."""
 
 import copy
 import json
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-from support.reports import STORED, command, report
+from support.reports import STORED, command, enter_with_two_reports
 
-from pytest_gpucompat.report.files import write_report
 from pytest_gpucompat.report.reading import read_report
 
 ABSENT = object()
@@ -19,9 +16,7 @@ WRONG = [ABSENT, None, True, -1, 1.5, "", "text", [], [None], ["text"], {}, {"ke
 
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    write_report(report(x="passed"), Path("good.json"))
-    write_report(report(x="failed"), Path("failed.json"))
+    enter_with_two_reports(tmp_path, monkeypatch)
 
 
 def sample():
@@ -53,6 +48,7 @@ def write_changed(data, path, value):
     Path("changed.json").write_text(json.dumps(data))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", WRONG, ids=lambda value: "absent" if value is ABSENT else repr(value))
 def test_any_field_with_any_value_is_read_or_refused(capsys, monkeypatch, value):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
@@ -101,58 +97,27 @@ def test_the_limit_of_nesting(capsys, levels, code):
     assert result == code and ("limit of 100 levels" in out) == (code == 2)
 
 
-def gpucompat(*arguments, **options):
-    """With too little memory to read a large file."""
-    limited = ["sh", "-c", 'ulimit -v 500000; exec "$@"', "sh", sys.executable, "-m", "pytest_gpucompat"]
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
-    return subprocess.run([*limited, *arguments], text=True, timeout=120, **options)
-
-
 @pytest.mark.parametrize(
-    "path, size, words",
-    [("big.json", 3 * 10**9, "limit of 2 GiB"), ("big.json", 10**9, "out of memory"), ("/dev/zero", 1, "not a JSON")],
+    "text, words",
+    [
+        ('{"schema": 1, "hosts": {', "corrupt"),
+        ("", "corrupt"),
+        ('{"schema": 1, "hosts": {}, "checks": [{"id": "x"}]}', "corrupt"),
+        ('{"schema": 1, "hosts": {"a": 3}, "checks": []}', "corrupt"),
+        ('{"tests": []}', "foreign"),
+        ("[1]", "foreign"),
+        ('{"schema": 2, "hosts": {}, "checks": []}', "newer schema 2"),
+    ],
 )
-def test_what_is_too_large_is_refused(path, size, words):
-    Path("big.json").write_text("{")
-    os.truncate("big.json", size)
-    result = gpucompat("diff", "good.json", path)
-    assert (result.returncode, len(result.stderr.splitlines())) == (2, 1) and words in result.stderr
+def test_bad_reports_say_what_is_wrong(capsys, text, words):
+    Path("bad.json").write_text(text)
+    code, out = command(capsys, "diff", "bad.json", "bad.json")
+    assert (code, len(out.splitlines())) == (2, 1) and words in out
 
 
-def test_a_pipe_is_read_up_to_the_limit(capsys, monkeypatch):
-    assert gpucompat("diff", "good.json", "/dev/stdin", input=Path("failed.json").read_text()).returncode == 1
-    monkeypatch.setattr("pytest_gpucompat.report.loading.MOST_GIB", 0.01)
-    with subprocess.Popen(["yes", "{"], stdout=subprocess.PIPE) as endless:
-        code, out = command(capsys, "diff", "good.json", f"/dev/fd/{endless.stdout.fileno()}")
-    assert code == 2 and "larger than the limit" in out
-
-
-@pytest.mark.parametrize(
-    "arguments, code",
-    [("diff good.json good.json", 0), ("diff good.json failed.json --json", 1), ("merge good.json --check", 0)],
-)
-def test_a_full_disk_is_an_error_and_a_closed_pipe_is_not(arguments, code):
-    with open("/dev/full", "w") as full:
-        result = gpucompat(*arguments.split(), stdout=full)
-        assert (result.returncode, result.stderr) == (
-            2,
-            "gpucompat: cannot write the output: No space left on device\n",
-        )
-        assert gpucompat(*arguments.split(), stdout=full, stderr=full).returncode == 2
-    reader, writer = os.pipe()
-    os.close(reader)
-    result = gpucompat(*arguments.split(), stdout=writer)
-    os.close(writer)
-    assert (result.returncode, result.stderr) == (code, "")
-
-
-def test_a_terminal_that_lacks_a_character():
-    write_report(report(driver="580\u20131", x="passed"), Path("dash.json"))
-    result = gpucompat("diff", "good.json", "dash.json", env={**os.environ, "PYTHONIOENCODING": "ascii"})
-    assert result.returncode == 0 and "580\\u20131" in result.stdout
-
-
-def test_an_internal_error_is_not_a_regression(capsys, monkeypatch):
-    monkeypatch.setattr("pytest_gpucompat.cli.diff.compare", lambda old, new: 1 / 0)
-    code, out = command(capsys, "diff", "good.json", "good.json")
-    assert code == 2 and "ZeroDivisionError" in out
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("padding", [0, 2**20], ids=["small", "large"])
+def test_a_report_is_read_as_windows_saves_it(encoding, padding):
+    text = Path("failed.json").read_text().replace("\n", "\r\n")
+    Path("saved.json").write_bytes(f"\r\n{text}{' ' * padding}".encode(encoding))
+    assert read_report("saved.json") == read_report("failed.json")

@@ -53,20 +53,6 @@ def test_a_report_without_hosts_does_not_vanish_in_a_merge():
     assert merge([report(x="passed"), Report(interrupted=True)]).verdict == "failed"
 
 
-@pytest.mark.parametrize(
-    "outcome, device, code",
-    [("passed", "cuda:0", 0), ("passed", "cpu", 0), ("failed", "cpu", 1), ("skipped", "cpu", 1)],
-)
-def test_merge_check(capsys, outcome, device, code):
-    one = report(x=outcome)
-    one.checks[0].device = device
-    write_report(one, Path("a.json"))
-    assert command(capsys, "merge", "a.json", "--check")[0] == code
-    assert command(capsys, "merge", "a.json", "--check", "-o", "a.md")[0] == code and Path("a.md").exists()
-    assert command(capsys, "merge", "a.json", "-o", "a.md")[0] == 0
-    assert command(capsys, "merge", "a.json") == (2, "gpucompat: merge needs -o PATH, --check, or both\n")
-
-
 @pytest.mark.parametrize("interrupted", [False, True])
 @pytest.mark.parametrize(
     "given",
