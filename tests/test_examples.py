@@ -49,6 +49,17 @@ def test_project_suite(project):
     assert result.code == 0 and "marked tests: 3 ran, 2 skipped" in result.out
 
 
+def first_block(page, language):
+    return re.search(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.S)[1]
+
+
+def test_the_first_example_of_markers_prints_what_the_manual_shows(project):
+    project.write("test_model.py", first_block("markers.md", "python"))
+    result = project.pytest("--strict-markers")
+    up_to_the_version = first_block("markers.md", "text").rpartition(" ")[0]
+    assert result.code == 0 and up_to_the_version in result.out
+
+
 @needs_nvcc
 def test_custom_extension_builds_and_registers(project):
     shutil.copytree(EXAMPLES / "custom_extension", project.folder, dirs_exist_ok=True)
