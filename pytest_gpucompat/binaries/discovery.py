@@ -8,7 +8,6 @@ import os
 import re
 from typing import Iterator, Sequence, TypedDict
 
-from ..api.declaring import Variant
 from ..matrix.facts import Matrix
 from ..matrix.known_libraries import known_libraries
 from ..matrix.requirements import Dependency, dependencies
@@ -36,10 +35,6 @@ class Audit(TypedDict):
     # For torch only: its `pinned_libraries`, and the warnings about the hardware.
     pinned: dict[str, list[str]]
     unreachable: Sequence[str]
-
-
-def discover(matrix: Matrix, targets: Sequence[str], device: str) -> Iterator[Variant]:
-    return (Variant(dict(audit), audit["name"]) for audit in plan_audits(matrix, targets, device))
 
 
 def plan_audits(matrix: Matrix, targets: Sequence[str], device: str) -> Iterator[Audit]:

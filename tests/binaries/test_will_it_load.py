@@ -1,6 +1,7 @@
 """Whether packages that are built here load, audited in this process."""
 
 import contextlib
+import faulthandler
 import os
 
 import pytest
@@ -21,6 +22,17 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def audit(tmp_path, monkeypatch):
     """The findings of each package in tmp_path."""
+
+    # The fork that loads a truncated file is meant to crash, and pytest would print its stack.
+    fork = os.fork
+
+    def quiet_fork():
+        pid = fork()
+        if pid == 0:
+            faulthandler.disable()
+        return pid
+
+    monkeypatch.setattr(os, "fork", quiet_fork)
 
     def audit():
         monkeypatch.syspath_prepend(tmp_path)

@@ -7,7 +7,6 @@ from support import fake_nvml
 from support.fake_nvml import zoo
 
 from pytest_gpucompat import DetectionError, Matrix
-from pytest_gpucompat.api.declaring import built_in_checks
 from pytest_gpucompat.checks.toolchain import version_warnings
 from pytest_gpucompat.isolation.jobs import Boot
 from pytest_gpucompat.matrix.conditions import gpu_named, gpu_obstacle, met_on_any_gpu, parse_condition
@@ -16,6 +15,7 @@ from pytest_gpucompat.matrix.torch_build import TorchBuild
 from pytest_gpucompat.suite.detection import detection_cases
 from pytest_gpucompat.suite.placement import place
 from pytest_gpucompat.suite.plan import cases_of
+from pytest_gpucompat.suite.registry import built_in_checks
 
 CUDA_TORCH = TorchBuild("2.5.1", "12.4")
 
