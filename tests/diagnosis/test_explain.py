@@ -60,7 +60,7 @@ FORMS = {
     "utf-16-be": b"\xfe\xff" + LOG.encode("utf-16-be"),
     "utf-16 with no mark": LOG.encode("utf-16-le"),
     "bom": LOG.encode("utf-8-sig"),
-    "invalid bytes": b"\xff\xc3" + LOG.encode("latin-1").replace(b"\n", b"\xff\n"),
+    "invalid bytes": b"\xff\xfe" + LOG.encode("latin-1").replace(b"\n", b"\xff\n"),
     "colours": each_line("\x1b[1;31m{}\x1b[0m\n").replace("symbol", "\x1b[4msymbol\x1b[0m"),
     "timestamps": each_line("2026-01-02T03:04:05.6789012Z {}\n"),
     "ranks": each_line("[rank3]: {}\n"),
@@ -73,6 +73,7 @@ FORMS = {
     "gzip cut short": gzip.compress(LOG.encode("utf-16"))[:-6],
     "gzip in two members": gzip.compress(LOG[:120].encode()) + gzip.compress(LOG[120:].encode()),
     "gzip with a damaged end": gzip.compress(LOG.encode()) + b"junk",
+    "utf-16 continued in utf-8": "Starting the job\r\n".encode("utf-16") + LOG.encode(),
     "latin-1": LOG.encode("latin-1"),
     "framed": LOG.replace("undefined ", "undefined \u2502\n\u2502 "),
 }

@@ -9,7 +9,7 @@ from typing import Iterator, cast
 import webencodings
 import xopen
 
-from .matching import BLOCK, Hit, hits_in
+from .matching import BLOCK, Hit, Search
 
 # These optional accelerators drop the last block of an archive that is cut short, which is where the error is.
 xopen.igzip = xopen.gzip_ng = None
@@ -17,9 +17,15 @@ xopen.igzip = xopen.gzip_ng = None
 
 def hits_in_log(path: str) -> list[Hit]:
     """The known error texts in a file, or in standard input for "-". Raises OSError if it cannot be read."""
+    decoder = webencodings.IncrementalDecoder("utf-8")
+    as_decoded, as_utf8 = Search(), Search()
     with sys.stdin.buffer if path == "-" else open(path, "rb") as file:
-        text, _ = webencodings.iter_decode(_unpacked(file.fileno()), "utf-8")
-        return hits_in(text)
+        for piece in _unpacked(file.fileno()):
+            as_decoded.feed(decoder.decode(piece))
+            # A log that PowerShell began in UTF-16 may have been continued by a program that writes UTF-8.
+            if decoder.encoding is not webencodings.UTF8:
+                as_utf8.feed(piece.decode(errors="replace"))
+    return as_decoded.finish() or as_utf8.finish()
 
 
 def _unpacked(descriptor: int) -> Iterator[bytes]:
@@ -37,7 +43,3 @@ def _unpacked(descriptor: int) -> Iterator[bytes]:
             raise
         if not anything:
             raise OSError(f"it is not a readable compressed file ({error})") from None
-
-
-def read_blocks(file: io.BufferedReader) -> Iterator[str]:
-    return webencodings.iter_decode(_unpacked(file.fileno()), "utf-8")[0]

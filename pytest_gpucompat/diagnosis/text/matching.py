@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Iterable, Iterator, NamedTuple
+from typing import NamedTuple
 
 from .cleaning import as_written, ascii_only, clean
 from .phrases import WORDS_ONLY, Phrase
@@ -34,20 +34,48 @@ class _Window(NamedTuple):
 
 
 def hits_in_text(text: str) -> list[Hit]:
-    return hits_in(text[at : at + BLOCK] for at in range(0, len(text), BLOCK))
+    search = Search()
+    for at in range(0, len(text), BLOCK):
+        search.feed(text[at : at + BLOCK])
+    return search.finish()
 
 
-def hits_in(pieces: Iterable[str]) -> list[Hit]:
-    """For each signature its first match in an error, or else in a warning."""
-    wanted = list(dict.fromkeys(signature.phrase for signature in signatures()))
-    vocabulary = frozenset(word for phrase in wanted for word in phrase.words)
-    found: dict[Phrase, tuple[str, tuple[int, int], bool]] = {}
-    for number, window in enumerate(_windows(pieces)):
+class Search:
+    """Is fed a text in pieces, and finds for each signature its first match in an error, or else in a warning."""
+
+    def __init__(self) -> None:
+        self._wanted = list(dict.fromkeys(signature.phrase for signature in signatures()))
+        self._vocabulary = frozenset(word for phrase in self._wanted for word in phrase.words)
+        self._found: dict[Phrase, tuple[str, tuple[int, int], bool]] = {}
+        self._uncleaned = bytearray()
+        self._before = self._unsearched = b""
+        self._windows_seen = 0
+
+    def feed(self, piece: str) -> None:
+        # Pipes and decompressors give small pieces, which are gathered because each window has a fixed cost.
+        self._uncleaned += piece.encode(errors="ignore")
+        if len(self._uncleaned) < BLOCK:
+            return
+        # An escape sequence may be cut at the end, and none contains a space.
+        cut = self._uncleaned.rfind(b" ", -_MARGIN) + 1 or len(self._uncleaned)
+        self._unsearched += clean(bytes(self._uncleaned[:cut]))
+        del self._uncleaned[:cut]
+        if len(self._unsearched) > 2 * _MARGIN:
+            body, self._unsearched = self._unsearched[:-_MARGIN], self._unsearched[-_MARGIN:]
+            self._search(_Window(self._before, body, self._unsearched))
+            self._before = body[-_MARGIN:]
+
+    def finish(self) -> list[Hit]:
+        self._search(_Window(self._before, self._unsearched + clean(bytes(self._uncleaned)), b""))
+        return [Hit(each, *self._found[each.phrase]) for each in signatures() if each.phrase in self._found]
+
+    def _search(self, window: _Window) -> None:
+        self._windows_seen += 1
         written = b"".join(window)
         plain = ascii_only(written)
-        candidates = _worth_searching(wanted, vocabulary, plain)
+        candidates = _worth_searching(self._wanted, self._vocabulary, plain)
         if not candidates:
-            continue
+            return
         text = _single_spaced(plain)
         lower = text.lower()
         # Generous by a few bytes either way: a match seen twice does no harm.
@@ -56,12 +84,12 @@ def hits_in(pieces: Iterable[str]) -> list[Hit]:
         for phrase in candidates:
             for start, end in phrase.find(lower, first, last):
                 warning = _in_a_warning(lower, start)
-                if not warning or phrase not in found:
-                    found[phrase] = (as_written(text[start:end].decode(), written), (number, start), warning)
+                if not warning or phrase not in self._found:
+                    quote = as_written(text[start:end].decode(), written)
+                    self._found[phrase] = (quote, (self._windows_seen, start), warning)
                 if not warning:
-                    wanted.remove(phrase)
+                    self._wanted.remove(phrase)
                     break
-    return [Hit(signature, *found[signature.phrase]) for signature in signatures() if signature.phrase in found]
 
 
 def _worth_searching(phrases: list[Phrase], vocabulary: frozenset[bytes], text: bytes) -> list[Phrase]:
@@ -77,30 +105,6 @@ def _worth_searching(phrases: list[Phrase], vocabulary: frozenset[bytes], text: 
 
 def _single_spaced(text: bytes) -> bytes:
     return b" ".join(text.split())
-
-
-def _windows(pieces: Iterable[str]) -> Iterator[_Window]:
-    before = pending = b""
-    for block in _cleaned_blocks(pieces):
-        pending += block
-        if len(pending) > 2 * _MARGIN:
-            body, pending = pending[:-_MARGIN], pending[-_MARGIN:]
-            yield _Window(before, body, pending)
-            before = body[-_MARGIN:]
-    yield _Window(before, pending, b"")
-
-
-def _cleaned_blocks(pieces: Iterable[str]) -> Iterator[bytes]:
-    """Pipes and decompressors give small pieces, which are gathered because each block has a fixed cost."""
-    held = bytearray()
-    for piece in pieces:
-        held += piece.encode(errors="ignore")
-        if len(held) >= BLOCK:
-            # An escape sequence may be cut at the end, and none contains a space.
-            cut = held.rfind(b" ", -_MARGIN) + 1 or len(held)
-            yield clean(bytes(held[:cut]))
-            del held[:cut]
-    yield clean(bytes(held))
 
 
 def _in_a_warning(lower: bytes, start: int) -> bool:
