@@ -16,10 +16,9 @@ from ..model.words import DeviceKind, Level
 if TYPE_CHECKING:
     from ..matrix.facts import Matrix
 
-LEVELS = tuple(Level)
-DEVICES = tuple(DeviceKind)
-ENTRY_POINT_GROUP = "pytest_gpucompat.checks"
-# The keyword arguments of a check's function, which only that function knows the types of.
+_LEVELS = tuple(Level)
+_DEVICES = tuple(DeviceKind)
+# A check's keyword arguments, whose types only its own function knows.
 Params = Dict[str, Any]
 
 
@@ -41,7 +40,7 @@ class Variant:
     params: Params
     label: str
     requires: tuple[str, ...] = ()
-    devices: tuple[DeviceKind, ...] = DEVICES
+    devices: tuple[DeviceKind, ...] = _DEVICES
     level: Level = Level.QUICK
 
 
@@ -84,7 +83,7 @@ def check(
     *,
     params: Mapping[str, Sequence[object]] | Sequence[Mapping[str, object]] = (),
     requires: Sequence[str] = (),
-    devices: Sequence[str] = DEVICES,
+    devices: Sequence[str] = _DEVICES,
     level: str = Level.QUICK,
     distributed: bool = False,
     group: str | None = None,
@@ -160,10 +159,10 @@ def _variant(
     devices = _as_tuple(entry.pop("devices", devices))
     level = entry.pop("level", level)
     label = entry.pop("id", None)
-    if level not in LEVELS:
-        raise ValueError(f"check {family!r}: level must be one of {LEVELS}, not {level!r}")
-    if not devices or not set(devices) <= set(DEVICES):
-        raise ValueError(f"check {family!r}: devices must be among {DEVICES}, not {devices!r}")
+    if level not in _LEVELS:
+        raise ValueError(f"check {family!r}: level must be one of {_LEVELS}, not {level!r}")
+    if not devices or not set(devices) <= set(_DEVICES):
+        raise ValueError(f"check {family!r}: devices must be among {_DEVICES}, not {devices!r}")
     if not _is_plain(entry):
         raise ValueError(f"check {family!r}: parameters must be strings, numbers or lists of them: {entry!r}")
     if label is None:
@@ -213,23 +212,3 @@ def _refuse_lost_checks(namespace: Mapping[str, object], found: Container[Check]
                 f"check {family!r} ({namespace['__file__']}:{line}) would never run, because no name in its module "
                 "refers to it. Give its function a name of its own, and put other decorators below @check."
             )
-
-
-def built_in_checks() -> list[Check]:
-    from ..checks import family_modules
-
-    return checks_in(family_modules())
-
-
-def entry_point_checks(matrix: Matrix) -> list[Check]:
-    loaded = []
-    for name, (_, distribution) in matrix.installed.distributions.items():
-        if ENTRY_POINT_GROUP not in (distribution.read_text("entry_points.txt") or ""):
-            continue
-        for entry in distribution.entry_points:
-            if entry.group == ENTRY_POINT_GROUP:
-                try:
-                    loaded.append(entry.load())
-                except Exception as error:
-                    raise ValueError(f"the checks of {name} ({entry.value}) do not load: {error!r}") from error
-    return checks_in(loaded)

@@ -10,7 +10,6 @@ import pickle
 import threading
 from dataclasses import replace
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterator, Mapping, NoReturn
 
 from ..matrix.versions import release
@@ -87,7 +86,7 @@ class Run:
         """A block that gets the longer deadline for imports, and whose time is not counted as the check's."""
         return self._importing()
 
-    def load(self, module: str) -> ModuleType:
+    def load(self, module: str) -> Any:
         """Import a module under the longer deadline for imports."""
         with self.long_deadline():
             return importlib.import_module(module)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..api import CheckFailed, Run, check
 
@@ -30,8 +30,7 @@ def torch_compile(run: Run) -> None:
     dynamo.config.suppress_errors = dynamo.config.disable = False
     if hasattr(torch.compiler, "set_stance"):
         torch.compiler.set_stance("default")
-    inductor: Any = run.load("torch._inductor.config")
-    inductor.compile_threads = 1  # A pool costs more than two kernels do.
+    run.load("torch._inductor.config").compile_threads = 1  # A pool costs more than two kernels do.
     run.load("torch._inductor.compile_fx")
 
     def block(x: Tensor, y: Tensor) -> Tensor:

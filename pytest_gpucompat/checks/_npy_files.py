@@ -1,3 +1,0 @@
-from .dali_reader.npy_files import readable_files
-
-__all__ = ["readable_files"]
