@@ -8,10 +8,9 @@ from ..model.hosts import unknown_host
 from ..model.reports import ID_PREFIX, SCHEMA, Report, Row
 from ..model.words import Kind, Verdict
 from .loading import ReportError, load_json
-from .merging import free_name, lost_host, merge
 from .validating import JsonObject, well_typed
 
-__all__ = ["ReportError", "free_name", "lost_host", "merge", "read_report"]
+__all__ = ["ReportError", "read_report"]
 
 # For a row that does not say its kind. Every other family is a kernel.
 _KINDS_OF_FAMILIES = {"binary": Kind.AUDIT, "require": Kind.REQUIREMENT}

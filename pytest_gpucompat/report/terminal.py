@@ -11,11 +11,8 @@ from ..model.reports import Report, Row
 from ..model.words import DeviceKind, Outcome
 from .grouping import stories
 from .hosts import describe_gpus, spread
-from .text_safety import printable as printable
-from .wording import RAN as RAN
-from .wording import cause_words, finding_fields, verdict_words
-from .wording import marked_test_lines as marked_test_lines
-from .wording import some as some
+from .text_safety import printable
+from .wording import cause_words, finding_fields, some, verdict_words
 
 _MOST_WARNINGS_OF_A_CAUSE = 2
 _MOST_DIFFERENCES = 15
