@@ -1,4 +1,4 @@
-"""What is known of a failing process and its host, as the named facts that the catalogue refers to."""
+"""In pytest's process: what is known of a failing child and its host, as the named facts that causes refer to."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import os
 import shutil
 from dataclasses import dataclass, field
-from typing import Any, Iterator, Mapping
+from typing import Iterator, Mapping
 
 from ..binaries.architectures import cuda_that_dropped, first_cuda_if_newer
 from ..binaries.discovery import pinned_libraries
@@ -14,6 +14,7 @@ from ..binaries.elf import BadBinary, Elf
 from ..binaries.mixed import strays
 from ..binaries.names import CUDA_SYMBOL
 from ..binaries.packages import installed_packages
+from ..isolation.process_facts import EnvironChange, ProcessFacts
 from ..matrix.facts import Matrix
 from ..matrix.hardware import Gpu
 from ..matrix.versions import release
@@ -51,25 +52,26 @@ class Host:
     def owner(self, path: str) -> str:
         return self._owners.get(path) or self._owners.get(os.path.realpath(path), "no installed package")
 
-    def facts(self, device: str = "cuda:0", process: Mapping[str, Any] | None = None, preload: str = "") -> Facts:
+    def facts(self, device: str = "cuda:0", process: ProcessFacts | None = None, preload: str = "") -> Facts:
         """`process`: what the failing child recorded. `preload`: its LD_PRELOAD."""
-        process = process or {}
-        facts = Facts(torch_kernel_ran=process.get("torch_kernel_ran"))
+        process = process or ProcessFacts()
+        facts = Facts(torch_kernel_ran=process.torch_kernel_ran)
         gpu = next((gpu for gpu in self._matrix.hardware.gpus if f"cuda:{gpu.index}" == device), None)
         found = [
-            *self._of_the_stack(gpu, device),
+            *self._of_the_device(gpu, device),
+            *self._of_the_versions(gpu),
             *_of_memory(gpu, process),
             *self._of_libraries(process, preload, facts),
         ]
         for name, evidence in found:
             facts.holding.setdefault(name, []).append(evidence)
-        facts.context += _changes(process.get("changes", {}))
+        facts.context += _changes(process.changes)
         return facts
 
-    def _of_the_stack(self, gpu: Gpu | None, device: str) -> Iterator[tuple[str, str]]:
+    def _of_the_device(self, gpu: Gpu | None, device: str) -> Iterator[tuple[str, str]]:
         hardware, torch = self._matrix.hardware, self._matrix.torch_build
         notes = "; ".join(hardware.notes)
-        if "mismatch" in notes.lower():
+        if "mismatch" in notes.lower():  # NVML's own words.
             yield "nvml_mismatch", notes
         elif device != "cpu" and not hardware.gpus and not hardware.error:
             yield "no_gpu", f"no GPU is visible ({notes or 'NVML lists none'})"
@@ -77,6 +79,9 @@ class Host:
             yield "torch_cpu_only", f"torch {torch.version} was built without CUDA"
         if gpu and gpu.exclusive:
             yield "exclusive", f"{gpu.name} is in exclusive-process mode"
+
+    def _of_the_versions(self, gpu: Gpu | None) -> Iterator[tuple[str, str]]:
+        hardware, torch = self._matrix.hardware, self._matrix.torch_build
         if gpu and torch and torch.cuda:
             first = first_cuda_if_newer(gpu.sm, torch.cuda)
             pair = f"torch has CUDA {torch.cuda}, and the GPU is sm {gpu.sm}"
@@ -94,8 +99,8 @@ class Host:
             elif release(hardware.driver_cuda) >= release(torch.cuda)[:2]:
                 yield "driver_current", pair
 
-    def _of_libraries(self, process: Mapping[str, Any], preload: str, facts: Facts) -> Iterator[tuple[str, str]]:
-        stray = strays(process.get("loaded", ()), self._pinned)
+    def _of_libraries(self, process: ProcessFacts, preload: str, facts: Facts) -> Iterator[tuple[str, str]]:
+        stray = strays(process.loaded, self._pinned)
         for path, wheel in stray.items():
             facts.culprits.setdefault("shadowed", os.path.dirname(path))
             yield "shadowed", f"loaded {path} (from {self.owner(path)}) in place of the copy in {wheel}"
@@ -104,15 +109,15 @@ class Host:
         for path, names in replaced.items():
             facts.culprits["shadowed"] = path
             yield "shadowed", f"LD_PRELOAD has {path}, which replaces {', '.join(names[:4])}"
-        if self._pinned and process.get("loaded") and not stray and not replaced:
+        if self._pinned and process.loaded and not stray and not replaced:
             yield "all_libraries_pinned", "every CUDA library came from the wheel that torch pins"
 
 
-def _of_memory(gpu: Gpu | None, process: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    free = process.get("gpu_free_mib", gpu.free_mib if gpu else None)
+def _of_memory(gpu: Gpu | None, process: ProcessFacts) -> Iterator[tuple[str, str]]:
+    free = gpu.free_mib if gpu and process.gpu_free_mib is None else process.gpu_free_mib
     if free is not None:
         # Only the failing process itself can vouch for plenty.
-        plenty = process.get("gpu_free_mib", 0) >= _PLENTY_MIB
+        plenty = (process.gpu_free_mib or 0) >= _PLENTY_MIB
         name = "memory_low" if free < _LOW_MIB else "memory_plenty" if plenty else "memory"
         yield name, f"{free} MiB of GPU memory was free"
     with contextlib.suppress(OSError):
@@ -122,12 +127,11 @@ def _of_memory(gpu: Gpu | None, process: Mapping[str, Any]) -> Iterator[tuple[st
         yield name, f"/dev/shm has {room} MiB free of {usage.total >> 20}"
 
 
-def _changes(changes: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
+def _changes(changes: Mapping[str, EnvironChange]) -> Iterator[str]:
     for name, change in sorted(changes.items()):
-        chain = list(dict.fromkeys(change["by"]))
-        if is_recorded(name) and chain[:1] != ["torch"]:
-            who = f"import {' -> '.join(chain)}" if chain else "an import"
-            yield (f"{who} set {name}={change['after']}" if change["after"] is not None else f"{who} unset {name}")
+        if is_recorded(name) and not change.is_torchs_own:
+            who = f"import {' -> '.join(change.by)}" if change.by else "an import"
+            yield f"{who} unset {name}" if change.after is None else f"{who} set {name}={change.after}"
 
 
 def _cuda_exports(path: str) -> list[str]:

@@ -1,4 +1,7 @@
-"""Try failed jobs again in fresh processes: does it repeat, which import does it, and what mends it?"""
+"""In pytest's process: try failed jobs again in fresh children.
+
+Does the failure repeat, which import brings it, and what mends it?
+"""
 
 from __future__ import annotations
 
@@ -9,8 +12,9 @@ from dataclasses import dataclass, field, replace
 from typing import Callable, Hashable, Iterator, Mapping, Sequence
 
 from ..isolation.engine import Engine
-from ..isolation.jobs import Job, JobResult
+from ..isolation.jobs import Failure, Job, JobResult, Root
 from ..matrix.hardware import Gpu
+from ..model.words import Outcome
 from .remedies import Lead, Remedy, remedies_for
 
 # A check that hung for minutes need not be given as long to hang again.
@@ -50,7 +54,7 @@ class Laboratory:
     ) -> dict[Job, Lesson]:
         """Jobs of one `kind` share one search, but each earns its own `verified`."""
         lessons = {job: Lesson() for job in failures}
-        self._shortened = {job for job, outcome in failures.items() if outcome.failure == "hang"}
+        self._shortened = {job for job, result in failures.items() if result.failure == Failure.HANG}
         kinds: dict[Hashable, list[Job]] = {}
         for job in failures:
             kinds.setdefault(kind(job), []).append(job)
@@ -67,8 +71,8 @@ class Laboratory:
                 lessons[job].notes.append(self._out_of_time)
         return lessons
 
-    def _remedies(self, job: Job, outcome: JobResult, lead: Lead) -> list[Remedy]:
-        return sorted(remedies_for(job, outcome, self._startup), key=lead.fit, reverse=True)
+    def _remedies(self, job: Job, result: JobResult, lead: Lead) -> list[Remedy]:
+        return sorted(remedies_for(job, result, self._startup), key=lead.fit, reverse=True)
 
     def _first_round(
         self,
@@ -94,7 +98,7 @@ class Laboratory:
         return {job for job, lesson in lessons.items() if lesson.intermittent or lesson.verified}
 
     def _solve(
-        self, alike: list[Job], outcome: JobResult, remedies: Sequence[Remedy], lessons: dict[Job, Lesson]
+        self, alike: list[Job], result: JobResult, remedies: Sequence[Remedy], lessons: dict[Job, Lesson]
     ) -> list[Job]:
         """Returns the jobs that need no further search."""
         job, lesson = alike[0], lessons[alike[0]]
@@ -102,8 +106,8 @@ class Laboratory:
         with_no_preload = bool(preload) and self._try([(Remedy("", preload=()), [job])])[0][0]
         lesson.remedy = self._first_that_works(remedies, job)
         if with_no_preload:
-            self._find_guilty_import(job, outcome, lesson)
-            lesson.remedy = lesson.remedy or self._rearrange(job, lesson, outcome)
+            self._find_guilty_import(job, result, lesson)
+            lesson.remedy = lesson.remedy or self._rearrange(job, lesson, result)
         if lesson.remedy is None:
             if remedies:
                 for other in alike:
@@ -117,14 +121,14 @@ class Laboratory:
                 lessons[other] = replace(lesson, verified=True, notes=[])
         return [other for other in alike if lessons[other].verified or lessons[other].intermittent]
 
-    def _find_guilty_import(self, job: Job, outcome: JobResult, lesson: Lesson) -> None:
+    def _find_guilty_import(self, job: Job, result: JobResult, lesson: Lesson) -> None:
         preload = job.boot.preload
         # An import that changed the environment, or that raised, is the first suspect.
-        chains = [change["by"] for change in outcome.facts.get("changes", {}).values()]
-        suspects = {*(name for chain in chains for name in chain), outcome.facts.get("failed_import", "")}
+        chains = [change.by for change in result.facts.changes.values()]
+        suspects = {*(name for chain in chains for name in chain), result.facts.failed_import or ""}
         position = self._first_guilty(job, (), preload, suspects)
         lesson.culprit = lesson.through = guilty = preload[position]
-        brought = outcome.facts.get("brought", {}).get(guilty, [])
+        brought = result.facts.brought.get(guilty, [])
         nested = (*(name for name in brought if name != guilty.partition(".")[0]), guilty)
         innermost = {chain[-1].partition(".")[0] for chain in chains if chain} | {guilty}
         lesson.culprit = nested[self._first_guilty(job, preload[:position], nested, innermost)]
@@ -142,7 +146,7 @@ class Laboratory:
                     passing, failing = (length, failing) if passed else (passing, length)
         return failing - 1
 
-    def _rearrange(self, job: Job, lesson: Lesson, outcome: JobResult) -> Remedy | None:
+    def _rearrange(self, job: Job, lesson: Lesson, result: JobResult) -> Remedy | None:
         guilty = lesson.through or ""
         others = tuple(name for name in job.boot.preload if name != guilty)
         remedies = [
@@ -150,8 +154,8 @@ class Laboratory:
             Remedy(f"Import {guilty} after the other preloads.", preload=(*others, guilty)),
         ]
         remedies = [remedy for remedy in remedies if remedy.preload != job.boot.preload]
-        if outcome.root != "import":  # Not importing a module that will not import mends nothing.
-            reason = f", or keep {lesson.culprit} out of its imports" * (lesson.culprit != guilty)
+        if result.root != Root.IMPORT:  # Not importing a module that will not import mends nothing.
+            reason = f", or keep {lesson.culprit} out of its imports" if lesson.culprit != guilty else ""
             remedies.append(
                 Remedy(f"Do not import {guilty} in the process that starts the work{reason}.", preload=others)
             )
@@ -164,15 +168,15 @@ class Laboratory:
         with self._running(list(trials)) as arrivals:
             for trial in trials:
                 while trial not in passed:
-                    done, outcome = next(arrivals)
-                    passed[done] = outcome.status == "passed"
+                    done, result = next(arrivals)
+                    passed[done] = result.status == Outcome.PASSED
                 if passed[trial]:
                     return trials[trial]
         return None
 
     @contextlib.contextmanager
     def _running(self, jobs: Sequence[Job]) -> Iterator[Iterator[tuple[Job, JobResult]]]:
-        """Asking for an outcome that did not come in time raises _OutOfTime."""
+        """Asking for a result that did not come in time raises _OutOfTime."""
         arrivals = self._engine.run(jobs, self._gpus, self._deadline - time.monotonic())
 
         def in_time() -> Iterator[tuple[Job, JobResult]]:
@@ -193,8 +197,8 @@ class Laboratory:
             planned.append([self._copy(job, remedy, number, place) for place, job in enumerate(jobs)])
         everything = [job for jobs in planned for job in jobs]
         with self._running(everything) as arrivals:
-            outcomes = dict(itertools.islice(arrivals, len(everything)))
-        return [[outcomes[job].status == "passed" for job in jobs] for jobs in planned]
+            results = dict(itertools.islice(arrivals, len(everything)))
+        return [[results[job].status == Outcome.PASSED for job in jobs] for jobs in planned]
 
     def _copy(self, job: Job, remedy: Remedy | None, number: int, place: int) -> Job:
         copy = remedy.applied_to(job) if remedy else job

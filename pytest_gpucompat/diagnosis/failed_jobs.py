@@ -1,25 +1,28 @@
-"""Explain failed jobs: their text, the facts of their process, the audit's result and the experiments."""
+"""In pytest's process: explain failed jobs from their text, their process's facts, the audit and the experiments."""
 
 from __future__ import annotations
 
+import json
 import re
 from dataclasses import dataclass, field, replace
-from typing import Any, Mapping, Sequence
+from typing import Hashable, Mapping, Sequence
 
-from ..isolation.jobs import Job, JobResult
+from ..isolation.jobs import Failure, Job, JobResult, Root
 from ..matrix.facts import Matrix
-from ..model.causes import finding
+from ..matrix.known_libraries import import_name
+from ..model.causes import cause_ids, cause_named, finding
 from ..model.findings import Finding
+from ..model.words import Confidence
 from .clues import Facts, Host
 from .experiments import Laboratory, Lesson
 from .hung_jobs import explain_hang
 from .reasoning import explain
-from .remedies import Lead
+from .remedies import Lead, Remedy
 from .text.matching import hits_in_text
-from .text.signatures import catalogue
 
-_BUILT_IN = "pytest_gpucompat."
 _NO_ROOM = re.compile("No space left on device|Disk quota exceeded")
+# A context that will not open, or a full GPU, can say anything at all. By fact, the cause.
+_CAN_SAY_ANYTHING = {"no_gpu": "no-device", "nvml_mismatch": "driver-mismatch", "memory_low": "out-of-memory"}
 _SHOWN_WHEN_UNDECIDED = ("shadowed", "memory_low", "memory_plenty", "shm_small", "all_libraries_pinned")
 
 
@@ -45,10 +48,10 @@ def diagnose(
 ) -> dict[Job, Diagnosis]:
     """`audited`: what the audit found wrong. `to_try`: the jobs to experiment on."""
     host = Host(matrix)
-    diagnoses = {job: _from_the_evidence(job, outcome, audited, host) for job, outcome in failures.items()}
+    diagnoses = {job: _from_the_evidence(job, result, audited, host) for job, result in failures.items()}
     if laboratory and to_try:
 
-        def kind(job: Job) -> Any:
+        def kind(job: Job) -> Hashable:
             first = diagnoses[job].findings[0]
             return first.cause, first.culprit, job.backend, job.group if first.culprit is None else None
 
@@ -58,88 +61,100 @@ def diagnose(
     return diagnoses
 
 
-def _from_the_evidence(job: Job, outcome: JobResult, audited: Sequence[Finding], host: Host) -> Diagnosis:
-    facts = host.facts(job.devices[0], outcome.facts, dict(job.boot.environ).get("LD_PRELOAD", ""))
-    if job.module.startswith(_BUILT_IN) and outcome.root != "import" and '"files": [' not in job.params:
+def _from_the_evidence(job: Job, result: JobResult, audited: Sequence[Finding], host: Host) -> Diagnosis:
+    facts = host.facts(job.devices[0], result.facts, dict(job.boot.environ).get("LD_PRELOAD", ""))
+    if _ran_nothing_of_the_projects(job, result):
         facts.holding["built_in_check"] = []
-    declared = [Finding(**each) for each in outcome.findings]
-    findings = [each for each in declared if each.severity == "error"]
-    for each in findings:
-        each.evidence = [each.evidence] if isinstance(each.evidence, str) else list(map(str, each.evidence or ()))
-        if each.cause in catalogue():  # A project's check may name a cause of its own.
-            each.fix = each.fix or catalogue()[each.cause].fix
-    findings = findings or _from_the_outcome(job, outcome, facts, audited)
+    declared = [_completed(each) for each in result.findings if each.is_error]
+    warnings = [replace(each) for each in result.findings if not each.is_error]
+    findings = declared or _from_the_result(job, result, facts, audited)
     first = findings[0]
-    if first.cause in ("unknown", "wrong-result") or first.confidence == "possible":
+    if first.cause in ("unknown", "wrong-result") or first.confidence == Confidence.POSSIBLE:
         first.evidence += [line for name in _SHOWN_WHEN_UNDECIDED for line in facts.holding.get(name, [])[:2]]
     if not job.audit:
         first.evidence += facts.context
-    loaded = {path: host.owner(path) for path in outcome.facts.get("loaded", ())}
-    return Diagnosis([*findings, *(each for each in declared if each.severity != "error")], facts, loaded=loaded)
+    loaded = {path: host.owner(path) for path in result.facts.loaded}
+    return Diagnosis([*findings, *warnings], facts, loaded=loaded)
 
 
-def _from_the_outcome(job: Job, outcome: JobResult, facts: Facts, audited: Sequence[Finding]) -> list[Finding]:
-    if outcome.facts.get("disk_full"):
-        return [finding("disk-full", None, [outcome.facts["disk_full"]])]
-    findings = _from_the_text(outcome, facts, audited)
-    if outcome.failure == "hang":
-        return explain_hang(job, outcome, facts, findings)
-    if findings[0].cause == "unknown" and _NO_ROOM.search(outcome.message):
-        return [finding("disk-full", None, [outcome.message], confidence="likely")]
+def _ran_nothing_of_the_projects(job: Job, result: JobResult) -> bool:
+    reads_its_files = isinstance(json.loads(job.params).get("files"), list)
+    return job.is_built_in and result.root != Root.IMPORT and not reads_its_files
+
+
+def _completed(declared: Finding) -> Finding:
+    """A copy of a check's own finding, since jobs may share a result. It may name a cause of the project's own."""
+    evidence = [declared.evidence] if isinstance(declared.evidence, str) else list(map(str, declared.evidence or ()))
+    usual_fix = cause_named(declared.cause).fix if declared.cause in cause_ids() else None
+    return replace(declared, evidence=evidence, fix=declared.fix or usual_fix)
+
+
+def _from_the_result(job: Job, result: JobResult, facts: Facts, audited: Sequence[Finding]) -> list[Finding]:
+    if result.facts.disk_full:
+        return [finding("disk-full", None, [result.facts.disk_full])]
+    findings = _from_the_text(result, facts, audited)
+    if result.failure == Failure.HANG:
+        return explain_hang(job, result, facts, findings)
+    if findings[0].cause == "unknown" and _NO_ROOM.search(result.message):
+        return [finding("disk-full", None, [result.message], confidence=Confidence.LIKELY)]
     return findings
 
 
-def _from_the_text(outcome: JobResult, facts: Facts, audited: Sequence[Finding]) -> list[Finding]:
-    text = "\n".join([outcome.output, outcome.traceback, outcome.message])
+def _from_the_text(result: JobResult, facts: Facts, audited: Sequence[Finding]) -> list[Finding]:
+    text = "\n".join([result.output, result.traceback, result.message])
     hits = hits_in_text(text)
     if "built_in_check" in facts.holding:  # None of the project's code ran, whatever the text suggests.
-        hits = [hit for hit in hits if "built_in_check" not in catalogue()[hit.signature.cause].ruled_out_by]
+        hits = [hit for hit in hits if "built_in_check" not in cause_named(hit.signature.cause).ruled_out_by]
     findings = explain(hits, facts)
     # The audit has read the binary itself, which beats any reading of an error that came out of it.
     for known in audited:
-        module = re.sub(r"-cu\d+$", "", known.culprit or "").replace("-", "_")
+        module = import_name(known.culprit or "").replace(".", "/")
         agrees = any(each.cause == known.cause for each in findings)
-        if re.search(rf"/{re.escape(module)}/", outcome.traceback) and (agrees or module != "torch"):
+        if re.search(rf"/{re.escape(module)}/", result.traceback) and (agrees or module != "torch"):
             return [replace(known, evidence=list(known.evidence))]
-    missing = re.search(r"ModuleNotFoundError: No module named '([\w.]+)'", outcome.message)
+    missing = re.search(r"ModuleNotFoundError: No module named '([\w.]+)'", result.message)
     if missing:
-        return [finding("missing-package", missing[1], [outcome.message])]
-    if not findings or findings[0].confidence == "possible":
-        # A context that will not open, or a full GPU, can say anything at all.
-        for fact, cause in (
-            ("no_gpu", "no-device"),
-            ("nvml_mismatch", "driver-mismatch"),
-            ("memory_low", "out-of-memory"),
-        ):
-            if fact in facts.holding and outcome.root != "import":
-                return [finding(cause, None, [outcome.message, *facts.holding[fact]], confidence="likely")]
-    culprit = outcome.facts.get("failed_import")
-    findings = findings or [finding("unknown", None, [outcome.message], confidence="possible")]
+        return [finding("missing-package", missing[1], [result.message])]
+    if not findings or findings[0].confidence == Confidence.POSSIBLE:
+        for fact, cause in _CAN_SAY_ANYTHING.items():
+            if fact in facts.holding and result.root != Root.IMPORT:
+                return [finding(cause, None, [result.message, *facts.holding[fact]], confidence=Confidence.LIKELY)]
+    culprit = result.facts.failed_import
+    findings = findings or [finding("unknown", None, [result.message], confidence=Confidence.POSSIBLE)]
     findings[0].culprit = findings[0].culprit or culprit
     return findings
 
 
 def _learn(diagnosis: Diagnosis, lesson: Lesson) -> None:
     diagnosis.intermittent = lesson.intermittent
-    first, remedy = diagnosis.findings[0], lesson.remedy
-    if remedy and lesson.verified:
-        if remedy.cause and first.cause != "wrong-result" and first.cause in catalogue():
-            # The experiment has chosen among the candidates.
-            agreeing = next((each for each in diagnosis.findings if each.cause == remedy.cause), first)
-            beside_the_point = [
-                line for name in _SHOWN_WHEN_UNDECIDED for line in diagnosis.facts.holding.get(name, [])
-            ]
-            lines = dict.fromkeys(agreeing.evidence + first.evidence)
-            evidence = [line for line in lines if not line.startswith("to tell") and line not in beside_the_point]
-            known = (diagnosis.facts.holding.get(name, []) for name in catalogue()[remedy.cause].confirmed_by)
-            evidence += [line for lines in known for line in lines[:3] if line not in evidence]
-            first = finding(remedy.cause, agreeing.culprit, evidence)
-            diagnosis.findings = [first, *(each for each in diagnosis.findings if each.severity != "error")]
-        first.culprit, first.blame = remedy.culprit or first.culprit, remedy.blame or first.blame
-        first.fix, first.fix_verified = remedy.fix, True
-        first.evidence.append("it passed with the fix, and failed again without it")
+    if lesson.remedy and lesson.verified:
+        _adopt(diagnosis, lesson.remedy)
+    first = diagnosis.findings[0]
     if lesson.culprit:
         first.culprit = lesson.culprit
-        through = f", which {lesson.through} imports" * (lesson.through != lesson.culprit)
+        through = f", which {lesson.through} imports" if lesson.through != lesson.culprit else ""
         first.evidence.append(f"it passes without the preloads, and fails from the import of {lesson.culprit}{through}")
     first.evidence += lesson.notes
+
+
+def _adopt(diagnosis: Diagnosis, remedy: Remedy) -> None:
+    first = diagnosis.findings[0]
+    if remedy.cause and first.cause != "wrong-result" and first.cause in cause_ids():
+        first = _settled_on(remedy.cause, diagnosis)
+        diagnosis.findings = [first, *(each for each in diagnosis.findings if not each.is_error)]
+    first.culprit, first.blame = remedy.culprit or first.culprit, remedy.blame or first.blame
+    first.fix, first.fix_verified = remedy.fix, True
+    first.evidence.append("it passed with the fix, and failed again without it")
+
+
+def _settled_on(cause: str, diagnosis: Diagnosis) -> Finding:
+    """An experiment has chosen among the candidates, so the hints on how to tell them apart go."""
+    first, holding = diagnosis.findings[0], diagnosis.facts.holding
+    agreeing = next((each for each in diagnosis.findings if each.cause == cause), first)
+    hints = tuple(filter(None, (cause_named(each.cause).test for each in (agreeing, first))))
+    beside_the_point = [line for name in _SHOWN_WHEN_UNDECIDED for line in holding.get(name, [])]
+    lines = dict.fromkeys(agreeing.evidence + first.evidence)
+    evidence = [line for line in lines if not line.endswith(hints) and line not in beside_the_point]
+    confirming = [line for name in cause_named(cause).confirmed_by for line in holding.get(name, [])[:3]]
+    evidence += [line for line in confirming if line not in evidence]
+    return finding(cause, agreeing.culprit, evidence)

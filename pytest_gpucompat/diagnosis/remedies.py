@@ -1,4 +1,4 @@
-"""The changes worth trying on a failed job, each with the words for it."""
+"""In pytest's process: the changes worth trying on a failed job, each with the words for it."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ import json
 import os
 import re
 from dataclasses import dataclass, field, replace
-from typing import Any, Collection, Iterator, Mapping
+from typing import Collection, Iterator, Mapping, Sequence
 
-from ..isolation.jobs import Job, JobResult
+from ..isolation.jobs import Backend, Job, JobResult, Root
+from ..isolation.process_facts import EnvironChange
 from ..model.variables import is_recorded
+from ..model.words import Blame
 
 _MOST_OF_A_KIND = 6
 _LINEAR_ALGEBRA = re.compile(r"cusolver|magma|getr[fs]|linalg|inverse", re.I)
@@ -23,12 +25,12 @@ class Remedy:
     # What its success shows, where that is one cause.
     cause: str | None = None
     culprit: str | None = None
-    blame: str | None = None
+    blame: Blame | None = None
     environ: Mapping[str, str | None] = field(default_factory=dict)
     statement: str | None = None
     preload: tuple[str, ...] | None = None
     # Replaces those of a job's parameters that it has.
-    params: Mapping[str, Any] = field(default_factory=dict)
+    params: Mapping[str, object] = field(default_factory=dict)
     # The libraries, folders or modules that it takes out of play.
     removes: tuple[str, ...] = ()
 
@@ -61,21 +63,21 @@ class Lead:
         return int(remedy.cause in self.causes)
 
 
-def stuck_preload(job: Job, outcome: JobResult) -> tuple[str, str, str] | None:
+def stuck_preload(job: Job, result: JobResult) -> tuple[str, str, str] | None:
     """Where a hang is in the code of a preload, or of what it brought: the preload, that module and its file."""
-    for file in filter(None, (call["file"] for call in outcome.facts.get("stuck", ()))):
+    for file in filter(None, (call.file for call in result.facts.stuck)):
         for preload in job.boot.preload:
-            for module in (preload, *outcome.facts.get("brought", {}).get(preload, ())):
+            for module in (preload, *result.facts.brought.get(preload, ())):
                 path = re.escape(module.replace(".", "/"))
                 if module.partition(".")[0] != "torch" and re.search(rf"/{path}(\.py$|/)", file):
                     return preload, module, file
     return None
 
 
-def remedies_for(job: Job, outcome: JobResult, startup: Mapping[str, str]) -> Iterator[Remedy]:
+def remedies_for(job: Job, result: JobResult, startup: Mapping[str, str]) -> Iterator[Remedy]:
     """Those that mend the cause come before those that step around it. `startup`: pytest's first environment."""
     environ = dict(job.boot.environ)
-    yield from _undo_imports(outcome.facts.get("changes", {}))
+    yield from _undo_imports(result.facts.changes)
     yield from _undo_conftests(environ, startup)
     yield from _shorten_loader_path(environ)
     preload = job.boot.preload
@@ -83,22 +85,30 @@ def remedies_for(job: Job, outcome: JobResult, startup: Mapping[str, str]) -> It
         yield Remedy(f"Import torch before {preload[0]}.", preload=("torch", *preload))
     if len(preload) > 1:
         yield Remedy(f"Import in this order: {', '.join(preload[::-1])}.", preload=preload[::-1])
-    if outcome.root == "import":
+    if result.root == Root.IMPORT:
         return
-    if stuck := stuck_preload(job, outcome):
+    if stuck := stuck_preload(job, result):
         guilty, module, file = stuck
         others = tuple(name for name in preload if name != guilty)
         fix = f"Do not import {guilty} in the process that starts the work."
         yield Remedy(fix, culprit=module, preload=others, removes=(file,))
-    text = f"{job.function} {outcome.message} {outcome.traceback}"
-    if json.loads(job.params).get("benchmark") or (preload and re.search("cudnn|engine", text, re.I)):
+    yield from _choose_other_kernels(job, result)
+    yield from _choose_another_transport(job, environ)
+
+
+def _choose_other_kernels(job: Job, result: JobResult) -> Iterator[Remedy]:
+    text = f"{job.function} {result.message} {result.traceback}"
+    if json.loads(job.params).get("benchmark") or (job.boot.preload and re.search("cudnn|engine", text, re.I)):
         statement = "torch.backends.cudnn.benchmark = False"
         yield Remedy(f"Set {statement}.", statement=statement, params={"benchmark": False})
     if job.devices[0] != "cpu" and _LINEAR_ALGEBRA.search(text):
         for library in ("magma", "cusolver"):
             statement = f"torch.backends.cuda.preferred_linalg_library({library!r})"
             yield Remedy(f"Call {statement}.", statement=statement)
-    if job.backend == "nccl":
+
+
+def _choose_another_transport(job: Job, environ: Mapping[str, str]) -> Iterator[Remedy]:
+    if job.backend == Backend.NCCL:
         for name in ("NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE"):
             if environ.get(name) != "1":
                 yield Remedy(f"Set {name}=1, at some cost in speed.", "nccl-transport", environ={name: "1"})
@@ -108,21 +118,27 @@ def remedies_for(job: Job, outcome: JobResult, startup: Mapping[str, str]) -> It
             yield Remedy(fix, "nccl-transport", name, environ={name: None})
 
 
-def _undo_imports(changes: Mapping[str, Mapping[str, Any]]) -> Iterator[Remedy]:
-    names = [name for name, change in changes.items() if change["by"][:1] != ["torch"]]
+def _undo_imports(changes: Mapping[str, EnvironChange]) -> Iterator[Remedy]:
+    names = [name for name, change in changes.items() if not change.is_torchs_own]
     for name in sorted(names, key=lambda name: (not is_recorded(name), name))[:_MOST_OF_A_KIND]:
-        before, by = changes[name]["before"], changes[name]["by"]
+        before, by = changes[name].before, changes[name].by
         statement = f"os.environ.pop({name!r}, None)" if before is None else f"os.environ[{name!r}] = {before!r}"
         shown = statement if is_recorded(name) or before is None else f"restore {name}"
         fix = f"Undo what importing {by[-1] if by else 'the preloads'} does to {name}, right after the imports: {shown}"
         cause = "library-shadowed" if name.startswith("LD_") else None
         culprit = by[-1].partition(".")[0] if by else None
-        yield Remedy(fix, cause, culprit, statement=statement, removes=_added(before, changes[name]["after"]))
+        yield Remedy(fix, cause, culprit, statement=statement, removes=_added(before, changes[name].after))
 
 
 def _added(before: str | None, after: str | None) -> tuple[str, ...]:
     """The entries that a list of paths has gained."""
     return tuple(set(re.findall(r"[^: ]+", after or "")) - set(re.findall(r"[^: ]+", before or "")))
+
+
+def _each_then_all(suspects: Sequence[str]) -> Iterator[Sequence[str]]:
+    yield from ([suspect] for suspect in suspects[:_MOST_OF_A_KIND])
+    if len(suspects) > 1:
+        yield suspects
 
 
 def _undo_conftests(environ: Mapping[str, str], startup: Mapping[str, str]) -> Iterator[Remedy]:
@@ -131,23 +147,23 @@ def _undo_conftests(environ: Mapping[str, str], startup: Mapping[str, str]) -> I
         (name for name in changed if not name.startswith(_NOT_A_CONFTESTS)),
         key=lambda name: (not is_recorded(name), name),
     )
-    singles = [[name] for name in changed[:_MOST_OF_A_KIND]]
-    for names in singles + [changed] * (len(changed) > 1):
+    for names in _each_then_all(changed):
         listed = ", ".join(names)
         cause = "library-shadowed" if all(name.startswith("LD_") for name in names) else None
         fix = f"Leave {listed} as it was when pytest started: a conftest or test module, or an import, changes it."
         removes = tuple(path for name in names for path in _added(startup.get(name), environ.get(name)))
-        yield Remedy(fix, cause, listed, "project", {name: startup.get(name) for name in names}, removes=removes)
+        yield Remedy(fix, cause, listed, Blame.PROJECT, {name: startup.get(name) for name in names}, removes=removes)
 
 
 def _shorten_loader_path(environ: Mapping[str, str]) -> Iterator[Remedy]:
-    for library in re.findall(r"[^: ]+", environ.get("LD_PRELOAD", ""))[:_MOST_OF_A_KIND]:
-        rest = " ".join(each for each in re.findall(r"[^: ]+", environ["LD_PRELOAD"]) if each != library)
+    preloaded = re.findall(r"[^: ]+", environ.get("LD_PRELOAD", ""))
+    for library in preloaded[:_MOST_OF_A_KIND]:
+        rest = " ".join(each for each in preloaded if each != library)
         fix = f"Take {library} out of LD_PRELOAD."
-        yield Remedy(fix, None, library, "image", environ={"LD_PRELOAD": rest or None}, removes=(library,))
+        yield Remedy(fix, None, library, Blame.IMAGE, environ={"LD_PRELOAD": rest or None}, removes=(library,))
     folders = list(filter(None, environ.get("LD_LIBRARY_PATH", "").split(":")))
     holding = [folder for folder in dict.fromkeys(folders) if glob.glob(os.path.join(glob.escape(folder), "*.so*"))]
-    for dropped in [[folder] for folder in holding[:_MOST_OF_A_KIND]] + [holding] * (len(holding) > 1):
+    for dropped in _each_then_all(holding):
         rest = ":".join(folder for folder in folders if folder not in dropped)
         fix = f"Take {' and '.join(dropped)} off LD_LIBRARY_PATH."
         shorter = {"LD_LIBRARY_PATH": rest or None}

@@ -1,4 +1,4 @@
-"""Compile torch's Python once for the run, on images that ship it without bytecode."""
+"""In pytest's process: compile torch's Python once for the run, on images that ship it without bytecode."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How many children this host has room for."""
+"""In pytest's process: how many children this host has room for."""
 
 from __future__ import annotations
 

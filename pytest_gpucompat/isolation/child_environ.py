@@ -1,4 +1,4 @@
-"""The variables that keep a child's files inside the run's folder and its sockets on loopback."""
+"""In pytest's process: the variables that keep a child's files inside the run's folder and its sockets on loopback."""
 
 from __future__ import annotations
 

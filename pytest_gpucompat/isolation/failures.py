@@ -1,53 +1,59 @@
-"""In a child: an exception as the fields of a failed outcome."""
+"""An exception, or the death of a process, as a failed result."""
 
 from __future__ import annotations
 
 import traceback
-from dataclasses import asdict
-from typing import Any, Mapping
+from typing import Mapping
 
 from ..model.errors import CheckFailed
 from ..model.findings import Finding
-from ..model.words import Confidence
+from ..model.words import Blame, Confidence, Outcome, Severity
+from .jobs import Failure, JobResult
+from .journal import describe_exit
 
 _LONGEST_MESSAGE = 300
 _LONGEST_TRACEBACK = 32 << 10
 
 
-def describe_exception(error: BaseException) -> dict[str, Any]:
-    lines = [line.strip() for line in _text_of(error).splitlines() if line.strip()] or [""]
-    # A first line that only announces the next says nothing alone.
-    message = " ".join(lines[:3]) if lines[0].endswith(":") else lines[0]
+def failure_from_exit(who: str, code: int) -> JobResult:
+    return JobResult(Outcome.FAILED, f"{who} {describe_exit(code)}", Failure.CRASH if code < 0 else Failure.EXIT)
+
+
+def failure_from(error: BaseException) -> JobResult:
+    message = _headline(error)
     text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
     findings = []
     if isinstance(error, CheckFailed):
-        findings = [asdict(_as_finding(finding)) for finding in error.findings]
-        if error.__cause__ is None and any(each["cause"] != "unknown" for each in findings):
+        findings = [_as_finding(given) for given in error.findings]
+        if error.__cause__ is None and any(each.cause != "unknown" for each in findings):
             text = ""  # The findings say it all, and the stack is only ours.
     else:
         message = f"{type(error).__name__}: {message}"
     if len(text) > _LONGEST_TRACEBACK:
         text = f"{text[: _LONGEST_TRACEBACK // 2]}\n[...]\n{text[-_LONGEST_TRACEBACK // 2 :]}"
-    return {
-        "status": "failed",
-        "failure": "exit" if isinstance(error, SystemExit) else "error",
-        "message": message[:_LONGEST_MESSAGE],
-        "traceback": text,
-        "findings": findings,
-    }
+    failure = Failure.EXIT if isinstance(error, SystemExit) else Failure.ERROR
+    return JobResult(Outcome.FAILED, message[:_LONGEST_MESSAGE], failure, text, findings=findings)
 
 
-def _text_of(error: BaseException) -> str:
+def describe_exception(error: BaseException) -> dict[str, str]:
+    result = failure_from(error)
+    return {"message": result.message, "traceback": result.traceback}
+
+
+def _headline(error: BaseException) -> str:
     try:
-        return str(error)
+        text = str(error)
     except Exception:
         return "(its message cannot be printed)"
+    lines = [line.strip() for line in text.splitlines() if line.strip()] or [""]
+    # A first line that only announces the next says nothing alone.
+    return " ".join(lines[:3]) if lines[0].endswith(":") else lines[0]
 
 
 def _as_finding(given: object) -> Finding:
     """A project's check may give anything, and the report takes only what its schema allows."""
 
-    def field(name: str) -> Any:
+    def field(name: str) -> object:
         return given.get(name) if isinstance(given, Mapping) else getattr(given, name, None)
 
     def text(name: str) -> str | None:
@@ -55,13 +61,13 @@ def _as_finding(given: object) -> Finding:
 
     cause = text("cause")
     if not cause:
-        return Finding("unknown", confidence="possible", evidence=[str(given)])
+        return Finding("unknown", confidence=Confidence.POSSIBLE, evidence=[str(given)])
     evidence = field("evidence") or []
     return Finding(
         cause,
-        "warning" if text("severity") == "warning" else "error",
-        field("confidence") if text("confidence") in list(Confidence) else "certain",
-        text("blame") if text("blame") in ("host", "image", "project") else None,
+        next((word for word in Severity if word == text("severity")), Severity.ERROR),
+        next((word for word in Confidence if word == text("confidence")), Confidence.CERTAIN),
+        next((word for word in Blame if word == text("blame")), None),
         text("culprit"),
         [str(line) for line in (evidence if isinstance(evidence, (list, tuple)) else [evidence])],
         text("fix"),

@@ -1,4 +1,4 @@
-"""The hangs of one run, and the time that the run may still spend because of them."""
+"""In pytest's process: the hangs of one run, and the time that the run may still spend because of them."""
 
 from __future__ import annotations
 
@@ -7,11 +7,9 @@ import time
 from dataclasses import replace
 from typing import Sequence
 
-from .jobs import Job, JobResult
-from .stuck_calls import Call
+from .jobs import Job, JobResult, Root
+from .process_facts import Call
 
-# The root of a job that was given up because another one had hung.
-AFTER_A_HANG = "hang"
 _SHORTEST_LEASH = 1.0
 _LEAVING_SECONDS = 1.0
 
@@ -26,11 +24,11 @@ class Hangs:
         self._due = math.inf
         self._deadline = 0.0
 
-    def add(self, outcome: JobResult, calls: Sequence[Call], deadline: float, overdue: float = 0.0) -> None:
+    def add(self, result: JobResult, calls: Sequence[Call], deadline: float, overdue: float = 0.0) -> None:
         if self._due == math.inf:
             self._due, self._deadline = time.monotonic() - overdue, deadline
         if calls:
-            self._known.setdefault(_identity(calls), outcome)
+            self._known.setdefault(_identity(calls), result)
             self.need_python |= not any(call.preloaded for call in calls)
 
     def like(self, calls: Sequence[Call]) -> JobResult | None:
@@ -50,7 +48,7 @@ class Hangs:
 
 
 def given_up(hang: JobResult) -> JobResult:
-    return replace(hang, root=hang.root or AFTER_A_HANG, seconds=0.0)
+    return replace(hang, root=hang.root or Root.EARLIER_HANG, seconds=0.0)
 
 
 def _identity(calls: Sequence[Call]) -> frozenset[object]:

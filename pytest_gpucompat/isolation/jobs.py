@@ -1,11 +1,17 @@
-"""What the engine is asked to run, and what it answers."""
+"""What the engine is asked to run, and what it answers. Both pytest's process and the children use these."""
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 from dataclasses import dataclass, field
-from typing import Any, Iterable
+from typing import Iterable
+
+from ..model.findings import Finding
+from ..model.reports import finding_from_dict
+from ..model.words import Outcome, Word
+from .process_facts import ProcessFacts
 
 # A launcher's variables would make torch in a child think that it is a rank of that job.
 _LAUNCHER_VARIABLES = frozenset(
@@ -13,7 +19,36 @@ _LAUNCHER_VARIABLES = frozenset(
     "ROLE_NAME NODE_RANK MASTER_ADDR MASTER_PORT".split()
 )
 _NOT_FOR_CHILDREN = ("TORCHELASTIC_", "PYTEST_CURRENT_TEST", "PYTHONWARNINGS", "PYTHONINSPECT", "COV_CORE_")
+# Imports get this many deadlines.
 IMPORT_ALLOWANCE = 5
+
+
+class Backend(Word):
+    NCCL = "nccl"
+    GLOO = "gloo"
+
+
+class Failure(Word):
+    """How a job failed."""
+
+    ERROR = "error"
+    CRASH = "crash"
+    HANG = "hang"
+    EXIT = "exit"
+
+
+class Root(Word):
+    """A failure that is not one job's own, and that every job which it stopped shares."""
+
+    IMPORT = "import"
+    START = "start"
+    SPAWN = "spawn"
+    CONTEXT = "context"
+    RENDEZVOUS = "rendezvous"
+    # A job failed that all the hosts of a torchrun job were running together.
+    JOINT_RUN = "joint-run"
+    # The job was given up because another one had hung.
+    EARLIER_HANG = "earlier-hang"
 
 
 @dataclass(frozen=True)
@@ -34,13 +69,6 @@ class Boot:
     def like_this_process(cls, cwd: str, preload: Iterable[str], timeout: float) -> Boot:
         environ = tuple(sorted(child_environ(os.environ.items()).items()))
         return cls(environ, tuple(map(str, sys.path)), cwd, tuple(preload), timeout)
-
-
-def startup_environ() -> dict[str, str]:
-    """The environment before any conftest ran, which the kernel keeps apart from later changes."""
-    with open("/proc/self/environ", "rb") as stream:
-        pairs = [os.fsdecode(entry).partition("=") for entry in stream.read().split(b"\0") if entry]
-    return child_environ((name, value) for name, _, value in pairs)
 
 
 def child_environ(variables: Iterable[tuple[str, str]]) -> dict[str, str]:
@@ -67,40 +95,70 @@ class Join:
 
 @dataclass(frozen=True)
 class Job:
-    """One call of a check's function: in one process, or in one spawned rank for each device."""
+    """One call of a function, made by a runner: in one process, or in one spawned rank for each device."""
 
     boot: Boot
+    # "module:function" of the runner, which is given this job in the child.
+    runner: str
     module: str
     file: str
     function: str
     # JSON, which keeps the job hashable.
     params: str
     devices: tuple[str, ...]
+    # Jobs of one group take turns in one process, until one of them fails.
     group: str
     # Set for spawned ranks.
-    backend: str | None = None
+    backend: Backend | None = None
     join: Join | None = None
+    # It runs no kernel, so its device is not opened, and a failed preload does not stop it.
     audit: bool = False
     gpu_memory: float = 0.0
     # Overrides the boot's deadline for the check itself.
     timeout: float | None = None
 
+    @property
+    def is_built_in(self) -> bool:
+        return self.module.startswith("pytest_gpucompat.")
+
 
 @dataclass
 class JobResult:
-    status: str  # passed, failed or skipped
+    # Passed, failed or skipped.
+    status: Outcome
     message: str = ""
-    # How it failed: error, crash, hang or exit.
-    failure: str | None = None
+    failure: Failure | None = None
     traceback: str = ""
-    output: str = ""
-    # Names a failure before any check began, which every job that it stopped shares.
-    root: str | None = None
     seconds: float = 0.0
-    details: dict[str, Any] = field(default_factory=dict)
-    findings: list[dict[str, Any]] = field(default_factory=list)
-    # What the process saw: loaded libraries, free memory, what the imports did.
-    facts: dict[str, Any] = field(default_factory=dict)
+    details: dict[str, object] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+    # A skip that stands even where the check's library is required.
+    optional: bool = False
+    # The rest is not for a runner to fill in, and stays on this host.
+    output: str = ""
+    root: Root | None = None
+    facts: ProcessFacts = field(default_factory=ProcessFacts)
+
+    def to_json(self) -> str:
+        """What the runner said. Any object that JSON lacks becomes its text."""
+        said = {name: value for name, value in vars(self).items() if name not in ("output", "root", "facts")}
+        return json.dumps({**said, "findings": list(map(vars, self.findings))}, default=str)
+
+    @classmethod
+    def from_json(cls, text: str) -> JobResult:
+        said = json.loads(text)
+        said["status"] = Outcome(said["status"])
+        said["failure"] = Failure(said["failure"]) if said["failure"] else None
+        said["findings"] = list(map(finding_from_dict, said["findings"]))
+        return cls(**said)
+
+    def plain(self) -> JobResult:
+        """A copy that is safe to pickle: a check's tensor in `details` would make the reader import torch."""
+        return JobResult.from_json(self.to_json())
+
+    @property
+    def failed(self) -> bool:
+        return self.status == Outcome.FAILED
 
     @property
     def raw_error(self) -> str:

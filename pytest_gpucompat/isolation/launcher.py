@@ -3,26 +3,33 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
+import pickle
 import signal
 import subprocess
 import time
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+from ..model.words import Outcome
 from .child import entry
 from .child_environ import environment_for
-from .jobs import IMPORT_ALLOWANCE, Boot, JobResult
-from .journal import Journal, describe_exit
+from .failures import failure_from_exit
+from .jobs import IMPORT_ALLOWANCE, Boot, Failure, JobResult, Root
+from .journal import Journal
+from .messages import Imported, Importing, ImportOrder
+from .native_stack import FunctionAt
+from .process_facts import Call, ProcessFacts
 from .starvation import Starvation
 from .stuck_calls import native_call, preloaded_libraries, whole_call
 from .workspace import Workspace, signal_group
 
 
 class Launcher:
-    def __init__(self, boot: Boot, workspace: Workspace, bytecode: Path | None) -> None:
+    def __init__(
+        self, boot: Boot, workspace: Workspace, bytecode: Path | None, runners: tuple[str, ...], function_at: FunctionAt
+    ) -> None:
+        self._function_at = function_at
         self._boot = boot
         self._workspace = workspace
         self._journal = workspace.journal()
@@ -34,10 +41,12 @@ class Launcher:
         # If a preload failed but torch imported, audits can still run.
         self.has_torch = False
         self.failure: JobResult | None = None
-        self.facts: dict[str, Any] = {}
+        self.facts = ProcessFacts()
 
         boot_file = self._journal.folder / "boot"
-        boot_file.write_text(json.dumps({key: getattr(boot, key) for key in ("path", "preload", "statements")}))
+        order = ImportOrder(boot.preload, boot.statements, runners)
+        # The path comes first and alone, since a child needs it to find the class of the rest.
+        boot_file.write_bytes(pickle.dumps(boot.path) + pickle.dumps(order))
         self._environ = environment_for(boot, self._journal.folder, bytecode)
         self._environ[entry.BOOT_FILE] = str(boot_file)
         reading, self._requests = os.pipe()
@@ -61,10 +70,10 @@ class Launcher:
         """Whether the imports have ended, well or badly."""
         if not self.settled:
             code = self.exit_code
-            for event in self._journal.read():
-                self._handle(event)
+            for message in self._journal.receive():
+                self._handle(message)
             if not self.settled and code is not None:
-                self._fail("crash" if code < 0 else "exit", describe_exit(code))
+                self._give_up(failure_from_exit(f"import {self._module}", code))
             elif not self.settled:
                 self._watch()
         return self.settled
@@ -76,6 +85,10 @@ class Launcher:
                 os.write(self._requests, os.fsencode(journal.folder) + b"\0")
                 return None
         return self._start(journal)
+
+    def native_call(self, pid: int) -> Call:
+        """Where a process of this boot is."""
+        return native_call(pid, preloaded_libraries(self._boot.environ), self._function_at)
 
     def close(self) -> None:
         os.close(self._requests)
@@ -89,27 +102,25 @@ class Launcher:
     def _watch(self) -> None:
         pid, seconds = self._server.pid, self._boot.timeout * IMPORT_ALLOWANCE
         if time.monotonic() > self._deadline + self._starvation.credit([pid], seconds):
-            call = whole_call(pid, native_call(pid, preloaded_libraries(self._boot.environ)), self._journal)
-            self._fail("hang", f"hung for {seconds:g} s", stuck=[asdict(call)])
+            facts = ProcessFacts(stuck=(whole_call(pid, self.native_call(pid), self._journal),))
+            message = f"import {self._module} hung for {seconds:g} s"
+            self._give_up(JobResult(Outcome.FAILED, message, Failure.HANG, facts=facts))
 
-    def _handle(self, event: dict[str, Any]) -> None:
-        if event["event"] == "importing":
-            self._module = event["module"]
-            return
-        self.settled, self.forkable, self.has_torch = True, event["forkable"], event["has_torch"]
-        self.facts = {key: event[key] for key in ("loaded", "changes", "brought")}
-        if event["failure"]:
-            facts = {**self.facts, **event["failure"].pop("facts")}
-            self.failure = JobResult(**event["failure"], output=self.import_output, root="import", facts=facts)
+    def _handle(self, message: object) -> None:
+        if isinstance(message, Importing):
+            self._module = message.module
+        elif isinstance(message, Imported):
+            self.settled, self.forkable, self.has_torch = True, message.forkable, message.has_torch
+            self.facts = message.facts
+            if message.failure:
+                self._fail(message.failure)
 
-    def _fail(self, failure: str, what: str, **facts: Any) -> None:
+    def _give_up(self, failure: JobResult) -> None:
         signal_group(self._server.pid, signal.SIGKILL)
         self.settled = True
-        self.failure = JobResult(
-            "failed",
-            f"import {self._module} {what}",
-            failure,
-            output=self.import_output,
-            root="import",
-            facts={"failed_import": self._module, **facts},
-        )
+        self.facts = ProcessFacts(failed_import=self._module)
+        self._fail(failure)
+
+    def _fail(self, failure: JobResult) -> None:
+        facts = self.facts.updated(failure.facts)
+        self.failure = replace(failure, output=self.import_output, root=Root.IMPORT, facts=facts)

@@ -1,4 +1,4 @@
-"""Which native function a child's threads are in, read from outside and without a debugger.
+"""In pytest's process: which native function a child's threads are in, read from outside and without a debugger.
 
 It needs the right to trace one's own children. Where the host denies that, the answer is empty.
 """
@@ -8,7 +8,6 @@ from __future__ import annotations
 import bisect
 import contextlib
 import ctypes
-import functools
 import os
 import platform
 import re
@@ -16,10 +15,10 @@ import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Iterator, NamedTuple
+from typing import Callable, Iterator, NamedTuple, Optional
 
-from ..binaries.elf import BadBinary, Elf
-
+# From a library's path and an offset in it to the exported function there.
+FunctionAt = Callable[[str, int], Optional[str]]
 # Every wait ends in one of these, so their callers say more.
 _PLUMBING = re.compile(r"ld-|lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)[.-]")
 _INTERPRETER = re.compile(r"/(lib)?python[\d.]*[a-z]?(\.so[\d.]*)?$|/lib-dynload/|/libffi")
@@ -28,7 +27,6 @@ _SEIZE, _INTERRUPT, _GET_REGISTERS, _DETACH, _GENERAL_REGISTERS = 0x4206, 0x4207
 # Places among the registers: the stack pointer, the program counter, and the link register if there is one.
 _REGISTERS = {"x86_64": (19, 16), "aarch64": (31, 32, 30)}
 _STOP_SECONDS = 0.2
-_DYNSYM, _FUNCTION = 11, 2
 
 
 class Frame(NamedTuple):
@@ -44,20 +42,20 @@ class _Code(NamedTuple):
     path: str
 
 
-def innermost_frames(pid: int) -> dict[int, Frame]:
+def innermost_frames(pid: int, function_at: FunctionAt) -> dict[int, Frame]:
     """By thread. One that is in Python's own code has none."""
     # A thread that ends lets go of whatever it traces, even of a child that never stopped.
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(_innermost_frames, pid).result()
+        return pool.submit(_innermost_frames, pid, function_at).result()
 
 
-def _innermost_frames(pid: int) -> dict[int, Frame]:
+def _innermost_frames(pid: int, function_at: FunctionAt) -> dict[int, Frame]:
     found = {}
     with contextlib.suppress(OSError), open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
         code = _mapped_code(pid)
         for thread in map(int, os.listdir(f"/proc/{pid}/task")):
             with contextlib.suppress(OSError):
-                frame = _first_of_interest(_addresses(pid, thread, memory.fileno()), code)
+                frame = _first_of_interest(_addresses(pid, thread, memory.fileno()), code, function_at)
                 if frame:
                     found[thread] = frame
     return found
@@ -102,7 +100,7 @@ def _registers(thread: int) -> list[int]:
     raise OSError(f"the registers of thread {thread} cannot be read")
 
 
-def _first_of_interest(addresses: list[int], code: list[_Code]) -> Frame | None:
+def _first_of_interest(addresses: list[int], code: list[_Code], function_at: FunctionAt) -> Frame | None:
     """The innermost library, and the first function with a name before the stack leaves that library."""
     library = None
     for address, mapping in _in_code(addresses, code):
@@ -111,7 +109,7 @@ def _first_of_interest(addresses: list[int], code: list[_Code]) -> Frame | None:
         if _INTERPRETER.search(mapping.path) or library not in (None, mapping.path):
             break
         library = mapping.path
-        function = _function_at(library, address - mapping.base)
+        function = function_at(library, address - mapping.base)
         if function:
             return Frame(library, function)
     return Frame(library, None) if library else None
@@ -123,28 +121,3 @@ def _in_code(addresses: list[int], code: list[_Code]) -> Iterator[tuple[int, _Co
         place = bisect.bisect(starts, address) - 1
         if place >= 0 and address < code[place].end:
             yield address, code[place]
-
-
-class _Exports(Elf):
-    def functions(self) -> list[tuple[int, int, str]]:
-        with self.opened() as descriptor:
-            return sorted(
-                (start, start + size, os.fsdecode(strings[name]))
-                for data, strings in self._tables(descriptor, _DYNSYM)
-                for name, info, section, start, size in struct.iter_unpack("<IBxHQQ", data)
-                if section and info & 0xF == _FUNCTION
-            )
-
-
-@functools.lru_cache(maxsize=16)
-def _functions(library: str) -> list[tuple[int, int, str]]:
-    try:
-        return _Exports(library).functions()
-    except BadBinary:
-        return []
-
-
-def _function_at(library: str, offset: int) -> str | None:
-    functions = _functions(library)
-    place = bisect.bisect(functions, (offset + 1,)) - 1
-    return functions[place][2] if place >= 0 and offset < functions[place][1] else None

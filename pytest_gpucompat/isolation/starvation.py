@@ -1,4 +1,7 @@
-"""How long children waited for a core. That time says nothing about them, so it is added to their deadline."""
+"""In pytest's process: how long children waited for a core.
+
+That time says nothing about them, so it is added to their deadline.
+"""
 
 from __future__ import annotations
 

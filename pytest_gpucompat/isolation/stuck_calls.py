@@ -1,4 +1,4 @@
-"""The call that a child is stuck in."""
+"""In pytest's process: the call that a child is stuck in."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ import re
 import signal
 import sysconfig
 import time
-from dataclasses import dataclass
 from typing import Iterable, Sequence
 
 from .journal import Journal
-from .native_stack import Frame, innermost_frames
+from .native_stack import Frame, FunctionAt, innermost_frames
+from .process_facts import Call
 
 _DUMP_SECONDS = 0.5
 _THREAD = "(most recent call first):"
@@ -20,49 +20,22 @@ _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)', re.M)
 _LOOKS = 3
 
 
-@dataclass(frozen=True)
-class Call:
-    """The main thread's Python frame, and the native one where it could be read."""
-
-    file: str | None = None
-    line: int = 0
-    function: str | None = None
-    library: str | None = None
-    symbol: str | None = None
-    # The entry of LD_PRELOAD that `library` is.
-    preloaded: str | None = None
-
-    @property
-    def identity(self) -> tuple[object, ...]:
-        """Equal for checks that are stuck for one reason. Many Python calls lead into one replaced function."""
-        return (self.library, self.symbol) if self.preloaded else (self.file, self.line)
-
-    def __str__(self) -> str:
-        places = []
-        if self.library:
-            library = os.path.basename(self.library)
-            places.append(f"{self.symbol} of {library}" if self.symbol else library)
-        if self.file:
-            places.append(f"{self.function} ({os.path.basename(self.file)}:{self.line})")
-        return ", under ".join(places)
-
-
 def preloaded_libraries(environ: Iterable[tuple[str, str]]) -> list[str]:
     return re.findall(r"[^: ]+", dict(environ).get("LD_PRELOAD", ""))
 
 
-def native_call(pid: int, preloaded: Sequence[str]) -> Call:
+def native_call(pid: int, preloaded: Sequence[str], function_at: FunctionAt) -> Call:
     """The child does not notice this. Code that it only passes through, such as an allocator's, is left out."""
-    call = _look(pid, preloaded)
+    call = _look(pid, preloaded, function_at)
     for _ in range(_LOOKS - 1):
         time.sleep(0.005)
-        if call.library and _look(pid, preloaded).library != call.library:
+        if call.library and _look(pid, preloaded, function_at).library != call.library:
             return Call()
     return call
 
 
-def _look(pid: int, preloaded: Sequence[str]) -> Call:
-    frames = innermost_frames(pid)
+def _look(pid: int, preloaded: Sequence[str], function_at: FunctionAt) -> Call:
+    frames = innermost_frames(pid, function_at)
     main = frames.pop(pid, None)
     # Backward passes and collectives run in other threads. An allocator's idle threads are in no named function.
     for frame in filter(None, [main, *(frame for frame in frames.values() if frame.function)]):

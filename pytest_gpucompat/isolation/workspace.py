@@ -1,4 +1,4 @@
-"""The temporary folder and the processes of one run. Neither outlives it."""
+"""In pytest's process: the temporary folder and the processes of one run. Neither outlives it."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Workspace:
         self._brand = int.from_bytes(os.urandom(7), "big")
         self._numbers = itertools.count()
         self._children: list[subprocess.Popen[bytes]] = []
-        self._warden = subprocess.Popen(
+        self._cleaner = subprocess.Popen(
             [sys.executable, "-I", "-S", cleaner.__file__, str(self.folder), str(os.getpid()), str(self._brand)],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
@@ -95,7 +95,7 @@ class Workspace:
     def close(self) -> None:
         self._forget_ended_sessions()
         self._tell("end")
-        self._warden.communicate()
+        self._cleaner.communicate()
         for child in self._children:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.wait(1)
@@ -107,9 +107,9 @@ class Workspace:
             self._tell(str(-child.pid))
 
     def _tell(self, word: str) -> None:
-        assert self._warden.stdin
+        assert self._cleaner.stdin
         with contextlib.suppress(BrokenPipeError):
-            self._warden.stdin.write(f"{word}\n".encode())
+            self._cleaner.stdin.write(f"{word}\n".encode())
 
 
 def signal_group(leader: int, number: int) -> None:

@@ -1,4 +1,4 @@
-"""Failures of checks that the project accepts: the `gpucompat_xfail` ini key."""
+"""In pytest's process: failures of checks that the project accepts: the `gpucompat_xfail` ini key."""
 
 from __future__ import annotations
 
@@ -8,18 +8,14 @@ from fnmatch import fnmatchcase
 
 from ..matrix.conditions import Condition, met_on_any_gpu, parse_condition
 from ..matrix.facts import Matrix
-from ..matrix.installed import normalise
+from ..matrix.known_libraries import names_a_gpu_library
 from ..matrix.misspellings import FACTS, intended_name
+from ..matrix.package_names import normalise
 from ..model.errors import ConditionError, DetectionError
 from ..model.reports import ID_PREFIX
 from .plan import Case
 
 _ONE_CONDITION = re.compile(r"(?:not\s+)?(?P<name>[a-z][\w.-]*)\s*(?P<comparison>\(?\s*[<>=!~]+\s*\w*\d.*)?")
-# These count where they are not installed too, so that one ini reads the same on every machine.
-_GPU_LIBRARY = re.compile(
-    r"(py)?torch.*|nvidia-.*|(spconv|cumm|cupy|mmcv|opencv|onnxruntime|jax|tensorflow|tensorrt)(-.*)?|dali|triton|cv2"
-    r"|numpy|numba|flash-attn|xformers|deepspeed|bitsandbytes|apex|vllm|transformer-engine|minkowskiengine|gpu"
-)
 # Reasons that look like libraries: "torch-issue-123", and packages that are named after a common reason.
 _PLAIN_WORDS = frozenset(("bug", "issue", "upstream", "flaky", "future"))
 
@@ -76,5 +72,8 @@ def _is_one_condition(text: str, matrix: Matrix) -> bool:
         return True
     if _PLAIN_WORDS.intersection(name.split("-")):
         return False
+    # These count where they are not installed too, so that one ini reads the same on every machine.
+    if name == "gpu" or names_a_gpu_library(name):
+        return True
     library = matrix.library(name)
-    return bool(_GPU_LIBRARY.fullmatch(name) or (library and library.version))
+    return bool(library and library.version)

@@ -5,13 +5,14 @@ from __future__ import annotations
 from ..api.declaring import Variant
 from ..matrix.facts import Matrix
 from ..model.errors import DetectionError
+from ..model.words import DeviceKind
 from .plan import Case
 from .required_checks.undecided import undecided
 
 
-def detection_cases(matrix: Matrix, device: str) -> list[Case]:
+def detection_cases(matrix: Matrix, device: DeviceKind) -> list[Case]:
     """One failing case if the GPUs could not be detected, else none."""
-    if device == "cuda":
+    if device == DeviceKind.CUDA:
         try:
             matrix.gpus  # noqa: B018  (raises)
         except DetectionError as error:

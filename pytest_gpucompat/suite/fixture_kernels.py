@@ -5,12 +5,13 @@ from __future__ import annotations
 import operator
 from dataclasses import dataclass, replace
 from importlib import import_module
-from typing import Any, Mapping
+from typing import Iterable, Mapping, SupportsIndex, cast
 
 from ..api.declaring import Check, Variant
 from ..matrix.facts import Matrix
 from ..model.errors import did_you_mean
 from ..model.reports import Row
+from ..model.words import DeviceKind
 
 _KEYS = {
     "conv3d_ddp": ("shape", "dtype", "world_size", "benchmark"),
@@ -18,7 +19,7 @@ _KEYS = {
     "sparse_conv": ("shape", "dtype", "library", "mode"),
     "dali_reader": ("shape", "dtype", "files", "gpudirect"),
 }
-_CHOICES: dict[str, dict[str, tuple[Any, ...]]] = {
+_CHOICES: dict[str, dict[str, tuple[object, ...]]] = {
     "conv3d_ddp": {"dtype": ("float16", "bfloat16", "float32"), "benchmark": (True, False)},
     "inverse": {"dtype": ("float32", "float64")},
     "sparse_conv": {
@@ -61,10 +62,11 @@ class KernelResult:
 
 
 def founding_check(family: str) -> Check:
-    return getattr(import_module(f"..checks.{family}", __package__), family)
+    check: Check = getattr(import_module(f"..checks.{family}", __package__), family)
+    return check
 
 
-def variant_for(family: str, wishes: Any, matrix: Matrix) -> tuple[Variant, int | None]:
+def variant_for(family: str, wishes: object, matrix: Matrix) -> tuple[Variant, int | None]:
     """The variant and world size for a fixture's parameter. Raises ValueError for a bad one."""
     if isinstance(wishes, Variant):
         return wishes, None
@@ -81,20 +83,25 @@ def variant_for(family: str, wishes: Any, matrix: Matrix) -> tuple[Variant, int 
         raise ValueError(f"{fixture}: {error}") from None
     if "files" in params and {"shape", "dtype"} & set(params):
         raise ValueError(f"{fixture}: files bring their own shape and dtype; give one or the other")
-    world_size = params.pop("world_size", None)
-    defaults = {"library": "torchsparse"} if matrix.library("torchsparse") and not matrix.library("spconv") else {}
-    wanted = {**defaults, **params}
+    world_size = cast("int | None", params.pop("world_size", None))  # `_plain` has checked it.
+    nearest = _nearest_variant(family, params, matrix)
+    devices = tuple(DeviceKind) if family == "conv3d_ddp" else nearest.devices
+    return replace(nearest, params={**nearest.params, **params}, label="custom", devices=devices), world_size
+
+
+def _nearest_variant(family: str, params: Mapping[str, object], matrix: Matrix) -> Variant:
+    """The declared variant that supplies the conditions, and the parameters that the user left out."""
+    wanted = dict(params)
+    if matrix.library("torchsparse") and not matrix.library("spconv"):
+        wanted.setdefault("library", "torchsparse")
 
     def likeness(variant: Variant) -> int:
         return sum(variant.params.get(key) == wanted[key] for key in _CHOICES[family] if key in wanted)
 
-    nearest = max(founding_check(family).variants, key=likeness)
-    merged = {**nearest.params, **params}
-    devices = ("cuda", "cpu") if family == "conv3d_ddp" else nearest.devices
-    return replace(nearest, params=merged, label="custom", devices=devices), world_size
+    return max(founding_check(family).variants, key=likeness)
 
 
-def _plain(family: str, key: str, value: Any) -> Any:
+def _plain(family: str, key: str, value: object) -> object:
     if key == "dtype":  # Also torch.float16, np.float16 and np.dtype("float16").
         value = getattr(value, "__name__", None) or str(value).rpartition(".")[2]
     if key in _CHOICES[family] and value not in _CHOICES[family][key]:
@@ -104,9 +111,9 @@ def _plain(family: str, key: str, value: Any) -> Any:
     return _shape(family, value) if key == "shape" else value
 
 
-def _shape(family: str, value: Any) -> list[int]:
+def _shape(family: str, value: object) -> list[int]:
     try:
-        shape = [operator.index(extent) for extent in value]
+        shape = [operator.index(extent) for extent in cast("Iterable[SupportsIndex]", value)]
     except TypeError:
         shape = []
     if not shape or min(shape) < 1:

@@ -1,20 +1,23 @@
-"""Where a case runs: its jobs, or why it is skipped on a device."""
+"""In pytest's process: where a case runs: its jobs, or why it is skipped on a device."""
 
 from __future__ import annotations
 
 import json
 from dataclasses import dataclass
-from typing import Sequence
+from typing import Dict, List, Sequence
 
 from ..api.declaring import Variant
 from ..isolation.capacity import GPU_MEMORY_PER_PROCESS, free_gib
-from ..isolation.jobs import Boot, Job, Join
+from ..isolation.jobs import Backend, Boot, Job, Join
 from ..matrix.conditions import unmet
 from ..matrix.facts import Matrix
 from ..matrix.hardware import Gpu
 from ..model.errors import DetectionError
+from ..model.words import DeviceKind
 from .plan import Case
 from .required_checks.undecided import undecided
+
+CHECK_RUNNER = "pytest_gpucompat.suite.child.run_check:run_check"
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,13 @@ class Placement:
     optional: bool = False
 
 
+Placed = Dict[Case, List[Placement]]
+
+
+def jobs_of(placements: Sequence[Placement]) -> list[Job]:
+    return [placement.job for placement in placements if placement.job]
+
+
 def place(
     case: Case,
     matrix: Matrix,
@@ -38,7 +48,7 @@ def place(
 ) -> list[Placement]:
     """`only` names one device in place of every visible GPU."""
     assert case.check and case.variant
-    on_gpu = case.device == "cuda" and not case.check.discover
+    on_gpu = case.device == DeviceKind.CUDA and not case.check.discover
     gpus = matrix.hardware.gpus if on_gpu else ()
     if case.check.distributed:
         return [_place_ranks(case, matrix, boot, gpus, join, world_size)]
@@ -57,7 +67,7 @@ def _place_ranks(
     assert case.check
     if join and join.local_members > 1 and gpus:
         gpus = [gpus[join.local_member % len(gpus)]]
-    devices = tuple(f"cuda:{gpu.index}" for gpu in gpus) or ("cuda:0" if case.device == "cuda" else "cpu",)
+    devices = tuple(f"cuda:{gpu.index}" for gpu in gpus) or ("cuda:0" if case.device == DeviceKind.CUDA else "cpu",)
     if world_size is None:
         shares = not any(gpu.exclusive or free_gib(gpu) < 2.2 * GPU_MEMORY_PER_PROCESS for gpu in gpus)
         alone = len(devices) == 1 and not (join and join.members > 1)
@@ -66,7 +76,7 @@ def _place_ranks(
         reason = f"needs {world_size} ranks, found {len(devices)} exclusive-process GPU(s) of one rank each"
         return Placement(devices, skip=reason, optional=True)
     ranks = tuple(devices[rank % len(devices)] for rank in range(world_size))
-    backend = "gloo" if case.device == "cpu" or any(gpu.mig for gpu in gpus) else "nccl"
+    backend = Backend.GLOO if case.device == DeviceKind.CPU or any(gpu.mig for gpu in gpus) else Backend.NCCL
     used = devices[:world_size]
     return _withheld(case, matrix, boot, used, gpus) or Placement(used, _job(case, boot, ranks, backend, join))
 
@@ -92,11 +102,14 @@ def _withheld(
     return Placement(devices, _job(stand_in, boot, devices[:1]))
 
 
-def _job(case: Case, boot: Boot, devices: tuple[str, ...], backend: str | None = None, join: Join | None = None) -> Job:
+def _job(
+    case: Case, boot: Boot, devices: tuple[str, ...], backend: Backend | None = None, join: Join | None = None
+) -> Job:
     assert case.check and case.variant
     check = case.check
     return Job(
         boot,
+        CHECK_RUNNER,
         *check.address,
         json.dumps(case.variant.params, sort_keys=True),
         devices,

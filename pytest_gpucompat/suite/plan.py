@@ -1,4 +1,4 @@
-"""Which checks a run consists of."""
+"""In pytest's process: which checks a run consists of."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from ..matrix.conditions import Condition, parse_condition
 from ..matrix.facts import Matrix
 from ..model.errors import ConditionError
 from ..model.reports import ID_PREFIX
+from ..model.words import DeviceKind, Kind
+from .required_checks.usable import usable
 
 # Run and listed first: a failure that stops every check is reported on the first check it stops.
 _FIRST = ("binary", "context")
@@ -21,7 +23,7 @@ class Case:
     """One pytest item: a variant of a check on one kind of device, or a requirement."""
 
     name: str
-    device: str
+    device: DeviceKind
     check: Check | None = None
     variant: Variant | None = None
     conditions: tuple[Condition, ...] = ()
@@ -32,13 +34,13 @@ class Case:
         return ID_PREFIX + self.name
 
     @property
-    def kind(self) -> str:
+    def kind(self) -> Kind:
         if self.required or self.check is None:
-            return "requirement"
-        return "audit" if self.check.audit else "kernel"
+            return Kind.REQUIREMENT
+        return Kind.AUDIT if self.check.audit else Kind.KERNEL
 
 
-def cases_of(checks: Iterable[Check], device: str, matrix: Matrix, targets: Sequence[str] = ()) -> list[Case]:
+def cases_of(checks: Iterable[Check], device: DeviceKind, matrix: Matrix, targets: Sequence[str] = ()) -> list[Case]:
     """Raises ValueError for a bad condition or a repeated id."""
     cases: dict[str, Case] = {}
     for check in sorted(checks, key=lambda check: (check.family not in _FIRST, check.distributed)):
@@ -51,13 +53,13 @@ def cases_of(checks: Iterable[Check], device: str, matrix: Matrix, targets: Sequ
     return list(cases.values())
 
 
-def case_for(check: Check, variant: Variant, device: str, matrix: Matrix) -> Case:
+def case_for(check: Check, variant: Variant, device: DeviceKind, matrix: Matrix) -> Case:
     name = "-".join(filter(None, [check.family, None if check.discover else device, variant.label]))
     try:
         conditions = [parse_condition(text, matrix) for text in variant.requires]
     except ConditionError as error:
         raise ConditionError(f"check {name}: {error}") from None
-    if device == "cpu":
+    if device == DeviceKind.CPU:
         conditions = [condition for condition in conditions if condition.is_library or condition.name == "python"]
     return Case(name, device, check, variant, tuple(conditions))
 
@@ -65,10 +67,8 @@ def case_for(check: Check, variant: Variant, device: str, matrix: Matrix) -> Cas
 def requirement_cases(conditions: Iterable[Condition], needs_gpu: bool) -> list[Case]:
     cases = {}
     if needs_gpu:
-        from .required_checks.usable import usable
-
-        cases["device"] = Case("require-device-cuda", "cuda", usable, usable.variants[0], required=True)
+        cases["device"] = Case("require-device-cuda", DeviceKind.CUDA, usable, usable.variants[0], required=True)
     for condition in conditions:
         name = "require-" + re.sub(r"\s", "-", str(condition))
-        cases[name] = Case(name, "cpu", conditions=(condition,), required=True)
+        cases[name] = Case(name, DeviceKind.CPU, conditions=(condition,), required=True)
     return list(cases.values())

@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import importlib
-import pkgutil
-from types import ModuleType
 from typing import Iterable
 
-from .. import checks
 from ..api.declaring import Check, checks_in
+from ..checks import family_modules
 from ..matrix.facts import Matrix
 
 ENTRY_POINT_GROUP = "pytest_gpucompat.checks"
 
 
-def all_checks(matrix: Matrix, conftests: Iterable[ModuleType]) -> list[Check]:
+def all_checks(matrix: Matrix, conftests: Iterable[object]) -> list[Check]:
     """Raises ValueError for checks that do not load, or that would never run."""
     return list(dict.fromkeys([*built_in_checks(), *entry_point_checks(matrix), *checks_in(conftests)]))
 
 
 def built_in_checks() -> list[Check]:
-    names = [module.name for module in pkgutil.iter_modules(checks.__path__) if not module.name.startswith("_")]
-    return checks_in(importlib.import_module(f".{name}", checks.__name__) for name in names)
+    return checks_in(family_modules())
 
 
 def entry_point_checks(matrix: Matrix) -> list[Check]:

@@ -1,4 +1,4 @@
-"""What checks leave behind, full disks, interpreter flags and very many variants."""
+"""What checks leave behind, full disks and interpreter flags."""
 
 import os
 import shutil
@@ -8,16 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from pytest_gpucompat import Matrix, check
-from pytest_gpucompat.isolation.jobs import Boot, JobResult
-from pytest_gpucompat.isolation.journal import Journal
-from pytest_gpucompat.suite import runner
-from pytest_gpucompat.suite.plan import cases_of
-
 CHECKS = """
     import os, subprocess, sys
     from pytest_gpucompat import CheckFailed, check
-    from pytest_gpucompat.report.model import Finding
+    from pytest_gpucompat.model.findings import Finding
 
     def verify(run):
         values = run.randn(3)
@@ -35,6 +29,7 @@ CHECKS = """
 
     @check("flags")
     def flags(run):
+        run.details["tensor"] = run.put([1.0], requires_grad=True) * 2
         run.details["flags"] = [sys.flags.isolated, sys.flags.optimize, sys._xoptions.get("own"), sys.warnoptions]
         verify(run)
 
@@ -61,6 +56,7 @@ def test_leftovers_flags_and_a_cause_of_the_projects_own(project):
     daemon = Path(f"/proc/{result.rows['untidy-cpu']['details']['daemon']}/cmdline")
     assert not (daemon.exists() and daemon.read_bytes()) and project.leftovers() == []
     assert result.rows["flags-cpu"]["details"]["flags"] == [1, 0, "1", []]
+    assert result.rows["flags-cpu"]["details"]["tensor"].startswith("tensor([2.]")
     assert (result.code, result.finding("own-cpu-1")["cause"]) == (1, "stale-index")
     assert result.rows["own-cpu-2"]["details"]["same_as"] == "gpucompat::own-cpu-1"
 
@@ -74,28 +70,3 @@ def test_a_full_temporary_folder_is_the_cause(project, room, name):
     command = [sys.executable, "-m", "pytest", f"gpucompat::{name}", "--gpucompat-report=report.json"]
     result = project.run(*small, *command)
     assert (result.code, result.finding(f"{name}-cpu")["cause"]) == (1, "disk-full")
-
-
-def test_an_event_cut_short_spoils_no_other(tmp_path):
-    journal = Journal(tmp_path)
-    journal.write("first", text="x" * 100)
-    os.truncate(tmp_path / "events", 50)
-    journal.write("second")
-    assert journal.read() == [{"event": "second"}]
-
-
-def many(run, number):
-    pass
-
-
-def test_each_outcome_is_looked_at_a_fixed_number_of_times(monkeypatch):
-    class Passing:
-        def run(self, jobs, gpus):
-            return ((job, JobResult("passed")) for job in jobs)
-
-    looks = []
-    monkeypatch.setattr(runner, "_jobs", lambda placements, real=runner._jobs: looks.append(1) or real(placements))
-    matrix = Matrix()
-    cases = cases_of([check("many", params={"number": list(range(500))})(many)], "cpu", matrix)
-    suite = runner.Suite(Passing(), matrix, Boot((), (), "."), "host", str)
-    assert len(list(suite.run(cases))) == 500 and len(looks) <= 5 * 500

@@ -9,6 +9,7 @@ import pytest
 from support.project import wait_until
 from support.stack import compile_library
 
+from pytest_gpucompat.binaries.elf import exported_function_at
 from pytest_gpucompat.isolation.starvation import Starvation
 from pytest_gpucompat.isolation.stuck_calls import native_call
 
@@ -83,18 +84,20 @@ def test_a_hang_in_a_preloads_python(project):
 
 @pytest.mark.parametrize("function", ["ncclAllReduce", "sgemm_spin"])
 @pytest.mark.parametrize("loader", ["CDLL", "PyDLL"], ids=["without the GIL", "with it"])
-def test_the_native_function_is_read_from_outside(fault, function, loader):
+def test_the_native_function_is_read_from_outside(tmp_path, function, loader):
+    fault = str(compile_library(tmp_path / "libfault.so", FAULT))
     with subprocess.Popen(
         [sys.executable, "-S", "-c", f"import ctypes; ctypes.{loader}({fault!r}).{function}()"]
     ) as child:
         try:
-            wait_until(lambda: native_call(child.pid, []).symbol == function, 20)
-            assert native_call(child.pid, ["libfault.so"]).preloaded == "libfault.so"
+            wait_until(lambda: native_call(child.pid, [], exported_function_at).symbol == function, 20)
+            assert native_call(child.pid, ["libfault.so"], exported_function_at).preloaded == "libfault.so"
             assert child.poll() is None
         finally:
             child.kill()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="this kernel does not count waits for a core")
 def test_waiting_for_a_core_extends_the_deadline_of_work_but_hardly_that_of_a_hang():
     loops = {"work": "mmap.mmap(-1, 4096).write(b'x')", "spin": "pass", "rival": "pass", "sleep": "time.sleep(600)"}

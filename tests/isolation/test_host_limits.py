@@ -60,7 +60,7 @@ def test_the_tightest_cgroup_limit_counts(tmp_path, monkeypatch, kind):
 @pytest.mark.parametrize("ram, room", [(7, 2), (100, 8)])
 def test_a_gpu_that_shares_the_ram_is_limited_by_it(ram, room):
     capacity = Capacity(7, ram, (Gpu(0, "Orin", "GPU-a", "8.7", shares_ram=True),))
-    job = Job(Boot((), (), "."), "", "", "", "{}", ("cuda:0",), "")
+    job = Job(Boot((), (), "."), "", "", "", "", "{}", ("cuda:0",), "")
     assert capacity.fits([job] * room) and not capacity.fits([job] * (room + 1))
 
 

@@ -7,8 +7,8 @@ a project's own entry point would.
 from __future__ import annotations
 
 import faulthandler
-import json
 import os
+import pickle
 import resource
 import signal
 import sys
@@ -19,15 +19,16 @@ if __name__ in ("__main__", "__mp_main__"):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
-    with open(os.environ[BOOT_FILE]) as stream:
-        boot = json.load(stream)
-    sys.path[:] = boot["path"]
+    with open(os.environ[BOOT_FILE], "rb") as stream:
+        sys.path[:] = pickle.load(stream)
+        order = pickle.load(stream)
     arguments = sys.argv[1:]
     del sys.argv[1:]  # Some modules parse the command line when imported.
 
+    # Only now is this package sure to be on the path.
     from pytest_gpucompat.isolation.child import fork_server, preloading
 
     if __name__ == "__main__":
-        fork_server.main(boot, *arguments)
+        fork_server.main(order, *arguments)
     else:
-        preloading.make_imports(boot, None)
+        preloading.make_imports(order, None)

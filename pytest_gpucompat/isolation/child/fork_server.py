@@ -9,31 +9,27 @@ import select
 import sys
 import threading
 import traceback
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from ...matrix.loaded_libraries import loaded_cuda_libraries
 from ..journal import Journal
-from . import preloading
+from ..messages import Imported, ImportOrder, WorkerExited, WorkerStarted, read_batch
+from ..process_facts import ProcessFacts
+from . import preloading, ranks, worker
 
 _CUDA_ERROR_NOT_INITIALIZED = 3
 
 
-def main(boot: dict[str, Any], folder: str, requests: str | None = None) -> NoReturn:
+def main(order: ImportOrder, folder: str, requests: str | None = None) -> NoReturn:
     """With a pipe of `requests` this is a fork server. Without, it is the worker for `folder`."""
     journal = Journal(folder)
-    preloading.make_imports(boot, journal)
-    from . import ranks, worker  # noqa: F401  (loaded here once, not in each fork)
-
+    preloading.make_imports(order, journal)
     if requests is None:
         _work(journal)
     forkable = _forkable()
-    journal.write(
-        "imported",
-        forkable=forkable,
-        loaded=loaded_cuda_libraries(),
-        has_torch="torch" in sys.modules,
-        **preloading.record,
-    )
+    record = preloading.record
+    facts = ProcessFacts(tuple(loaded_cuda_libraries()), record.changes, record.brought)
+    journal.send(Imported(forkable, "torch" in sys.modules, facts, record.failure))
     if forkable:
         _serve(int(requests))
     os._exit(0)
@@ -73,7 +69,7 @@ def _serve(requests: int) -> None:
             ended, status = os.waitpid(pid, os.WNOHANG)
             if ended:
                 code = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
-                workers.pop(pid).write("exit", code=code)
+                workers.pop(pid).send(WorkerExited(code))
 
 
 def _fork(journal: Journal, requests: int) -> int:
@@ -90,12 +86,10 @@ def _fork(journal: Journal, requests: int) -> int:
 
 
 def _work(journal: Journal) -> NoReturn:
-    from . import ranks, worker
-
     try:
-        journal.write("forked", pid=os.getpid())
-        batch = worker.read_batch(journal)
-        (ranks.spawn if batch[0]["backend"] else worker.run_batch)(journal, batch)
+        journal.send(WorkerStarted(os.getpid()))
+        batch = read_batch(journal)
+        (ranks.spawn if batch[0].backend else worker.run_batch)(journal, batch)
     except BaseException:
         traceback.print_exc()
         os._exit(1)

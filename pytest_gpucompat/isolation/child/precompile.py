@@ -1,11 +1,13 @@
-"""A script that compiles packages on spare cores, ahead of the children that are about to import them."""
+"""A script that compiles packages on spare cores, ahead of the children that are about to import them.
+
+`compileall` does the compiling. Its own `-j` would go through the folders alphabetically, and the children would
+then have passed most files before it reached them.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import importlib.util
+import compileall
 import os
-import py_compile
 import sys
 
 _NEVER = frozenset("tests test testing benchmarks include lib share bin onnx __pycache__ f2py hipify".split())
@@ -14,6 +16,7 @@ _LATER = ("_dynamo", "distributed", "_functorch", "_export", "_inductor")
 
 
 def sources(packages: list[str]) -> list[str]:
+    """Roughly in the order that they are imported."""
     ranked = []
     for position, package in enumerate(packages):
         for folder, subfolders, files in os.walk(package):
@@ -31,9 +34,7 @@ def main(processes: int, packages: list[str]) -> None:
     for share in range(processes):
         if os.fork() == 0:
             for path in paths[share::processes]:
-                with contextlib.suppress(Exception):
-                    if not os.path.exists(importlib.util.cache_from_source(path)):
-                        py_compile.compile(path, doraise=True)
+                compileall.compile_file(path, quiet=2)
             os._exit(0)
     for _ in range(processes):
         os.wait()

@@ -12,6 +12,7 @@ from typing import Iterable
 
 from ...model.errors import CheckFailed
 from ...model.findings import Finding
+from ...model.words import Blame, Confidence, Severity
 
 # Among the thousands of installed names, a looser match is chance.
 _LIKENESS = 0.75
@@ -41,5 +42,6 @@ def unknown_preload(missing: str) -> CheckFailed:
     if close:
         hint = f"Did you mean {parent + dot + names[close[0]]!r}?"
         message, fix = f"{message} {hint}", f"{hint} {fix}"
-    confidence = "certain" if close else "likely"
-    return CheckFailed(message, [Finding("missing-package", "error", confidence, "project", missing, [message], fix)])
+    confidence = Confidence.CERTAIN if close else Confidence.LIKELY
+    found = Finding("missing-package", Severity.ERROR, confidence, Blame.PROJECT, missing, [message], fix)
+    return CheckFailed(message, [found])

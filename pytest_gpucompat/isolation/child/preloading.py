@@ -8,37 +8,61 @@ import importlib
 import os
 import sys
 import sysconfig
+from dataclasses import dataclass, field, replace
 from types import FrameType
-from typing import Any, Iterator
+from typing import Callable, Iterator, Mapping
 
-from ..failures import describe_exception
+from ..failures import failure_from
+from ..jobs import JobResult
 from ..journal import Journal
+from ..messages import Importing, ImportOrder
+from ..process_facts import EnvironChange, ProcessFacts
 from .preload_names import add_working_folder, is_absent, unknown_preload
 from .python_settings import keeping_process_state, reset_interpreter
+from .runners import find_runner
+
+
+@dataclass
+class ImportRecord:
+    # Of the first import or statement that failed.
+    failure: JobResult | None = None
+    changes: dict[str, EnvironChange] = field(default_factory=dict)
+    # By preload, the third-party packages that it imported.
+    brought: dict[str, list[str]] = field(default_factory=dict)
+
 
 # One for the process, like `sys.modules`. Forked workers inherit it.
-record: dict[str, Any] = {"failure": None, "changes": {}, "brought": {}}
+record = ImportRecord()
 
 
-def make_imports(boot: dict[str, Any], journal: Journal | None) -> None:
+def make_imports(order: ImportOrder, journal: Journal | None) -> None:
     before = dict(os.environ)
-    add_working_folder(boot["preload"])
+    add_working_folder(order.preload)
     reset_interpreter()
     with without_collector(), keeping_process_state(), _watching_environ() as setters:
-        for name in (*boot["preload"], "torch"):
+        for name in (*order.preload, "torch"):
             if journal:
-                journal.write("importing", module=name)
+                journal.send(Importing(name))
             known = set(sys.modules)
-            _attempt(name, _import, name)
+            with _recording_failure(name):
+                _import(name)
             reset_interpreter()
             if name != "torch":
-                record["brought"][name] = _third_party([new for new in list(sys.modules) if new not in known])
-    for name in {*before, *os.environ}:
-        if before.get(name) != os.environ.get(name):
-            change = {"before": before.get(name), "after": os.environ.get(name), "by": setters.get(name, [])}
-            record["changes"][name] = change
-    for statement in boot["statements"]:
-        _attempt(statement, exec, statement, {"os": os, "torch": sys.modules.get("torch")})
+                record.brought[name] = _third_party([new for new in list(sys.modules) if new not in known])
+    record.changes = _changes_since(before, setters)
+    for statement in order.statements:
+        with _recording_failure(statement):
+            exec(statement, {"os": os, "torch": sys.modules.get("torch")})
+    for runner in order.runners:
+        find_runner(runner)  # Imported here once, and not in each fork.
+
+
+def _changes_since(before: Mapping[str, str], setters: Mapping[str, tuple[str, ...]]) -> dict[str, EnvironChange]:
+    return {
+        name: EnvironChange(before.get(name), os.environ.get(name), setters.get(name, ()))
+        for name in {*before, *os.environ}
+        if before.get(name) != os.environ.get(name)
+    }
 
 
 def _import(name: str) -> None:
@@ -54,14 +78,15 @@ def _import(name: str) -> None:
             os._exit(0)
 
 
-def _attempt(name: str, function: Any, *arguments: Any) -> None:
+@contextlib.contextmanager
+def _recording_failure(name: str) -> Iterator[None]:
     try:
-        function(*arguments)
+        yield
     except BaseException as error:
-        if record["failure"] is None:
-            failure = describe_exception(error)
-            failure["message"] = f"import {name} failed: {failure['message']}"
-            record["failure"] = {**failure, "facts": {"failed_import": name}}
+        if record.failure is None:
+            failure = failure_from(error).plain()
+            message = f"import {name} failed: {failure.message}"
+            record.failure = replace(failure, message=message, facts=ProcessFacts(failed_import=name))
 
 
 @contextlib.contextmanager
@@ -76,28 +101,32 @@ def without_collector() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _watching_environ() -> Iterator[dict[str, list[str]]]:
+def _watching_environ() -> Iterator[dict[str, tuple[str, ...]]]:
     """Gives, for each variable set meanwhile, the chain of imports that set it."""
-    setters: dict[str, list[str]] = {}
-    kind: Any = type(os.environ)
-    set_item = kind.__setitem__
+    setters: dict[str, tuple[str, ...]] = {}
+    kind = type(os.environ)
+    set_item: Callable[..., None] = kind.__setitem__
 
-    def watched(environ: Any, name: Any, value: Any) -> None:
-        chain: list[str] = []
-        frame: FrameType | None = sys._getframe(1)
-        while frame:
-            module = frame.f_globals.get("__name__", "__")
-            if frame.f_code.co_name == "<module>" and not module.startswith("__") and module not in chain:
-                chain.insert(0, module)
-            frame = frame.f_back
-        setters[os.fsdecode(name)] = chain
+    def watched(environ: object, name: str | bytes, value: str | bytes) -> None:
+        setters[str(os.fsdecode(name))] = _imports_under_way(sys._getframe(1))
         set_item(environ, name, value)
 
-    kind.__setitem__ = watched
+    kind.__setitem__ = watched  # type: ignore[method-assign, assignment]
     try:
         yield setters
     finally:
-        kind.__setitem__ = set_item
+        kind.__setitem__ = set_item  # type: ignore[method-assign]
+
+
+def _imports_under_way(frame: FrameType | None) -> tuple[str, ...]:
+    """Outermost first."""
+    chain: list[str] = []
+    while frame:
+        module = str(frame.f_globals.get("__name__", "__"))
+        if frame.f_code.co_name == "<module>" and not module.startswith("__") and module not in chain:
+            chain.insert(0, module)
+        frame = frame.f_back
+    return tuple(chain)
 
 
 def _third_party(modules: list[str]) -> list[str]:

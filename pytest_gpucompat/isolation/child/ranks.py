@@ -5,26 +5,31 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import importlib
-import multiprocessing.connection
 import os
 import threading
 import time
-from typing import Any, Sequence
+from dataclasses import replace
+from typing import Sequence
 
-from ..failures import describe_exception
+from ...model.words import Outcome
+from ..failures import failure_from
+from ..jobs import Job, JobResult
 from ..journal import Journal
+from ..messages import Entered, Phase, RankExited, RankStarted, read_batch
 from . import preloading
 from .rendezvous import Team
-from .worker import JobSpec, Worker, read_batch
+from .worker import Worker
 
 # Long enough for a crashed peer to be reported first, rather than the broken connection to it.
 _PEER_SECONDS = 0.2
 
 
-def spawn(journal: Journal, batch: Sequence[JobSpec]) -> None:
-    if preloading.record["failure"]:
-        Worker(journal, "cpu").report(None, preloading.record["failure"])
+def spawn(journal: Journal, batch: Sequence[Job]) -> None:
+    if preloading.record.failure:
+        Worker(journal, "cpu").report(None, preloading.record.failure)
         return
+    import multiprocessing.connection  # Like torch, not before the preloads.
+
     import torch.distributed
     import torch.multiprocessing
 
@@ -32,26 +37,26 @@ def spawn(journal: Journal, batch: Sequence[JobSpec]) -> None:
         reason = "this torch was built without torch.distributed"
         worker = Worker(journal, "cpu")
         for index in range(len(batch)):
-            worker.report(index, {"status": "skipped", "message": reason, "details": {"optional": True}})
+            worker.report(index, JobResult(Outcome.SKIPPED, reason, optional=True))
         return
-    slots = range(len(batch[0]["devices"]))
+    slots = range(len(batch[0].devices))
     for slot in slots:
-        journal.write("phase", phase="spawn", job=None, slot=slot, pid=None, offset=0)
+        journal.send(Entered(Phase.SPAWN, slot))
     context = torch.multiprocessing.spawn(_rank, (str(journal.folder),), nprocs=len(slots), join=False)
     running = {process.sentinel: slot for slot, process in enumerate(context.processes)}
     for slot, process in enumerate(context.processes):
-        journal.write("spawned", slot=slot, pid=process.pid)
+        journal.send(RankStarted(slot, process.pid))
     while running:
         for sentinel in multiprocessing.connection.wait(list(running)):
             slot = running.pop(sentinel)
             context.processes[slot].join()
-            journal.write("rank-exit", slot=slot, code=context.processes[slot].exitcode)
+            journal.send(RankExited(slot, context.processes[slot].exitcode))
 
 
 def _rank(slot: int, folder: str) -> None:
     journal = Journal(folder)
     batch = read_batch(journal)
-    worker = Worker(journal, batch[0]["devices"][slot], slot)
+    worker = Worker(journal, batch[0].devices[slot], slot)
     threading.Thread(target=_create_context, args=[worker.device]).start()
     # DistributedDataParallel would import this inside a check's deadline.
     with preloading.without_collector(), contextlib.suppress(Exception):
@@ -71,40 +76,49 @@ def _create_context(device: str) -> None:
                 driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), int(device.partition(":")[2]))
 
 
-def _run_in_step(worker: Worker, batch: Sequence[JobSpec]) -> None:
+def _run_in_step(worker: Worker, batch: Sequence[Job]) -> None:
     index = None
     try:
-        worker.enter("rendezvous")
+        worker.enter(Phase.RENDEZVOUS)
         team = Team(worker.journal.folder, batch, worker.slot)
         worker.rank, worker.world_size = team.rank, team.size
         for index, job in enumerate(batch):
             result = worker.run(index, job)
-            if result["status"] == "failed":
+            if result.failed:
                 time.sleep(_PEER_SECONDS)
                 with contextlib.suppress(Exception):  # Other hosts should learn the cause, if they are still there.
-                    team.tell(f"job-{index}", result)
+                    team.tell(f"job-{index}", result.to_json())
                 worker.report(index, _from_rank(team.rank, result))
                 return
-            result = _combine(team.exchange(f"job-{index}", result), team)
-            if index == len(batch) - 1 and result["status"] != "failed":
+            told = team.exchange(f"job-{index}", result.to_json())
+            result = _combine(list(map(JobResult.from_json, told)), team)
+            if index == len(batch) - 1 and not result.failed:
                 team.leave()
             # Every rank writes it, so it is on file before any of them can fail the next job.
             worker.report(index, result)
-            if result["status"] == "failed":
+            if result.failed:
                 return
     except BaseException as error:
         time.sleep(_PEER_SECONDS)
-        worker.report(index, _from_rank(worker.rank, describe_exception(error)))
+        worker.report(index, _from_rank(worker.rank, failure_from(error)))
 
 
-def _from_rank(rank: int, result: dict[str, Any]) -> dict[str, Any]:
-    return {**result, "message": f"rank {rank}: {result['message']}"}
+def _from_rank(rank: int, result: JobResult) -> JobResult:
+    return replace(result, message=f"rank {rank}: {result.message}")
 
 
-def _combine(results: list[dict[str, Any]], team: Team) -> dict[str, Any]:
-    for status in ("failed", "skipped"):
-        for rank, result in enumerate(results):
-            if result["status"] == status:
-                return _from_rank(rank, result) if status == "failed" else result
-    worst = max(results, key=lambda result: result["details"].get("relative_error", 0))
-    return {**worst, "details": {**worst["details"], "ranks": team.size, "backend": team.backend}}
+def _combine(results: Sequence[JobResult], team: Team) -> JobResult:
+    """The first failure, else the first skip, else the pass that was least accurate."""
+    for rank, result in enumerate(results):
+        if result.failed:
+            return _from_rank(rank, result)
+    for result in results:
+        if result.status == Outcome.SKIPPED:
+            return result
+    worst = max(results, key=_relative_error)
+    return replace(worst, details={**worst.details, "ranks": team.size, "backend": team.backend})
+
+
+def _relative_error(result: JobResult) -> float:
+    error = result.details.get("relative_error")
+    return error if isinstance(error, (int, float)) else 0.0

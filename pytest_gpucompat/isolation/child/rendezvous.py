@@ -8,69 +8,95 @@ import socket
 import time
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, MutableMapping, Sequence
+from typing import TYPE_CHECKING, MutableMapping, NamedTuple, Sequence
+
+from ..jobs import Backend, Job, Join
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
 
 # The engine's deadline ends a wait, with a stack dump; torch's own must not come first.
 _PATIENCE = timedelta(days=1)
 
 
+class _Introduction(NamedTuple):
+    """What each rank tells the others before they choose a back end."""
+
+    # Equal for ranks that share a GPU.
+    gpu: str
+    has_nccl: bool
+    # The function, parameters and kind of device of each job.
+    work: list[list[str]]
+
+
 class Team:
-    def __init__(self, folder: Path, batch: Sequence[dict[str, Any]], slot: int) -> None:
+    """Making one waits for all the ranks, and starts torch's default process group."""
+
+    def __init__(self, folder: Path, batch: Sequence[Job], slot: int) -> None:
         import torch.distributed as dist
 
-        job = batch[0]
-        devices, self._join = job["devices"], job["join"]
-        self._serves_store = bool(self._join and self._join["hosts_store"] and slot == 0)
+        devices, self._join = batch[0].devices, batch[0].join
         if self._join:
-            self._store = self._launchers_store(slot)
-            self._store.set(f"count/{self._join['member']}", str(len(devices)))
-            counts = [int(self._store.get(f"count/{member}")) for member in range(self._join["members"])]
-            self.rank, self.size = sum(counts[: self._join["member"]]) + slot, sum(counts)
+            self._store = _launchers_store(self._join, slot)
+            self.rank, self.size = self._count_off(self._join, slot, len(devices))
         else:
             self.rank, self.size = slot, len(devices)
             self._store = dist.FileStore(str(folder / "rendezvous"), self.size)
             self._store.set_timeout(_PATIENCE)
             _stay_on_loopback()
-
-        usable = job["backend"] == "nccl" and dist.is_nccl_available()
-        work = [[each["function"], each["params"], each["devices"][0][:3]] for each in batch]
-        seats = self.exchange("seat", {"seat": _seat(devices[slot]), "nccl": usable, "work": work})
-        others = [str(rank) for rank, seat in enumerate(seats) if seat["work"] != work]
-        if others:
-            raise RuntimeError(f"rank {', '.join(others)} selected other distributed checks or another device")
-        self.backend = "nccl" if all(seat["nccl"] for seat in seats) else "gloo"
-        if self.backend == "nccl" and len({seat["seat"] for seat in seats}) < self.size:
+        ranks = self._introduce(batch, devices[slot])
+        self.backend = Backend.NCCL if all(each.has_nccl for each in ranks) else Backend.GLOO
+        if self.backend == Backend.NCCL and len({each.gpu for each in ranks}) < self.size:
             pose_as_a_host(os.environ, self.rank)
         store = dist.PrefixStore("group", self._store)
-        dist.init_process_group(self.backend, store=store, rank=self.rank, world_size=self.size)
+        dist.init_process_group(self.backend.value, store=store, rank=self.rank, world_size=self.size)
 
-    def tell(self, topic: str, value: Any) -> None:
-        self._store.set(f"{topic}/{self.rank}", json.dumps(value, default=str))
+    def tell(self, topic: str, text: str) -> None:
+        """Other hosts read it, so it is JSON and never a pickle."""
+        self._store.set(f"{topic}/{self.rank}", text)
 
-    def exchange(self, topic: str, value: Any) -> list[Any]:
-        """Every rank's value. It goes through the store, so it does not rely on the back end under test."""
-        self.tell(topic, value)
-        return [json.loads(self._store.get(f"{topic}/{rank}")) for rank in range(self.size)]
+    def exchange(self, topic: str, text: str) -> list[str]:
+        """Every rank's text. It goes through the store, so it does not rely on the back end under test."""
+        self.tell(topic, text)
+        return [self._store.get(f"{topic}/{rank}").decode() for rank in range(self.size)]
 
     def leave(self) -> None:
         import torch.distributed as dist
 
         dist.destroy_process_group()
-        self.exchange("left", None)
+        self.exchange("left", "null")
         if self._join:
             # The store dies with the first member, which therefore goes last.
             self._store.add("gone", 1)
             while self.rank == 0 and self._store.add("gone", 0) < self.size:
                 time.sleep(0.01)
 
-    def _launchers_store(self, slot: int) -> Any:
+    def _count_off(self, join: Join, slot: int, ranks_here: int) -> tuple[int, int]:
+        """This rank's number and the world's size. Members may bring different numbers of ranks."""
+        self._store.set(f"count/{join.member}", str(ranks_here))
+        counts = [int(self._store.get(f"count/{member}")) for member in range(join.members)]
+        return sum(counts[: join.member]) + slot, sum(counts)
+
+    def _introduce(self, batch: Sequence[Job], device: str) -> list[_Introduction]:
         import torch.distributed as dist
 
-        join = self._join
-        store = dist.TCPStore(join["address"], join["port"], is_master=self._serves_store, timeout=_PATIENCE)
-        # The store keeps an earlier run's addresses, so each run in this job counts itself a new prefix.
-        visit = store.add(f"{join['key']}/visits/{join['member']}/{slot}", 1)
-        return dist.PrefixStore(f"{join['key']}/{visit}", store)
+        has_nccl = batch[0].backend == Backend.NCCL and dist.is_nccl_available()
+        work = [[job.function, job.params, job.devices[0].partition(":")[0]] for job in batch]
+        told = self.exchange("introduction", json.dumps(_Introduction(_gpu_identity(device), has_nccl, work)))
+        ranks = [_Introduction(*json.loads(text)) for text in told]
+        others = [str(rank) for rank, each in enumerate(ranks) if each.work != work]
+        if others:
+            raise RuntimeError(f"rank {', '.join(others)} selected other distributed checks or another device")
+        return ranks
+
+
+def _launchers_store(join: Join, slot: int) -> Store:
+    import torch.distributed as dist
+
+    store = dist.TCPStore(join.address, join.port, is_master=join.hosts_store and slot == 0, timeout=_PATIENCE)
+    # The store keeps an earlier run's addresses, so each run in this job counts itself a new prefix.
+    visit = store.add(f"{join.key}/visits/{join.member}/{slot}", 1)
+    return dist.PrefixStore(f"{join.key}/{visit}", store)
 
 
 def pose_as_a_host(environ: MutableMapping[str, str], rank: int) -> None:
@@ -89,8 +115,7 @@ def _stay_on_loopback() -> None:
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 
 
-def _seat(device: str) -> str:
-    """Equal for ranks that share a GPU."""
+def _gpu_identity(device: str) -> str:
     import torch
 
     uuid = getattr(torch.cuda.get_device_properties(device), "uuid", None) if device != "cpu" else None

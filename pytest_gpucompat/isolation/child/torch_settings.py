@@ -9,7 +9,8 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from typing import Any, Iterator
+from types import ModuleType
+from typing import Iterator
 
 # Setters in torch._C, which differs between versions: one that is absent has no switch behind it.
 _SWITCHES = {
@@ -65,7 +66,7 @@ def reset_gpu_settings() -> None:
             torch.cuda.memory.caching_allocator_enable(True)
 
 
-def _leave_modes(torch: Any) -> None:
+def _leave_modes(torch: ModuleType) -> None:
     for position in reversed(range(getattr(torch._C, "_len_torch_dispatch_stack", int)())):
         torch._C._get_dispatch_stack_at(position).__exit__(None, None, None)
     depth = getattr(torch._C, "_len_torch_function_stack", int)()
@@ -78,7 +79,7 @@ def _leave_modes(torch: Any) -> None:
         torch.set_default_device(None)
 
 
-def _leave_autocast(torch: Any) -> None:
+def _leave_autocast(torch: ModuleType) -> None:
     if hasattr(torch, "set_autocast_dtype"):
         for device, dtype in (("cuda", torch.float16), ("cpu", torch.bfloat16)):
             torch.set_autocast_enabled(device, False)
@@ -95,7 +96,7 @@ def _leave_autocast(torch: Any) -> None:
     torch.clear_autocast_cache()
 
 
-def _reset_switches(torch: Any) -> None:
+def _reset_switches(torch: ModuleType) -> None:
     # Undoes torch.backends.disable_global_flags(), which has no opposite.
     torch.backends.flags_frozen.__globals__["__allow_nonbracketed_mutation_flag"] = True
     for setter, value in _SWITCHES.items():
@@ -118,7 +119,7 @@ def _reset_switches(torch: Any) -> None:
         sys.modules["numpy"].seterr(all="warn", under="ignore")
 
 
-def _reset_float32_precision(torch: Any) -> None:
+def _reset_float32_precision(torch: ModuleType) -> None:
     """torch raises where its two interfaces to TF32 disagree, so the new one is cleared and the old one decides."""
     if hasattr(torch._C, "_set_fp32_precision_setter"):
         torch._C._set_fp32_precision_setter("generic", "all", "none")

@@ -1,8 +1,7 @@
-"""In a child: call a check's function, and decide what its ending means."""
+"""In a worker or a rank: call a check's function, and wait for the threads and processes that it started."""
 
 from __future__ import annotations
 
-import importlib
 import inspect
 import os
 import sys
@@ -10,18 +9,16 @@ import threading
 import time
 import traceback
 from types import FrameType
-from typing import Any, Callable, NoReturn
+from typing import Callable, Mapping, NoReturn
 
-from ...api.run import Run, Skipped
-from ...isolation.child.preload_names import is_absent
-from ...isolation.failures import describe_exception
+from ...api.run import Run
 from ...model.errors import CheckFailed
 
 # Bounded, because a library that the check imported may have started a thread that never ends.
 _STRAGGLER_SECONDS = 10.0
 
 
-def call(function: Callable[..., object], run: Run, params: dict[str, Any], built_in: bool) -> None:
+def call(function: Callable[..., object], run: Run, params: Mapping[str, object], built_in: bool) -> None:
     """Returns in the calling process only, once the threads and processes that might still compare have ended."""
     process, earlier = os.getpid(), _busy()
     try:
@@ -61,41 +58,3 @@ def _busy() -> set[object]:
 def _is_idle_pool_thread(frame: FrameType) -> bool:
     waits = frame.f_globals.get("__name__") == "concurrent.futures.thread" and frame.f_code.co_name == "_worker"
     return waits and frame.f_locals["work_queue"].empty()
-
-
-def result_of(run: Run, error: BaseException | None) -> dict[str, Any]:
-    """`error`: what ended the check, if it did not return. A failed comparison outranks whatever followed it."""
-    failure = run.failed_comparison()
-    if failure is not None:
-        result = describe_exception(failure)
-        if error is not None and error is not failure and _skip_reason(error) is None:
-            result["traceback"] = describe_exception(error)["traceback"] or result["traceback"]
-        return result
-    if error is None:
-        return {"status": "passed", "findings": []}
-    reason = _skip_reason(error)
-    if reason is None:
-        return describe_exception(error)
-    broken = _hidden_by_importorskip(error)
-    return describe_exception(broken) if broken else {"status": "skipped", "message": reason, "findings": []}
-
-
-def _skip_reason(error: BaseException) -> str | None:
-    kinds: list[type] = [Skipped]
-    if "pytest" in sys.modules:
-        kinds.append(sys.modules["pytest"].skip.Exception)
-    if "unittest" in sys.modules:
-        kinds.append(sys.modules["unittest"].SkipTest)
-    return (str(error) or "skipped by the check") if isinstance(error, tuple(kinds)) else None
-
-
-def _hidden_by_importorskip(skip: BaseException) -> Exception | None:
-    """pytest also skips for a module that is installed and broken, which here is a failure."""
-    for frame, _ in traceback.walk_tb(skip.__traceback__):
-        if frame.f_code.co_name == "importorskip" and "modname" in frame.f_locals:
-            name = frame.f_locals["modname"]
-            try:
-                importlib.import_module(name)
-            except Exception as error:
-                return None if is_absent(name, error) else error
-    return None

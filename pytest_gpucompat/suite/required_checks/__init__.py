@@ -1,1 +1,1 @@
-"""The checks behind `gpucompat::require-...` rows."""
+"""The checks behind `gpucompat::require-...` rows. Like all checks, they run in a worker."""

@@ -6,6 +6,7 @@ from ...api.declaring import check
 from ...api.run import Run
 from ...model.errors import CheckFailed
 from ...model.findings import Finding
+from ...model.words import Blame
 
 _FIX = "Run nvidia-smi in the same shell to see whether the driver answers. If it is only slow, run the checks again."
 
@@ -14,4 +15,4 @@ _FIX = "Run nvidia-smi in the same shell to see whether the driver answers. If i
 @check("undecided", params=[{"id": "", "problem": ""}], devices=["cuda"])
 def undecided(run: Run, problem: str) -> None:
     evidence = [problem, "so it is not known which checks this host needs"]
-    raise CheckFailed(problem, [Finding("unknown", blame="host", evidence=evidence, fix=_FIX)])
+    raise CheckFailed(problem, [Finding("unknown", blame=Blame.HOST, evidence=evidence, fix=_FIX)])

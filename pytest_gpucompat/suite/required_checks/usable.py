@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from ...api.declaring import check
-from ...api.run import Run
+
+if TYPE_CHECKING:
+    from ...api.run import Run
 
 
 @check("usable", devices=["cuda"], group="core")
