@@ -111,7 +111,7 @@ def _watching_environ() -> Iterator[dict[str, tuple[str, ...]]]:
         setters[str(os.fsdecode(name))] = _imports_under_way(sys._getframe(1))
         set_item(environ, name, value)
 
-    kind.__setitem__ = watched  # type: ignore[method-assign, assignment]
+    kind.__setitem__ = watched  # type: ignore[method-assign]
     try:
         yield setters
     finally:
