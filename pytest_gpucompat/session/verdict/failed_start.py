@@ -8,7 +8,7 @@ import traceback
 import pytest
 
 from ...diagnosis.clues import Host
-from ...isolation.failures import describe_exception
+from ...isolation.failures import failure_from
 from ...matrix.facts import Matrix
 from ...model.causes import finding
 from ...model.findings import Finding
@@ -30,11 +30,11 @@ def record_failed_start(report: Report, host: str, error: BaseException) -> None
         return
     if type(error).__module__ == "_pytest.config" and error.__cause__:  # Its wrapper around a failed import.
         error = error.__cause__
-    matrix, described = Matrix(), describe_exception(error)
+    matrix, failure = Matrix(), failure_from(error)
     report.hosts[host] = {**matrix.to_dict(), "environment": recorded(os.environ)}
     facts = Host(matrix).facts("cuda:0" if matrix.hardware.gpus else "cpu", preload=os.environ.get("LD_PRELOAD", ""))
-    row.reason, row.error = f"pytest could not start: {described['message']}", described["traceback"]
-    row.findings = explain_failure(messages_of(error), "", facts) or [_without_a_signature(error, described["message"])]
+    row.reason, row.error = f"pytest could not start: {failure.message}", failure.traceback
+    row.findings = explain_failure(messages_of(error), "", facts) or [_without_a_signature(error, failure.message)]
     first, imports = row.findings[0], _imports_under_way(error)
     if imports:
         first.culprit = first.culprit or imports[-1]
