@@ -5,12 +5,10 @@ from __future__ import annotations
 import base64
 import contextlib
 import errno
-import json
 import os
 import pickle
 import signal
 from pathlib import Path
-from typing import Any
 
 _OUTPUT_HEAD = 8 << 10
 _OUTPUT_TAIL = 24 << 10
@@ -40,12 +38,6 @@ class Journal:
             with contextlib.suppress(ValueError, EOFError, pickle.UnpicklingError):
                 messages.append(pickle.loads(base64.b64decode(line)))
         return messages
-
-    def write(self, event: str, **fields: Any) -> None:
-        self.send(json.dumps({"event": event, **fields}, default=str))
-
-    def read(self) -> list[dict[str, Any]]:
-        return [json.loads(str(each)) for each in self.receive()]
 
     def _append(self, text: bytes) -> None:
         # The first line break ends what a full disk may have left of the message before.

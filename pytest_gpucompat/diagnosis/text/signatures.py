@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Iterator
 
 from ...model.causes import ErrorTexts, causes
-from ...model.causes import causes as catalogue  # noqa: F401
 from ...model.words import Confidence
 from .phrases import Phrase
 
