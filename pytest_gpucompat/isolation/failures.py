@@ -35,11 +35,6 @@ def failure_from(error: BaseException) -> JobResult:
     return JobResult(Outcome.FAILED, message[:_LONGEST_MESSAGE], failure, text, findings=findings)
 
 
-def describe_exception(error: BaseException) -> dict[str, str]:
-    result = failure_from(error)
-    return {"message": result.message, "traceback": result.traceback}
-
-
 def _headline(error: BaseException) -> str:
     try:
         text = str(error)
