@@ -20,6 +20,8 @@ class Finding:
     fix: str | None = None
     # The check passed with the fix, and failed again without it.
     fix_verified: bool = False
+    # Shell lines that carry the fix out.
+    commands: list[str] = field(default_factory=list)
 
     @property
     def is_error(self) -> bool:

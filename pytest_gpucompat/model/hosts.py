@@ -38,6 +38,7 @@ class HostRecord(TypedDict, total=False):
     libraries: dict[str, str]
     notes: list[str]
     warnings: list[str]
+    labels: dict[str, str]
     device: str
     preload: list[str]
     environment: dict[str, str]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, fields
-from typing import Any, Iterable, Mapping
+from typing import Any, Iterable, Mapping, TypedDict
 
 from .findings import Finding
 from .hosts import HostRecord
@@ -12,6 +12,13 @@ from .words import Blame, Confidence, Kind, Outcome, Severity, Verdict
 SCHEMA = 1
 ID_PREFIX = "gpucompat::"
 BASELINE_ID = ID_PREFIX + "baseline"
+
+
+class Measurement(TypedDict):
+    """Higher is always better."""
+
+    value: float
+    unit: str
 
 
 @dataclass
@@ -32,6 +39,7 @@ class Row:
     # The traceback or stack dump, and the captured output.
     error: str | None = None
     reproduce: str | None = None
+    measurements: dict[str, Measurement] = field(default_factory=dict)
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Row:
