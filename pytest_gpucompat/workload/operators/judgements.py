@@ -1,0 +1,55 @@
+"""What can be said of one operator call. This module does not import torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Union
+
+RANDOM = "random"
+COLLECTIVE = "collective"
+NO_CPU_KERNEL = "no float64 kernel on the CPU"
+SAME_KERNEL = "its own reference"
+UNUSUAL_TENSOR = "unusual kind of tensor"
+NO_VALUES = "no values to compare"
+ILL_CONDITIONED = "rounding alone could give any result"
+REFERENCE_FAILED = "the reference failed"
+
+
+@dataclass(frozen=True)
+class Matched:
+    # True if the CPU saw only some blocks: those that a float64 pass on the GPU found worst, and others.
+    sampled: bool = False
+    # The largest error, as a share of its bound
+    closeness: float = 0.0
+
+
+@dataclass(frozen=True)
+class Mismatched:
+    """The element that is furthest beyond its bound."""
+
+    output: str
+    index: tuple[int, ...]
+    actual: complex
+    expected: complex
+    error: float
+    bound: float
+    # How many elements are beyond their bounds, of those that the CPU compared
+    wrong: int
+    compared: int
+    sampled: bool = False
+
+    def describe(self) -> str:
+        return (
+            f"{self.output}{list(self.index) or ''} is {self.actual:.7g}, expected {self.expected:.7g}: "
+            f"off by {self.error:.2g}, where rounding explains {self.bound:.2g} "
+            f"({self.wrong} of {self.compared} compared values are wrong)"
+        )
+
+
+@dataclass(frozen=True)
+class Unverified:
+    reason: str
+    detail: str = ""
+
+
+Judgement = Union[Matched, Mismatched, Unverified]
