@@ -172,6 +172,8 @@ def _explanation(alike: Sequence[Row], may_open: bool) -> Explanation:
         fields.append(("repeats", INTERMITTENT))
     for finding in row.findings:
         fields += [(label, "\n".join(texts)) for label, texts in finding_fields(finding).items() if texts]
+        if finding.commands:
+            fields.append(("commands", "\n".join(finding.commands)))
     if row.reproduce:
         fields.append(("reproduce", row.reproduce))
     return Explanation(

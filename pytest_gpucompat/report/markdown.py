@@ -98,10 +98,18 @@ def _story(story: Story) -> str:
             lines.append(f"- **{label}:** {_text(texts[0])}")
         elif texts:
             lines += [f"- **{label}:**", *(f"  - {_text(text)}" for text in texts[:_MOST_TEXTS_OF_A_FIELD])]
+    if story.finding.commands:
+        lines += ["", _shell_block(story.finding.commands)]
     if failed and story.first.error:
         raw = html.escape(printable(story.first.error[-_LONGEST_TEXT:]), quote=False).replace("\n\n", "\n&nbsp;\n")
         lines += ["", "<details><summary>Raw error</summary>", "", f"<pre>{raw}</pre>", "", "</details>"]
     return "\n".join(lines)
+
+
+def _shell_block(commands: list[str]) -> str:
+    script = printable("\n".join(commands))
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", script))])
+    return f"{fence}sh\n{script}\n{fence}"
 
 
 def _text(text: str) -> str:

@@ -48,7 +48,10 @@ def _torch(host: HostRecord) -> str:
 
 
 def finding_lines(finding: Finding) -> list[str]:
-    return [line for label, texts in finding_fields(finding).items() for line in _labelled(label, texts)]
+    lines = [line for label, texts in finding_fields(finding).items() for line in _labelled(label, texts)]
+    if finding.commands:  # Under their label and not beside it, so that whole lines can be pasted.
+        lines += ["  commands:", *_labelled("", finding.commands)]
+    return lines
 
 
 def failure_text(rows: Sequence[Row]) -> str:
@@ -115,4 +118,4 @@ def verdict_line(report: Report) -> str:
 
 def _labelled(label: str, texts: Iterable[str]) -> list[str]:
     lines = [line for text in texts for line in printable(text).splitlines()]
-    return [f"  {f'{label}:' if not index else '':<11}{line}" for index, line in enumerate(lines)]
+    return [f"  {f'{label}:' if label and not index else '':<11}{line}" for index, line in enumerate(lines)]

@@ -39,11 +39,21 @@ class RowSender:
             reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
             host = source.state.host
             rows = [Row(case.id, host, row.device, Outcome.SKIPPED, kind=case.kind, reason=reason) for row in rows]
+        item.user_properties.extend(_junit_properties(rows))
         message = RowsMessage(rows)
         if not self._introduced:
             self._introduced = True
             message.introduction = Introduction(source.state.describe_host(), source.deselected, source.checks_on)
         message.attach_to(report)
+
+
+def _junit_properties(rows: list[Row]) -> list[tuple[str, str]]:
+    commands = dict.fromkeys("\n".join(each.commands) for row in rows for each in row.findings if each.commands)
+    properties = [("gpucompat.commands", script) for script in commands]
+    for row in rows:
+        prefix = f"gpucompat.{row.device}" if len(rows) > 1 else "gpucompat"
+        properties += [(f"{prefix}.{name}", f"{it['value']} {it['unit']}") for name, it in row.measurements.items()]
+    return properties
 
 
 def _restore_failure(report: pytest.TestReport, rows: list[Row]) -> None:
