@@ -12,6 +12,7 @@ from .words import Blame, Confidence, Kind, Outcome, Severity, Verdict
 SCHEMA = 1
 ID_PREFIX = "gpucompat::"
 BASELINE_ID = ID_PREFIX + "baseline"
+FLOOR_PREFIX = ID_PREFIX + "floor-"
 
 
 class Measurement(TypedDict):
@@ -19,6 +20,14 @@ class Measurement(TypedDict):
 
     value: float
     unit: str
+
+
+class Best(Measurement):
+    """An earlier run's figure that this run did not reach, and what it was measured on."""
+
+    name: str
+    card: str
+    problem: str
 
 
 @dataclass
@@ -40,6 +49,8 @@ class Row:
     error: str | None = None
     reproduce: str | None = None
     measurements: dict[str, Measurement] = field(default_factory=dict)
+    # With these, a report that becomes the baseline does not lower it.
+    best: list[Best] = field(default_factory=list)
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Row:
