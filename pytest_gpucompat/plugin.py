@@ -20,10 +20,12 @@ if TYPE_CHECKING:
 
 
 class _Option:
-    """With a metavar it takes a value, and has an ini key of the same name. A switch turns the checks on."""
+    """With a metavar it takes a value. Then, or with `ini`, it has an ini key. A switch turns the checks on."""
 
-    def __init__(self, name: str, metavar: str | None, text: str, many: bool = False, switch: bool = False) -> None:
-        self.name, self.metavar, self.text, self.many, self.switch = name, metavar, text, many, switch
+    def __init__(
+        self, name: str, metavar: str | None, text: str, many: bool = False, switch: bool = False, ini: bool = False
+    ) -> None:
+        self.name, self.metavar, self.text, self.many, self.switch, self.ini = name, metavar, text, many, switch, ini
         self.key = name[2:].replace("-", "_")
 
 
@@ -70,6 +72,8 @@ _OPTIONS = (
         many=True,
         switch=True,
     ),
+    _Option("--gpucompat-leaks", None, "fail a test that keeps GPU memory after its teardown", ini=True),
+    _Option("--gpucompat-skips", "allow|fail", "fail: a marked test that would skip fails instead (default allow)"),
 )
 _SWITCHES = [option.key for option in _OPTIONS if option.switch]
 # For the project's tests. Each has a reader in session/project_tests/markers.py.
@@ -89,6 +93,8 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
     for each in _OPTIONS:
         if each.metavar is None:
             group.addoption(each.name, action="store_true", help=each.text)
+            if each.ini:
+                parser.addini(each.key, each.text, type="bool", default=False)
         else:
             group.addoption(each.name, action="append" if each.many else "store", metavar=each.metavar, help=each.text)
             kind: Literal["linelist", "string"] = "linelist" if each.many else "string"
@@ -129,6 +135,17 @@ def pytest_configure(config: pytest.Config) -> None:
         from .session.start import start
 
         start(config, checks_on)
+    if any(config.getoption(name) or _in_ini(config, name) for name in ("gpucompat_leaks", "gpucompat_skips")):
+        from .session.project_tests.watchers import register_watchers
+
+        register_watchers(config)
+
+
+def _in_ini(config: pytest.Config, name: str) -> bool:
+    try:
+        return bool(config.getini(name))
+    except (TypeError, ValueError, pytest.UsageError):
+        return True  # Reading the settings says what is wrong with it.
 
 
 @pytest.hookimpl(trylast=True)
@@ -205,6 +222,14 @@ def gpucompat_device(pytestconfig: pytest.Config) -> str:
     from .session.state import state_of
 
     return state_of(pytestconfig).own_device
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def gpucompat_each_device(request: pytest.FixtureRequest) -> str:
+    """Runs the test on "cpu", and again on this worker's GPU, such as "cuda:0"."""
+    from .session.project_tests.each_device import device_for
+
+    return device_for(request)
 
 
 def _kernel_fixture(name: str, description: str) -> object:

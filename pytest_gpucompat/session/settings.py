@@ -42,6 +42,8 @@ class Settings:
     baseline: Path | None
     accepted: tuple[Accepted, ...]
     join: Join | None
+    leaks: bool
+    fail_skips: bool
 
 
 def read_settings(config: pytest.Config) -> Settings:
@@ -60,6 +62,8 @@ def read_settings(config: pytest.Config) -> Settings:
         baseline=next(reversed(reader.paths("baseline")), None),
         join=_join(os.environ) if reader.flag("join") else None,
         accepted=reader.many("xfail", lambda line: Accepted.parse(line, installed)),
+        leaks=reader.flag_or_ini("leaks"),
+        fail_skips=reader.one("skips", _choice({"allow": False, "fail": True}), False),
     )
 
 
@@ -101,6 +105,13 @@ class _Reader:
 
     def flag(self, name: str) -> bool:
         return bool(self._config.getoption(f"--gpucompat-{name}"))
+
+    def flag_or_ini(self, name: str) -> bool:
+        key = "gpucompat_" + name.replace("-", "_")
+        try:
+            return bool(self._config.getini(key)) or self.flag(name)
+        except (TypeError, ValueError, pytest.UsageError) as error:
+            raise pytest.UsageError(printable(f"ini key {key}: {error}; write true or false")) from None
 
     def one(self, name: str, parse: Callable[[str], T], default: T) -> T:
         given = self._given(name)

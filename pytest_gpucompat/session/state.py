@@ -69,7 +69,13 @@ class SessionState:
                     "Pass --gpucompat-device=auto to run on the CPU here.",
                     pytrace=False,
                 )
+        if self.settings.device != DeviceKind.CPU and self._rocm_gpus():
+            return f"cuda:{self.seat % self._rocm_gpus()}"  # torch calls AMD's GPUs that too.
         return self.seat_device
+
+    def _rocm_gpus(self) -> int:
+        build = self.matrix.torch_build
+        return self.matrix.usable_gpus if build and build.hip else 0
 
     @property
     def seat_device(self) -> str:
