@@ -65,6 +65,15 @@ _OPTIONS = (
         "an earlier JSON report to compare with; lost coverage fails the run",
         switch=True,
     ),
+    _Option("--gpucompat-accept", None, "make this run the baseline, whatever changed", switch=True),
+    _Option(
+        "--gpucompat-floor",
+        "NAME>=LEAST",
+        "fail a measurement under a number, or under a percentage of the baseline's",
+        many=True,
+        switch=True,
+    ),
+    _Option("--gpucompat-label", "KEY=VALUE", "record this for the host: an image tag, a commit, a rack", many=True),
     _Option(
         "--gpucompat-report",
         "PATH",

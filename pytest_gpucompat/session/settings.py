@@ -20,6 +20,7 @@ from ..matrix.conditions import Condition, parse_condition
 from ..matrix.facts import Matrix
 from ..model.errors import did_you_mean
 from ..model.words import DeviceKind, Level
+from ..report.slowdowns import Floor
 from ..report.text_safety import printable
 from ..suite.accepted_failures import Accepted
 
@@ -40,6 +41,10 @@ class Settings:
     preload: tuple[str, ...]
     reports: tuple[Path, ...]
     baseline: Path | None
+    # This run becomes the baseline, whatever changed.
+    accept: bool
+    floors: tuple[Floor, ...]
+    labels: tuple[tuple[str, str], ...]
     accepted: tuple[Accepted, ...]
     join: Join | None
     leaks: bool
@@ -60,6 +65,9 @@ def read_settings(config: pytest.Config) -> Settings:
         preload=tuple(dict.fromkeys(name for names in reader.many("preload", _modules) for name in names)),
         reports=reader.paths("report"),
         baseline=next(reversed(reader.paths("baseline")), None),
+        accept=reader.flag("accept"),
+        floors=reader.many("floor", Floor.parse),
+        labels=reader.many("label", _label),
         join=_join(os.environ) if reader.flag("join") else None,
         accepted=reader.many("xfail", lambda line: Accepted.parse(line, installed)),
         leaks=reader.flag_or_ini("leaks"),
@@ -174,6 +182,13 @@ def _positive_seconds(text: str) -> float:
 
 def _seconds_or_zero(text: str) -> float:
     return 0.0 if text == "0" else _positive_seconds(text)
+
+
+def _label(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise ValueError(f"{text!r} is not a label; write KEY=VALUE, such as rack=r12")
+    return key.strip(), value.strip()
 
 
 def _modules(text: str) -> list[str]:
