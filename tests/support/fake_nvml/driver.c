@@ -132,6 +132,13 @@ int nvmlDeviceGetRemappedRows(Device gpu, unsigned *corrected, unsigned *others,
   return SUCCESS;
 }
 
+int nvmlDeviceGetNvLinkState(Device gpu, unsigned link, unsigned *up) {
+  unsigned links;
+  TRY(number(gpu, "nvlinks", 0, &links));
+  *up = link < links;
+  return link < 18 ? SUCCESS : 2;
+}
+
 // As nvml.h lays it out, which many releases of the bindings do not.
 int nvmlDeviceGetGpuFabricInfo(Device gpu, struct { char cluster[16]; unsigned status, clique; char state; } *out) {
   unsigned state;
