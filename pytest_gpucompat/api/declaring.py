@@ -7,7 +7,7 @@ import inspect
 import itertools
 import re
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, Callable, Container, Dict, Iterable, Iterator, Mapping, Sequence
 
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 _LEVELS = tuple(Level)
 _DEVICES = tuple(DeviceKind)
+# For a burn that is chosen by its id, with no length given.
+_BURN_SECONDS = 10.0
 # A check's keyword arguments, whose types only its own function knows.
 Params = Dict[str, Any]
 
@@ -59,6 +61,8 @@ class Check:
     discover: Callable[[Matrix, Sequence[str], str], Iterable[Variant]] | None = field(default=None, repr=False)
     # The globals of the module whose top level declared it.
     namespace: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    # It runs only when a burn is asked for, last and on all devices at once. Its function takes `seconds`.
+    burn: bool = False
 
     def __call__(self, *arguments: object, **params: object) -> None:
         """Being callable lets a decorator stand above `@check` too."""
@@ -90,6 +94,7 @@ def check(
     gpu_memory: float = 0.0,
     audit: bool = False,
     discover: Callable[[Stack], Iterable[Mapping[str, object]]] | None = None,
+    burn: bool = False,
 ) -> Callable[[Callable[..., None]], Check]:
     """Declare `function(run, **params)` as a check. docs/own-checks.md describes the arguments."""
     if not isinstance(family, str) or not re.fullmatch(r"[A-Za-z]\w*", family):
@@ -98,6 +103,10 @@ def check(
         raise ValueError(f"check {family!r}: discover needs audit=True, and takes the place of params")
     if audit and distributed:
         raise ValueError(f"check {family!r}: an audit opens no device, so it cannot be distributed")
+    if burn and (audit or distributed):
+        raise ValueError(
+            f"check {family!r}: a burn loads one device in one process, so it is no audit and has no ranks"
+        )
     if isinstance(params, Mapping):
         for name, values in params.items():
             if isinstance(values, str) or not isinstance(values, Sequence) or not values:
@@ -105,6 +114,8 @@ def check(
         params = [dict(zip(params, values)) for values in itertools.product(*params.values())]
     variant_of = functools.partial(_variant, family, requires, devices, level)
     variants = () if discover else tuple(map(variant_of, params or [{}]))
+    if burn:
+        variants = tuple(replace(each, params={**each.params, "seconds": _BURN_SECONDS}) for each in variants)
 
     def declare(function: Callable[..., None]) -> Check:
         caller = sys._getframe(1)
@@ -134,6 +145,7 @@ def check(
             audit,
             discovered if discover else None,
             namespace,
+            burn,
         )
         if at_top_level:
             _declared.setdefault(id(namespace), {})[caller.f_lineno, family] = declared

@@ -18,6 +18,7 @@ from ..model.findings import Finding
 from ..model.words import Blame, Confidence, Severity
 from .comparing import as_tensor, dtype_name, forced_precision, precision_of, relative_error, wrong_result
 from .compilers import USUAL_COMPILERS, find_compiler
+from .measuring import Alone, Measuring
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,10 +37,10 @@ class Skipped(BaseException):
     """Not an Exception, so that a check's own `except Exception` lets it through."""
 
 
-class Run:
+class Run(Measuring):
     """Where a check runs, its source of seeded data, and its only way to pass.
 
-    `comparisons`, `details`, `warnings` and `failed_comparison` are for the process that calls the check.
+    `comparisons`, `details`, `measurements`, `warnings` and `failed_comparison` are for the process that calls the check.
     """
 
     def __init__(
@@ -49,7 +50,10 @@ class Run:
         world_size: int,
         scratch: Path,
         importing: Callable[[], ContextManager[None]],
+        alone: Alone | None = None,
+        progress: Callable[[str], None] | None = None,
     ) -> None:
+        super().__init__(alone, progress)
         self.device = device
         self.rank = rank
         self.world_size = world_size

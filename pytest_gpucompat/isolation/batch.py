@@ -11,7 +11,7 @@ from ..matrix.loaded_libraries import loaded_cuda_libraries
 from ..model.words import Outcome
 from .failures import failure_from_exit
 from .hangs import Hangs, given_up
-from .jobs import IMPORT_ALLOWANCE, Failure, Job, JobResult, Root
+from .jobs import IMPORT_ALLOWANCE, WAITING_ALLOWANCE, Failure, Job, JobResult, Root
 from .journal import Journal
 from .launcher import Launcher
 from .messages import (
@@ -19,6 +19,7 @@ from .messages import (
     DeviceOpened,
     Entered,
     Phase,
+    Progressed,
     RankExited,
     RankStarted,
     WorkerExited,
@@ -57,6 +58,8 @@ class Batch:
         self.crowded = False
         self.started = False
         self.gone = False
+        # What the running job last said of itself.
+        self.progress = ""
         self._answered = 0
         self._fresh: list[tuple[Job, JobResult]] = []
         self._ended_at: float | None = None
@@ -121,6 +124,9 @@ class Batch:
             self._pids[message.slot] = message.pid
         elif isinstance(message, Entered):
             self._enter(message)
+        elif isinstance(message, Progressed):
+            self.progress = message.text
+            self._set_deadline(message.slot, self._phases[message.slot])
         elif isinstance(message, DeviceOpened):
             self._facts = self._facts.updated(message.facts)
         elif isinstance(message, Answered) and message.job in (None, self._answered):  # The first rank's counts.
@@ -141,6 +147,8 @@ class Batch:
 
     def _seconds_for(self, phase: Phase) -> float:
         job = self.jobs[0]
+        if phase == Phase.WAITING:  # The child gives up first.
+            return job.boot.timeout * (WAITING_ALLOWANCE + 1)
         if phase in (Phase.START, Phase.SPAWN, Phase.IMPORT):
             return job.boot.timeout * IMPORT_ALLOWANCE
         return job.timeout if job.timeout and phase == Phase.CHECK else job.boot.timeout
@@ -208,6 +216,7 @@ class Batch:
     def _answer_with(self, results: Sequence[JobResult]) -> None:
         self._fresh += zip(self.jobs[self._answered : self._answered + len(results)], results)
         self._answered += len(results)
+        self.progress = ""
         failed = results[0].failed
         if failed or self._answered >= self._share:
             self._ended_at = time.monotonic()

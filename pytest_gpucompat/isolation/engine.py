@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from typing import Generator, Iterable, Sequence
+from typing import Callable, Generator, Iterable, Sequence
 
 from ..matrix.hardware import Gpu
 from .batch import Batch
@@ -18,6 +18,8 @@ from .schedule import Schedule
 from .workspace import Workspace
 
 _POLL_SECONDS = 0.005
+# Between lines of progress. It doubles, so that an hour's log stays short.
+_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
 
 
 class Engine:
@@ -27,6 +29,8 @@ class Engine:
         `function_at`: names the native function that a hung child is in.
         """
         self.hangs = Hangs()
+        # Shows a line of a job's progress.
+        self.announce: Callable[[str], None] = lambda text: None
         self._launchers = Launchers(runners, function_at)
         self._leaving: list[Batch] = []
 
@@ -52,9 +56,12 @@ class Engine:
         capacity = Capacity(usable_cores(), available_ram(), tuple(gpus))
         schedule = Schedule(jobs, capacity, self._launchers, self.hangs)
         deadline = time.monotonic() + seconds
+        pause, next_line = _FIRST_PAUSE, 0.0
         try:
             while schedule.has_work() and time.monotonic() < deadline:
                 yield from schedule.step()
+                if time.monotonic() >= next_line and self._show_progress(schedule.running):
+                    pause, next_line = min(2 * pause, _LONGEST_PAUSE), time.monotonic() + pause
                 time.sleep(_POLL_SECONDS)
         finally:
             self._leaving = [batch for batch in schedule.running if batch.started]
@@ -64,6 +71,13 @@ class Engine:
     def close(self) -> None:
         self._leaving = []  # The workspace ends them.
         self._launchers.close()
+
+    def _show_progress(self, batches: Sequence[Batch]) -> bool:
+        news = [batch for batch in batches if batch.progress]
+        for batch in news:
+            self.announce(f"{batch.jobs[0].devices[0]}: {batch.progress}")
+            batch.progress = ""
+        return bool(news)
 
     def _see_off(self) -> None:
         """A process holds its GPU memory, or an exclusive GPU, until it is gone."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Iterable
 
 from ..model.findings import Finding
-from ..model.reports import finding_from_dict
+from ..model.reports import Measurement, finding_from_dict
 from ..model.words import Outcome, Word
 from .process_facts import ProcessFacts
 
@@ -21,6 +21,8 @@ _LAUNCHER_VARIABLES = frozenset(
 _NOT_FOR_CHILDREN = ("TORCHELASTIC_", "PYTEST_CURRENT_TEST", "PYTHONWARNINGS", "PYTHONINSPECT", "COV_CORE_")
 # Imports get this many deadlines.
 IMPORT_ALLOWANCE = 5
+# And a wait for other checks to leave a device, which may span several of their imports.
+WAITING_ALLOWANCE = 30
 
 
 class Backend(Word):
@@ -116,6 +118,8 @@ class Job:
     gpu_memory: float = 0.0
     # Overrides the boot's deadline for the check itself.
     timeout: float | None = None
+    # Such jobs start last, all at once, and with nothing beside them.
+    burn: bool = False
 
     @property
     def is_built_in(self) -> bool:
@@ -134,6 +138,7 @@ class JobResult:
     findings: list[Finding] = field(default_factory=list)
     # A skip that stands even where the check's library is required.
     optional: bool = False
+    measurements: dict[str, Measurement] = field(default_factory=dict)
     # The rest is not for a runner to fill in, and stays on this host.
     output: str = ""
     root: Root | None = None

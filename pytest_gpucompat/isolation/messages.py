@@ -21,6 +21,8 @@ class Phase(Word):
     RENDEZVOUS = "rendezvous"
     IMPORT = "import"
     CHECK = "check"
+    # For another check to leave the device.
+    WAITING = "waiting"
 
 
 # To a child.
@@ -90,6 +92,12 @@ class Entered:
 @dataclass(frozen=True)
 class DeviceOpened:
     facts: ProcessFacts
+
+
+@dataclass(frozen=True)
+class Progressed:
+    slot: int
+    text: str
 
 
 @dataclass(frozen=True)

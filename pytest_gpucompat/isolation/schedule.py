@@ -27,9 +27,11 @@ class Schedule:
         self._capacity, self._launchers, self._hangs = capacity, launchers, hangs
         groups: dict[Hashable, list[Job]] = {}
         for job in jobs:
-            groups.setdefault((job.boot, job.group, job.devices, job.backend, job.audit), []).append(job)
-        # Spawned ranks take longest, so they start first.
-        self._waiting = sorted(map(Batch, groups.values()), key=lambda batch: not batch.jobs[0].backend)
+            groups.setdefault((job.boot, job.group, job.devices, job.backend, job.audit, job.burn), []).append(job)
+        # Spawned ranks take longest, so they start first. A burn comes last.
+        self._waiting = sorted(
+            map(Batch, groups.values()), key=lambda batch: (batch.jobs[0].burn, not batch.jobs[0].backend)
+        )
         # By boot and device, why that device would not open.
         self._unusable: dict[tuple[Boot, str], JobResult] = {}
         self.running: list[Batch] = []
@@ -53,6 +55,10 @@ class Schedule:
         if not self.running:
             return True
         together = [batch, *self.running]
+        if any(each.jobs[0].burn for each in together):
+            # One for each device, however few the cores, which they hardly use.
+            devices = [each.jobs[0].devices for each in together]
+            return all(each.jobs[0].burn and not each.alone for each in together) and len(set(devices)) == len(devices)
         return not any(each.alone for each in together) and self._capacity.fits([each.largest for each in together])
 
     def _start(self, batch: Batch) -> list[Answer]:

@@ -119,4 +119,5 @@ def _job(
         join=join,
         audit=check.audit,
         gpu_memory=check.gpu_memory,
+        burn=check.burn,
     )

@@ -21,6 +21,10 @@ class Seat:
     scratch: Path
     # What runs in this context has the longer deadline for imports, and is left out of the job's seconds.
     importing: Callable[[], ContextManager[None]]
+    # In this context no other child uses the device, or if given True the host. Entering it may raise NoTurn.
+    alone: Callable[[bool], ContextManager[None]]
+    # Shows a line, and starts the deadline again.
+    progress: Callable[[str], None]
 
 
 Runner = Callable[[Job, Seat], JobResult]

@@ -11,17 +11,22 @@ from typing import Iterator, Sequence
 
 from ...matrix.loaded_libraries import loaded_cuda_libraries
 from ..failures import failure_from
-from ..jobs import Job, JobResult
+from ..jobs import WAITING_ALLOWANCE, Job, JobResult
 from ..journal import Journal
-from ..messages import Answered, DeviceOpened, Entered, Phase
+from ..messages import Answered, DeviceOpened, Entered, Phase, Progressed, read_batch
 from ..process_facts import ProcessFacts
 from . import preloading
 from .runners import Seat, find_runner
 from .torch_settings import default_settings, reset_gpu_settings
+from .turns import Turns
+
+_SECONDS_BETWEEN_PROGRESS = 0.1
 
 
 def run_batch(journal: Journal, batch: Sequence[Job]) -> None:
     worker = Worker(journal, batch[0].devices[0])
+    if batch[0].audit:
+        worker.share("cpu")
     if batch[0].audit or worker.open_device():
         for index, job in enumerate(batch):
             result = worker.run(index, job)
@@ -40,15 +45,25 @@ class Worker:
         self.slot = self.rank = slot
         self.world_size = 1
         self._has_context = False
+        self._turns: Turns | None = None
+        self._progressed_at = 0.0
 
     def enter(self, phase: Phase, job: int | None = None) -> None:
         self.journal.send(Entered(phase, self.slot, os.getpid(), job, self.journal.output_size()))
+
+    def share(self, device: str) -> None:
+        """Wait until no other child has the device to itself, and keep any from having it so."""
+        self.enter(Phase.WAITING)
+        patience = read_batch(self.journal)[0].boot.timeout * WAITING_ALLOWANCE
+        self._turns = Turns(self.journal.folder, device, patience)
+        self._turns.share()
 
     def open_device(self) -> bool:
         """Where that fails, the failure has been reported."""
         if preloading.record.failure:
             self.report(None, preloading.record.failure)
             return False
+        self.share(self.device)
         self.enter(Phase.CONTEXT)
         try:
             with default_settings():
@@ -75,9 +90,26 @@ class Worker:
             self.enter(Phase.CHECK, index)
             started += time.perf_counter() - began
 
+        @contextlib.contextmanager
+        def alone(whole_host: bool) -> Iterator[None]:
+            nonlocal started
+            assert self._turns
+            began = time.perf_counter()
+            self.enter(Phase.WAITING, index)
+            with self._turns.alone(whole_host, self.slot if job.backend else None):
+                self.enter(Phase.CHECK, index)
+                started += time.perf_counter() - began
+                yield
+
         scratch = self.journal.folder / f"job-{index}-{self.slot}"
-        result = find_runner(job.runner)(job, Seat(self.device, self.rank, self.world_size, scratch, importing))
+        seat = Seat(self.device, self.rank, self.world_size, scratch, importing, alone, self._progress)
+        result = find_runner(job.runner)(job, seat)
         return replace(result, seconds=time.perf_counter() - started)
+
+    def _progress(self, text: str) -> None:
+        if time.monotonic() - self._progressed_at >= _SECONDS_BETWEEN_PROGRESS:
+            self._progressed_at = time.monotonic()
+            self.journal.send(Progressed(self.slot, text))
 
     def report(self, index: int | None, result: JobResult) -> None:
         facts = self._facts().updated(result.facts)

@@ -8,6 +8,7 @@ import traceback
 
 from ...api.run import Run, Skipped
 from ...isolation.child.preload_names import is_absent
+from ...isolation.child.turns import NoTurn
 from ...isolation.failures import failure_from
 from ...isolation.jobs import JobResult
 from ...model.words import Outcome
@@ -31,7 +32,7 @@ def result_of(run: Run, error: BaseException | None) -> JobResult:
 
 
 def _skip_reason(error: BaseException) -> str | None:
-    kinds: list[type] = [Skipped]
+    kinds: list[type] = [Skipped, NoTurn]
     if "pytest" in sys.modules:
         kinds.append(sys.modules["pytest"].skip.Exception)
     if "unittest" in sys.modules:

@@ -20,7 +20,7 @@ from .endings import result_of
 
 
 def run_check(job: Job, seat: Seat) -> JobResult:
-    run = Run(seat.device, seat.rank, seat.world_size, seat.scratch, seat.importing)
+    run = Run(seat.device, seat.rank, seat.world_size, seat.scratch, seat.importing, seat.alone, seat.progress)
     ending = None
     try:
         with seat.importing():
@@ -31,11 +31,13 @@ def run_check(job: Job, seat: Seat) -> JobResult:
             call(function, run, json.loads(job.params), job.is_built_in)
         if not job.audit:
             _demand_proof(run)
+        _judge_speed(run)
     except BaseException as error:
         ending = error
     result = result_of(run, ending)
     result.findings += run.warnings
     result.details = dict(run.details)
+    result.measurements = dict(run.measurements)
     result.optional = bool(result.details.pop("optional", False))
     return result
 
@@ -45,6 +47,18 @@ def _demand_proof(run: Run) -> None:
         sys.modules["torch"].cuda.synchronize()
     if not (run.failed_comparison() or run.comparisons):
         raise CheckFailed("the check returned without calling run.verify(), so it proved nothing")
+
+
+def _judge_speed(run: Run) -> None:
+    if not (run.measurements or "conditions" in run.details):
+        return
+    from ...model.slowness import own_findings
+
+    findings = own_findings(run.measurements, run.details)
+    run.warnings += [finding for finding in findings if not finding.is_error]
+    errors = [finding for finding in findings if finding.is_error]
+    if errors:
+        raise CheckFailed("; ".join(errors[0].evidence), errors)
 
 
 def _find_function(job: Job) -> Callable[..., object]:
