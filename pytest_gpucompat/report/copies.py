@@ -8,6 +8,7 @@ from typing import Iterable
 
 from ..model.hosts import HostRecord
 from ..model.reports import Row
+from .figures import SLOW_DEVICE
 
 _NUMBERING = re.compile(r"(#\d+){1,9}$")
 
@@ -21,10 +22,19 @@ def fingerprint(name: str, host: HostRecord, rows: Iterable[Row]) -> int:
     """Namesakes can agree in every fact and outcome, but two runs never take the same time for every check."""
     facts = json.dumps({key: value for key, value in host.items() if value and key != "run"}, sort_keys=True)
     results = frozenset(
-        (row.id, row.device, row.outcome, row.seconds, row.reason, row.error, *(each.cause for each in row.findings))
+        (row.id, row.device, row.outcome, row.seconds, row.reason, row.error, *_causes(row), *_values(row))
         for row in rows
     )
     return hash((given_name(name), facts, results))
+
+
+def _causes(row: Row) -> list[str]:
+    """But for the one that merging itself may have added."""
+    return [each.cause for each in row.findings if each.cause != SLOW_DEVICE]
+
+
+def _values(row: Row) -> list[float]:
+    return sorted(each["value"] for each in row.measurements.values())
 
 
 class SeenRuns:

@@ -4,18 +4,24 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Collection
 
 from ..matrix.package_names import normalise, without_build
-from ..model.reports import BASELINE_ID, Report, Row, overall_outcome
+from ..model.reports import BASELINE_ID, ID_PREFIX, Report, Row, overall_outcome
 from ..model.words import Kind, Outcome
 from .extent import extents, fails_more_widely, runs_less_widely, same_hosts, vanished_hosts
+from .figures import SLOW_DEVICE, References, figures_of
+from .slowdowns import Slowdown, slowdowns, worst_of
 from .hosts import ABSENT, LOADED, Importance, importance, spread
 from .wording import some
 
 _WORST_FIRST = (Outcome.FAILED, Outcome.XFAILED, Outcome.SKIPPED, Outcome.XPASSED, Outcome.PASSED)
 _PASSING = (Outcome.PASSED, Outcome.XPASSED)
+# Rows that come from the project's own tests, and so come and go with its selection.
+_OF_THE_PROJECT = ID_PREFIX + "verify-"
 _MOST_CHANGES = 25
 _MOST_CULPRITS = 100
+_MOST_VALUES = 12
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,9 @@ class Change:
     before: str
     after: str
     suspect: bool
+
+    def __str__(self) -> str:
+        return f"{'suspect' if self.suspect else 'changed'}: {self.what} {self.before} -> {self.after}"
 
 
 @dataclass
@@ -40,6 +49,8 @@ class Difference:
     vanished_hosts: list[str] = field(default_factory=list)
     # The hosts of a fleet that verified nothing, if there are more of them than before.
     unverified_hosts: list[str] = field(default_factory=list)
+    # No regression: a timing fails a run only under a floor.
+    slower: list[Slowdown] = field(default_factory=list)
 
     @property
     def regression(self) -> bool:
@@ -59,14 +70,21 @@ class Difference:
             lines.insert(0, f"vanished: {self.fewer_hosts} of the hosts ({names})")
         if self.unverified_hosts:
             lines.append(f"nothing was verified on: {some(self.unverified_hosts, 10)}")
+        lines += self._slower_lines()
         lines = lines or ["no check changed"]
-        for change in self.changes[:_MOST_CHANGES]:
-            lines.append(
-                f"{'suspect' if change.suspect else 'changed'}: {change.what} {change.before} -> {change.after}"
-            )
+        lines += map(str, self.changes[:_MOST_CHANGES])
         more = len(self.changes) - _MOST_CHANGES
         if more > 0:
             lines.append(f"and {more} more changes; gpucompat diff --json lists all")
+        return lines
+
+    def _slower_lines(self) -> list[str]:
+        groups: dict[tuple[str, str], list[Slowdown]] = {}
+        for each in self.slower:
+            groups.setdefault((each.id, each.name), []).append(each)
+        lines = [f"slower: {name} {worst_of(group)}" for (name, _), group in list(groups.items())[:_MOST_CHANGES]]
+        if len(groups) > _MOST_CHANGES:
+            lines.append(f"and {len(groups) - _MOST_CHANGES} more slowdowns; gpucompat diff --json lists all")
         return lines
 
     def _with_extent(self, name: str) -> str:
@@ -94,6 +112,7 @@ def covered_everywhere(report: Report) -> list[str]:
         name
         for name, hosts in _by_host(report).items()
         if len(hosts) == len(report.hosts)
+        and not name.startswith(_OF_THE_PROJECT)
         and all(
             rows[0].kind != Kind.REQUIREMENT and overall_outcome(rows) != Outcome.SKIPPED for rows in hosts.values()
         )
@@ -113,14 +132,24 @@ def compare(old: Report, new: Report) -> Difference:
             difference.newly_skipped.append(name)
         elif outcome in _PASSING and earlier not in _PASSING and (earlier or name not in requirements):
             difference.newly_passing.append(name)
-    excused = {*after, *new.deselected, *requirements}
+    optional = {*new.deselected, *requirements, *(name for name in before if name.startswith(_OF_THE_PROJECT))}
+    excused = {*after, *optional}
     difference.gone = [name for name, outcome in before.items() if outcome != Outcome.SKIPPED and name not in excused]
-    _add_partial_changes(old, new, difference, excused={*new.deselected, *requirements})
+    _add_partial_changes(old, new, difference, excused=optional)
     difference.fewer_hosts, difference.vanished_hosts = vanished_hosts(old, new)
     if len(new.hosts) > 1 and len(new.unverified_hosts) > len(old.unverified_hosts):
         difference.unverified_hosts = new.unverified_hosts
-    difference.changes = _changes(old, new, difference)
+    difference.slower = _slower(old, new)
+    worse = {*difference.newly_failing, *difference.newly_skipped, *difference.gone}
+    difference.changes = changes(old, new, worse.union(each.id for each in difference.slower))
     return difference
+
+
+def _slower(old: Report, new: Report) -> list[Slowdown]:
+    # A slow night's report passes a better figure on, but is no slower than itself.
+    unchanged = {(each.quantity, each.seat, each.value) for each in figures_of(old) if each.is_sound}
+    fresh = (each for each in figures_of(new) if (each.quantity, each.seat, each.value) not in unchanged)
+    return list(slowdowns(fresh, References.of(old)))
 
 
 def _add_partial_changes(old: Report, new: Report, difference: Difference, excused: set[str]) -> None:
@@ -148,24 +177,34 @@ def _add_partial_changes(old: Report, new: Report, difference: Difference, excus
             difference.extents[name] = extent
 
 
-def _changes(old: Report, new: Report, difference: Difference) -> list[Change]:
-    worse = {*difference.newly_failing, *difference.newly_skipped, *difference.gone}
-    findings = [each for row in new.checks if row.id in worse for each in row.findings if each.is_error]
+def changes(old: Report, new: Report, worse: Collection[str]) -> list[Change]:
+    """In the hosts, most suspect first. `worse`: the ids of the checks that they may have harmed."""
+    rows = (row for row in new.checks if row.id in worse)
+    findings = [each for row in rows for each in row.findings if each.is_error or each.cause == SLOW_DEVICE]
     culprits = Counter(each.culprit for each in findings if each.culprit).most_common(_MOST_CULPRITS)
     named = [normalise(name).replace("::", "-") for name in (*worse, *dict(culprits))]
     before, after = spread(old), spread(new)
     ranked = []
     for fact in dict.fromkeys([*before, *after]):
-        was, now = (", ".join(sorted(table.get(fact, [ABSENT]))) for table in (before, after))
-        if was == now or (fact.startswith(LOADED) and ABSENT in (was, now)):
+        values = [sorted(table.get(fact, [ABSENT])) for table in (before, after)]
+        if values[0] == values[1] or (fact.startswith(LOADED) and [ABSENT] in values):
             continue
+        was, now = _without_the_common_bulk(*values)
         rank = Importance.BLAMED if _is_named(fact, now, named) else importance(fact)
         ranked.append((rank, Change(fact, was, now, suspect=bool(worse) and rank <= Importance.CORE)))
     return [change for _, change in sorted(ranked, key=lambda entry: entry[0])]
 
 
+def _without_the_common_bulk(was: list[str], now: list[str]) -> tuple[str, str]:
+    """A label may have a value for each of a thousand hosts."""
+    if max(len(was), len(now)) <= _MOST_VALUES:
+        return ", ".join(was), ", ".join(now)
+    common = set(was).intersection(now)
+    return some(sorted(was, key=common.__contains__), _MOST_VALUES), some(sorted(now, key=common.__contains__), _MOST_VALUES)
+
+
 def _is_named(fact: str, value: str, names: list[str]) -> bool:
     """Whether a check's id or a culprit names this fact's library, or a path in its value."""
-    stem = without_build(fact).replace("nvidia-", "").replace(f"{LOADED}lib", "")
+    stem = without_build(fact).replace("nvidia-", "").replace(f"{LOADED}lib", "").lstrip("$")
     paths = normalise(value)
     return any(f"-{stem}-" in f"-{name}-" or (name.startswith("/") and name in paths) for name in names)

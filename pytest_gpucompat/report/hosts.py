@@ -11,8 +11,9 @@ from ..model.hosts import GpuRecord, HostRecord
 from ..model.reports import Report
 
 ABSENT = "(absent)"
-# What the name of a fact starts with, if it is the path of a loaded library or an environment variable.
+# What the name of a fact starts with, if it is the path of a loaded library, a label or a variable.
 LOADED = "loaded "
+LABEL = "label "
 _VARIABLE = "$"
 # By fact and then by value, the hosts that have it. The most common value comes first.
 Spread = Dict[str, Dict[str, List[str]]]
@@ -46,6 +47,7 @@ def facts_of(host: HostRecord) -> dict[str, str]:
     facts = {"gpus": describe_gpus(host), **host.get("libraries", {})}
     facts.update((name, str(host.get(name))) for name in _CORE if host.get(name))
     facts.update((LOADED + name, path) for name, path in host.get("loaded", {}).items())
+    facts.update((LABEL + key, value) for key, value in host.get("labels", {}).items())
     # Schedulers hand out other GPUs every night.
     variables = host.get("environment", {}).items()
     facts.update((_VARIABLE + name, value) for name, value in variables if not name.endswith("_VISIBLE_DEVICES"))
@@ -55,7 +57,7 @@ def facts_of(host: HostRecord) -> dict[str, str]:
 def importance(fact: str) -> Importance:
     if fact == "gpus" or fact in _CORE:
         return Importance.CORE
-    if fact.startswith((LOADED, _VARIABLE)) or in_gpu_stack(fact):
+    if fact.startswith((LOADED, LABEL, _VARIABLE)) or in_gpu_stack(fact):
         return Importance.GPU_STACK
     return Importance.OTHER
 
@@ -65,7 +67,7 @@ def is_gpu_stack(fact: str) -> bool:
 
 
 def _described(host: HostRecord) -> bool:
-    return any(value for key, value in host.items() if key != "run")
+    return any(value for key, value in host.items() if key not in ("run", "labels"))
 
 
 def spread(report: Report) -> Spread:

@@ -10,6 +10,7 @@ from ..model.hosts import HostRecord, RunRecord, unknown_host
 from ..model.reports import ID_PREFIX, Report, Row
 from ..model.words import DeviceKind, Kind, Outcome, Verdict
 from .copies import SeenRuns, fingerprint
+from .slowdowns import judge_fleet
 
 
 def free_name(name: str, taken: Container[str], number: int = 1) -> str:
@@ -93,4 +94,5 @@ class Merger:
         if len(merged.hosts) > 1:
             for name, run in self._runs.items():
                 merged.hosts[name]["run"] = run
+        judge_fleet(merged)
         return merged

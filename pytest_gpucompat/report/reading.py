@@ -5,8 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 
 from ..model.hosts import unknown_host
-from ..model.reports import ID_PREFIX, SCHEMA, Report, Row
+from ..model.reports import ID_PREFIX, SCHEMA, Best, Report, Row
 from ..model.words import Kind, Verdict
+from .figures import is_number
 from .loading import ReportError, load_json
 from .validating import JsonObject, well_typed
 
@@ -48,6 +49,12 @@ def _report(data: JsonObject) -> Report:
 
 def _row(data: JsonObject) -> Row:
     row = Row.from_dict(data)
+    # A figure that is no finite number can be neither compared nor drawn.
+    if row.measurements:
+        usable = {name: each for name, each in row.measurements.items() if is_number(each.get("value"))}
+        row.measurements = {name: {**each, "unit": each.get("unit", "")} for name, each in usable.items()}
+    if row.best:
+        row.best = [each for each in row.best if set(Best.__annotations__) <= set(each) and is_number(each["value"])]
     if "kind" not in data:
         family = row.id[len(ID_PREFIX) :].partition("-")[0]
         row.kind = _KINDS_OF_FAMILIES.get(family, Kind.KERNEL)

@@ -20,6 +20,7 @@ from .figures import (
     percent_under,
     typical,
 )
+from .wording import some
 
 # In a row's details: the lines of evidence that came from its peers, which a later merge replaces.
 UNDER_PEERS = "under_peers"
@@ -68,6 +69,12 @@ class Slowdown:
     def __str__(self) -> str:
         change = f"{amount(self.before)} -> {amount(self.after, self.unit)}"
         return f"{self.name} {change} ({percent_under(self.after, self.before)})"
+
+
+def worst_of(group: Sequence[Slowdown]) -> str:
+    """For slowdowns of one measurement."""
+    ranked = sorted(group, key=lambda each: each.after / each.before)
+    return f"{ranked[0]} on {some(f'{each.host} {each.device}' for each in ranked)}"
 
 
 def slowdowns(figures: Iterable[Figure], references: References) -> Iterator[Slowdown]:

@@ -91,7 +91,7 @@ def _mended_object(given: JsonObject, rule: JsonObject) -> JsonObject:
         if inner is None or (is_essential and _type_of(inner) is str):
             mended[name] = value
             continue
-        is_host = name not in fields and _type_of(inner) is dict
+        is_host = name not in fields and "gpus" in inner.get("properties", ())
         holds_results = is_essential or is_host or (name in fields and name in _CONTAINERS and value)
         member = _mended(value, inner)
         if holds_results or _fits(member, inner):

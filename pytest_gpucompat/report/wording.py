@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
+from datetime import datetime, timezone
 from typing import Iterable, Mapping
 
 from ..model.findings import Finding
-from ..model.reports import ID_PREFIX, Report
+from ..model.reports import FLOOR_PREFIX, ID_PREFIX, Report, Row
 from ..model.words import Outcome, Verdict
 from .text_safety import printable
 
@@ -24,6 +25,28 @@ def some(names: Iterable[str], most: int = 3) -> str:
 
 def short(identifier: str) -> str:
     return identifier.replace(ID_PREFIX, "", 1)
+
+
+def label_words(labels: Mapping[str, str]) -> str:
+    return ", ".join(f"{key}={value}" for key, value in labels.items())
+
+
+def date_words(created: str | None) -> str:
+    moment = moment_of(created)
+    return f"{moment:%Y-%m-%d %H:%M} UTC" if moment else created or ""
+
+
+def moment_of(created: str | None) -> datetime | None:
+    """In UTC, which a time without a zone is taken to be."""
+    try:
+        moment = datetime.fromisoformat((created or "").replace("Z", "+00:00"))
+        return moment.replace(tzinfo=moment.tzinfo or timezone.utc).astimezone(timezone.utc)
+    except (ValueError, OverflowError):
+        return None
+
+
+def family_of(identifier: str) -> str:
+    return short(identifier).partition("-")[0]
 
 
 def cause_words(finding: Finding) -> str:
@@ -49,6 +72,25 @@ def marked_test_lines(counts: Mapping[str, int]) -> list[str]:
     skipped = Counter({reason: count for reason, count in counts.items() if reason != RAN})
     lines = [f"marked tests: {counts.get(RAN, 0)} ran, {sum(skipped.values())} skipped"]
     return lines + [printable(f"  {count} {reason}") for reason, count in skipped.most_common()]
+
+
+def operator_words(row: Row) -> str | None:
+    """How much of a program's operators was verified."""
+    counts = row.details.get("operators")
+    if not isinstance(counts, dict):
+        return None
+    words = f"{counts.get('compared', 0)} of {counts.get('distinct', 0)} distinct operator calls compared"
+    words += f", {counts.get('calls', 0)} calls in all"
+    unverified = counts.get("unverified")
+    if unverified and isinstance(unverified, dict):
+        words += f"; not verified: {some((f'{name} ({why})' for name, why in unverified.items()), 8)}"
+    return words
+
+
+def notes(report: Report) -> list[str]:
+    """What a passed check leaves open."""
+    lines = [row.reason for row in report.checks if row.id.startswith(FLOOR_PREFIX) and row.outcome == Outcome.PASSED]
+    return list(dict.fromkeys(filter(None, lines)))
 
 
 def verdict_words(report: Report) -> str:

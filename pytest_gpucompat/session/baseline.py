@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import json
 import os
+import re
 from pathlib import Path
 
 import pytest
 
-from ..model.reports import Report
+from ..model.reports import FLOOR_PREFIX, Report
+from ..model.words import DeviceKind
 from ..report.diff import covered_everywhere
+from ..report.figures import Quantity, References
 from ..report.reading import ReportError, read_report
-from .messages import briefing_of, in_xdist_worker
-from .settings import for_host
+from ..report.slowdowns import Floor
+from ..report.wording import short
+from ..suite.lost_coverage import BASELINE
+from ..suite.plan import Case
+from .messages import Briefing, briefing_of, in_xdist_worker
+from .settings import Settings, for_host
 from .stash import once_per_session
 from .state import state_of
 
@@ -23,6 +31,7 @@ def baseline_path(config: pytest.Config) -> Path | None:
 
 @once_per_session
 def baseline_of(config: pytest.Config) -> Report | None:
+    _refuse_options_without_their_baseline(state_of(config).settings)
     path = baseline_path(config)
     try:
         return read_report(path) if path and os.path.lexists(path) else None
@@ -30,9 +39,41 @@ def baseline_of(config: pytest.Config) -> Report | None:
         raise pytest.UsageError(f"--gpucompat-baseline: {error}") from None
 
 
+def _refuse_options_without_their_baseline(settings: Settings) -> None:
+    if settings.accept and not (settings.baseline and settings.baseline.suffix.lower() == ".json"):
+        raise pytest.UsageError("--gpucompat-accept needs --gpucompat-baseline=PATH.json, the file to replace")
+    if not settings.baseline and any(floor.is_share for floor in settings.floors):
+        raise pytest.UsageError("--gpucompat-floor: a percentage needs --gpucompat-baseline=PATH")
+
+
 def covered_by_baseline(config: pytest.Config) -> list[str] | None:
-    """The ids that this run has to cover too, or None without a baseline."""
+    """The ids that this run has to cover too, or None if it is held to no baseline."""
     if in_xdist_worker(config):
         return briefing_of(config).get("gpucompat_covered")
     baseline = baseline_of(config)
-    return covered_everywhere(baseline) if baseline else None
+    return covered_everywhere(baseline) if baseline and not state_of(config).settings.accept else None
+
+
+def references_of(config: pytest.Config) -> References:
+    if in_xdist_worker(config):
+        entries = json.loads(briefing_of(config).get("gpucompat_references", "[]"))
+        return References((Quantity(*quantity), (host, device), value) for quantity, (host, device), value in entries)
+    baseline = baseline_of(config)
+    return References.of(baseline) if baseline else References()
+
+
+@once_per_session
+def baseline_for_workers(config: pytest.Config) -> Briefing:
+    references = json.dumps(list(references_of(config).entries()))
+    return {"gpucompat_covered": covered_by_baseline(config), "gpucompat_references": references}
+
+
+def floor_name(floor: Floor) -> str:
+    return short(FLOOR_PREFIX) + re.sub(r"[^!-~]", "-", str(floor))
+
+
+def closing_cases(config: pytest.Config) -> list[Case]:
+    """The items that judge the checks, and so come after them."""
+    floors = dict.fromkeys(map(floor_name, state_of(config).settings.floors))
+    cases = [Case(name, DeviceKind.CPU, required=True) for name in floors]
+    return cases if covered_by_baseline(config) is None else [*cases, BASELINE]

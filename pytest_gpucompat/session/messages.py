@@ -21,6 +21,8 @@ class Briefing(TypedDict, total=False):
     gpucompat_callers_gpus: str
     # The ids that the baseline covered, since its file may be on another host. None without a baseline.
     gpucompat_covered: list[str] | None
+    # The baseline's figures, as JSON.
+    gpucompat_references: str
     # The folder through which the workers of one host share their rows.
     gpucompat_shared: str
 

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Sequence
 
 import pytest
 
-from .baseline import covered_by_baseline
-from .messages import Briefing
+from .baseline import baseline_for_workers
 from .state import SessionState
 from .verdict.gathering import host_key
 
@@ -51,7 +50,7 @@ class XdistController:
             controller.countfailures -= 1
 
     def pytest_configure_node(self, node: WorkerController) -> None:
-        briefing: Briefing = {"gpucompat_covered": covered_by_baseline(self._state.config)}
+        briefing = baseline_for_workers(self._state.config).copy()
         key = host_key(node.gateway.spec)
         if node.gateway.spec.popen:
             if key not in self._shared:

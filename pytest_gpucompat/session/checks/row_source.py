@@ -18,6 +18,7 @@ from ...suite.plan import Case
 from ...suite.runner import Finished
 from ..baseline import covered_by_baseline
 from ..state import SessionState
+from .speed_limits import SpeedLimits
 
 _POLL_SECONDS = 0.02
 
@@ -78,9 +79,14 @@ class RowSource:
         suite.experiment_seconds, suite.announce = settings.diagnose, self._announce
         waiting = [case for case in self.cases.values() if case.id not in self.finished]
         rows = dict(self.finished)
-        for case, own in suite.run([case for case in waiting if case is not BASELINE]):
+        limits = SpeedLimits(self.state, suite.reproduce)
+        floors = [case for case in waiting if case.required and case.name in limits.floors]
+        for case, own in suite.run([case for case in waiting if case is not BASELINE and case not in floors]):
+            limits.judge(case, own)
             rows[case.id] = own
             yield case, own
+        for case in floors:
+            yield case, [limits.floor_row(case, rows)]
         if BASELINE in waiting:
             deselected = set(self.deselected)
             covered = [each for each in covered_by_baseline(self.state.config) or () if each not in deselected]

@@ -120,6 +120,8 @@ class Gathering:
             report.hosts[free_name(key, report.hosts)] = unknown_host()
         if not report.hosts:
             report.hosts[self._state.host] = self._state.describe_host()
+        for host in report.hosts.values():
+            host["labels"] = dict(self._state.settings.labels)
         return report
 
     def poisoning_lines(self) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from pathlib import Path
 from typing import Generator
 
@@ -12,9 +13,11 @@ from ...model.reports import Report
 from ...model.words import Verdict
 from ...report import terminal
 from ...report.diff import Difference, compare, covered_everywhere
+from ...report.figures import References, figures_of
 from ...report.files import write_report
+from ...report.slowdowns import judge_fleet
 from ...report.text_safety import printable
-from ...report.wording import marked_test_lines
+from ...report.wording import label_words, marked_test_lines
 from ..baseline import baseline_of, baseline_path
 from ..project_tests.marked_count import count_marked_tests
 from ..state import SessionState
@@ -42,13 +45,15 @@ class Reporting:
         preloaded = ", ".join(state.settings.preload) or "nothing (name your imports with --gpucompat-preload)"
         lines = terminal.matrix_lines(state.matrix.to_dict())
         lines.append(f"device {state.device}, level {state.settings.level}, preloaded {preloaded}")
+        if state.settings.labels:
+            lines.append(f"labels {label_words(dict(state.settings.labels))}")
         return [printable(f"gpucompat: {line}") for line in lines]
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionstart(self) -> None:
         # If this process is killed, what stays behind should say where it ran.
         report = self._claim.unfinished()
-        report.hosts[self._state.host] = self._state.describe_host()
+        report.hosts[self._state.host] = {**self._state.describe_host(), "labels": dict(self._state.settings.labels)}
         problems = self._claim.write(report)
         if problems:
             raise pytest.UsageError(*problems)
@@ -58,20 +63,33 @@ class Reporting:
         plugins = session.config.pluginmanager
         self._report = report = self._gathering.report()
         report.marked_tests = count_marked_tests(plugins.get_plugin("terminalreporter"))
+        if len(report.hosts) > 1:
+            judge_fleet(report)
         if self._baseline:
             self._difference = compare(self._baseline, report)
         self._claim.release()
-        for asked in self._claim.paths:
-            path = self._sparing_the_baseline(asked)
-            try:
-                write_report(report, path, self._difference)
-            except OSError as error:
-                self._could_not_write(path, error, session)
-                continue
-            self._notices.append(f"report written to {path}")
-            if self._claim.is_baseline(path):
-                with contextlib.suppress(OSError):
-                    latest(path).unlink()
+        objection = self._objection_to_a_new_baseline()
+        paths = self._destinations(objection)
+        written = [path for path in paths if self._write(path, session)]
+        baseline = baseline_path(session.config)
+        if baseline and not objection and written == paths:
+            if self._state.settings.accept:
+                self._notices.append("this run is accepted as the baseline")
+            self._remove_outdated(latest(baseline), written)
+
+    def _write(self, path: Path, session: pytest.Session) -> bool:
+        try:
+            write_report(self._report, path, self._difference)
+        except OSError as error:
+            self._could_not_write(path, error, session)
+            return False
+        self._notices.append(f"report written to {path}")
+        return True
+
+    def _remove_outdated(self, path: Path, written: list[Path]) -> None:
+        if os.path.realpath(path) not in map(os.path.realpath, written):
+            with contextlib.suppress(OSError):
+                path.unlink()
 
     @pytest.hookimpl(hookwrapper=True, trylast=True, specname="pytest_sessionfinish")
     def pytest_sessionfinish_after_junit(self, session: pytest.Session) -> Generator[None, None, None]:
@@ -86,18 +104,32 @@ class Reporting:
         self._notices.append(f"ERROR: cannot write {path}: {error.strerror}")
         session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
 
-    def _sparing_the_baseline(self, path: Path) -> Path:
-        if not self._claim.is_baseline(path):
-            return path
-        baseline, report = self._baseline, self._report
-        unfinished = report.interrupted or report.verdict == Verdict.INCOMPLETE
-        if not (baseline and self._difference):
-            return latest(path) if unfinished else path
-        partial = unfinished or set(report.deselected).intersection(covered_everywhere(baseline))
-        if not (self._difference.regression or partial):
-            return path
-        self._notices.append(f"the baseline is kept, since this run {'was partial' if partial else 'regressed'}")
-        return latest(path)
+    def _destinations(self, objection: str | None) -> list[Path]:
+        paths, baseline = list(self._claim.paths), baseline_path(self._state.config)
+        if baseline and self._state.settings.accept and not any(map(self._claim.is_baseline, paths)):
+            paths.append(baseline)
+        if not (objection and any(map(self._claim.is_baseline, paths))):
+            return paths
+        if self._baseline:
+            self._notices.append(f"the baseline is kept, since this run {objection}")
+        return [latest(path) if self._claim.is_baseline(path) else path for path in paths]
+
+    def _objection_to_a_new_baseline(self) -> str | None:
+        baseline, report, difference = self._baseline, self._report, self._difference
+        if report.interrupted or report.verdict == Verdict.INCOMPLETE:
+            return "was partial"
+        if self._state.settings.accept or not (baseline and difference):
+            return None
+        if set(report.deselected).intersection(covered_everywhere(baseline)):
+            return "was partial"
+        if difference.regression:
+            return "regressed"
+        if difference.slower:
+            return "was slower; --gpucompat-accept replaces it"
+        references = References.of(baseline)
+        if any(each.is_busy and references.lookup(each.quantity, each.seat) for each in figures_of(report)):
+            return "shared its GPU"
+        return None
 
     @pytest.hookimpl(trylast=True)
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
