@@ -7,18 +7,16 @@ from dataclasses import dataclass, field
 from typing import Collection
 
 from ..matrix.package_names import normalise, without_build
-from ..model.reports import BASELINE_ID, ID_PREFIX, Report, Row, overall_outcome
+from ..model.reports import BASELINE_ID, Report, Row, overall_outcome
 from ..model.words import Kind, Outcome
 from .extent import extents, fails_more_widely, runs_less_widely, same_hosts, vanished_hosts
 from .figures import SLOW_DEVICE, References, figures_of
-from .slowdowns import Slowdown, slowdowns, worst_of
 from .hosts import ABSENT, LOADED, Importance, importance, spread
+from .slowdowns import Slowdown, slowdowns, worst_of
 from .wording import some
 
 _WORST_FIRST = (Outcome.FAILED, Outcome.XFAILED, Outcome.SKIPPED, Outcome.XPASSED, Outcome.PASSED)
 _PASSING = (Outcome.PASSED, Outcome.XPASSED)
-# Rows that come from the project's own tests, and so come and go with its selection.
-_OF_THE_PROJECT = ID_PREFIX + "verify-"
 _MOST_CHANGES = 25
 _MOST_CULPRITS = 100
 _MOST_VALUES = 12
@@ -112,7 +110,6 @@ def covered_everywhere(report: Report) -> list[str]:
         name
         for name, hosts in _by_host(report).items()
         if len(hosts) == len(report.hosts)
-        and not name.startswith(_OF_THE_PROJECT)
         and all(
             rows[0].kind != Kind.REQUIREMENT and overall_outcome(rows) != Outcome.SKIPPED for rows in hosts.values()
         )
@@ -132,10 +129,9 @@ def compare(old: Report, new: Report) -> Difference:
             difference.newly_skipped.append(name)
         elif outcome in _PASSING and earlier not in _PASSING and (earlier or name not in requirements):
             difference.newly_passing.append(name)
-    optional = {*new.deselected, *requirements, *(name for name in before if name.startswith(_OF_THE_PROJECT))}
-    excused = {*after, *optional}
+    excused = {*after, *new.deselected, *requirements}
     difference.gone = [name for name, outcome in before.items() if outcome != Outcome.SKIPPED and name not in excused]
-    _add_partial_changes(old, new, difference, excused=optional)
+    _add_partial_changes(old, new, difference, excused={*new.deselected, *requirements})
     difference.fewer_hosts, difference.vanished_hosts = vanished_hosts(old, new)
     if len(new.hosts) > 1 and len(new.unverified_hosts) > len(old.unverified_hosts):
         difference.unverified_hosts = new.unverified_hosts
@@ -200,7 +196,9 @@ def _without_the_common_bulk(was: list[str], now: list[str]) -> tuple[str, str]:
     if max(len(was), len(now)) <= _MOST_VALUES:
         return ", ".join(was), ", ".join(now)
     common = set(was).intersection(now)
-    return some(sorted(was, key=common.__contains__), _MOST_VALUES), some(sorted(now, key=common.__contains__), _MOST_VALUES)
+    return some(sorted(was, key=common.__contains__), _MOST_VALUES), some(
+        sorted(now, key=common.__contains__), _MOST_VALUES
+    )
 
 
 def _is_named(fact: str, value: str, names: list[str]) -> bool:

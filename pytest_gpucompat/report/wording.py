@@ -74,17 +74,19 @@ def marked_test_lines(counts: Mapping[str, int]) -> list[str]:
     return lines + [printable(f"  {count} {reason}") for reason, count in skipped.most_common()]
 
 
-def operator_words(row: Row) -> str | None:
-    """How much of a program's operators was verified."""
-    counts = row.details.get("operators")
-    if not isinstance(counts, dict):
+def operator_coverage(row: Row) -> tuple[str, dict[str, str]] | None:
+    """How much of a program's operators was verified, and by name, why each of the others was not."""
+    given = row.details.get("operators")
+    if not isinstance(given, dict):
         return None
-    words = f"{counts.get('compared', 0)} of {counts.get('distinct', 0)} distinct operator calls compared"
-    words += f", {counts.get('calls', 0)} calls in all"
-    unverified = counts.get("unverified")
-    if unverified and isinstance(unverified, dict):
-        words += f"; not verified: {some((f'{name} ({why})' for name, why in unverified.items()), 8)}"
-    return words
+    count = {key: f"{value:,}" for key, value in given.items() if isinstance(value, int)}
+    words = f"{count.get('compared', '?')} of {count.get('distinct', '?')} distinct calls compared"
+    if given.get("sampled") and "sampled" in count:
+        words += f" ({count['sampled']} sampled)"
+    if "calls" in count:
+        words += f", of {count['calls']} made"
+    unverified = given.get("unverified")
+    return words, {name: str(why) for name, why in unverified.items()} if isinstance(unverified, dict) else {}
 
 
 def notes(report: Report) -> list[str]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from ..model.reports import FLOOR_PREFIX, Report
+from ..model.reports import FLOOR_PREFIX, ID_PREFIX, Report
 from ..model.words import DeviceKind
 from ..report.diff import covered_everywhere
 from ..report.figures import Quantity, References
@@ -22,6 +22,9 @@ from .messages import Briefing, briefing_of, in_xdist_worker
 from .settings import Settings, for_host
 from .stash import once_per_session
 from .state import state_of
+
+# These rows are no checks, and are held to the baseline when the project's tests have run.
+_OF_THE_PROJECTS_TESTS = ID_PREFIX + "verify-"
 
 
 def baseline_path(config: pytest.Config) -> Path | None:
@@ -51,7 +54,9 @@ def covered_by_baseline(config: pytest.Config) -> list[str] | None:
     if in_xdist_worker(config):
         return briefing_of(config).get("gpucompat_covered")
     baseline = baseline_of(config)
-    return covered_everywhere(baseline) if baseline and not state_of(config).settings.accept else None
+    if baseline is None or state_of(config).settings.accept:
+        return None
+    return [name for name in covered_everywhere(baseline) if not name.startswith(_OF_THE_PROJECTS_TESTS)]
 
 
 def references_of(config: pytest.Config) -> References:

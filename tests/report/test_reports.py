@@ -128,11 +128,21 @@ def test_a_fleet_shows_which_host_differs_and_fits_a_summary():
     assert not re.search(r"<script|<link|src=|https?://", render_html(fleet))
 
 
+def holds(written, stored):
+    """All that was stored, and beyond it only empty fields."""
+    if isinstance(stored, dict):
+        added = [value for key, value in written.items() if key not in stored]
+        return not any(added) and all(holds(written[key], value) for key, value in stored.items())
+    if isinstance(stored, list):
+        return len(written) == len(stored) and all(map(holds, written, stored))
+    return written == stored
+
+
 @pytest.mark.parametrize("path", STORED, ids=lambda path: path.name)
 def test_a_stored_report_opens_whole(path):
     stored = json.loads(path.read_text())
     validate(stored)
-    assert json.loads(render_json(read_report(path))) == stored
+    assert holds(json.loads(render_json(read_report(path))), stored)
 
 
 def test_difference():

@@ -39,9 +39,7 @@ class SpeedLimits:
         judge_against_peers(figures, may_fail=True)
         for row in rows:
             own = [each for each in figures if each.row is row]
-            broken = [
-                floor for floor in self.floors.values() for each in own if self._fails(each, floor)
-            ]
+            broken = [floor for floor in self.floors.values() for each in own if self._fails(each, floor)]
             if row.outcome == Outcome.FAILED and not row.reproduce:
                 row.reproduce = " ".join([self._reproduce(case), *self._options(broken, own)])
             if not (accepting and all(each.is_sound for each in own)):

@@ -6,7 +6,7 @@ import os
 import re
 from dataclasses import replace
 from datetime import datetime, timezone
-from typing import TYPE_CHECKING, Sequence
+from typing import TYPE_CHECKING, Iterable, Sequence
 
 import pytest
 
@@ -70,7 +70,7 @@ class Gathering:
             if introduction:
                 self._report.hosts[self._name(key, rows[0].host)].update(introduction.host)
                 self.checks_on = introduction.checks_on
-                self._report.deselected = list(dict.fromkeys(self._report.deselected + introduction.deselected))
+                self.leave_out(introduction.deselected)
         elif report.failed and report.nodeid.startswith(ID_PREFIX):  # The worker died.
             rows = [lost_host("", report.longreprtext)]
             rows[0].id = report.nodeid
@@ -79,6 +79,10 @@ class Gathering:
         self._owed.get(key, set()).discard(report.nodeid)
         for row in rows:
             self._add(row, self._name(key, self._state.host if key in ("", "popen") else key))
+
+    def leave_out(self, ids: Iterable[str]) -> None:
+        """Record that this run omits these on purpose."""
+        self._report.deselected = list(dict.fromkeys([*self._report.deselected, *ids]))
 
     def _name(self, key: str, wish: str) -> str:
         if key not in self._names:
