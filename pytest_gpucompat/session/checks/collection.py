@@ -14,7 +14,7 @@ from ...suite.accepted_failures import names
 from ...suite.detection import detection_cases
 from ...suite.lost_coverage import BASELINE
 from ...suite.plan import Case, requirement_cases
-from ..baseline import covered_by_baseline
+from ..baseline import closing_cases, covered_by_baseline
 from ..state import SessionState
 from .items import NODE, CheckItem, Checks
 from .row_source import RowSource
@@ -98,14 +98,14 @@ class Collection:
             return requirements, []
         requirements += detection_cases(state.matrix, state.device)
         cases = state.cases(state.device)
-        known = [case.name for case in (*requirements, *cases, BASELINE)]
+        closing = closing_cases(state.config)
+        known = [case.name for case in (*requirements, *cases, *closing, BASELINE)]
         for pattern in sorted(self._pasted.difference(known)):
             if not any(names(pattern, name) for name in known):
                 problem = f"no check is named {ID_PREFIX}{pattern} with device {state.device}."
                 raise pytest.UsageError(problem + did_you_mean(pattern, known))
         chosen = [case for case in cases if self._wanted(case)]
-        baseline = [] if covered_by_baseline(state.config) is None else [BASELINE]
-        return requirements + chosen + baseline, [case.id for case in cases if not self._wanted(case)]
+        return requirements + chosen + closing, [case.id for case in cases if not self._wanted(case)]
 
     def _wanted(self, case: Case) -> bool:
         within_level = self._state.within_level(case)
