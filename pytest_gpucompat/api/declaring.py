@@ -16,7 +16,8 @@ from ..model.words import DeviceKind, Level
 if TYPE_CHECKING:
     from ..matrix.facts import Matrix
 
-_LEVELS = tuple(Level)
+_ON_DEMAND = "on-demand"
+_LEVELS = (*map(str, Level), _ON_DEMAND)
 _DEVICES = tuple(DeviceKind)
 # For a burn that is chosen by its id, with no length given.
 _BURN_SECONDS = 10.0
@@ -44,6 +45,8 @@ class Variant:
     requires: tuple[str, ...] = ()
     devices: tuple[DeviceKind, ...] = _DEVICES
     level: Level = Level.QUICK
+    # It also runs at a lower level, if the user has shown an interest in it or in its library.
+    on_demand: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +66,9 @@ class Check:
     namespace: Mapping[str, Any] = field(default_factory=dict, repr=False)
     # It runs only when a burn is asked for, last and on all devices at once. Its function takes `seconds`.
     burn: bool = False
+    own_process: bool = False
+    # Modules that its process imports before the run's own preloads.
+    preload: tuple[str, ...] = ()
 
     def __call__(self, *arguments: object, **params: object) -> None:
         """Being callable lets a decorator stand above `@check` too."""
@@ -95,6 +101,8 @@ def check(
     audit: bool = False,
     discover: Callable[[Stack], Iterable[Mapping[str, object]]] | None = None,
     burn: bool = False,
+    own_process: bool = False,
+    preload: Sequence[str] = (),
 ) -> Callable[[Callable[..., None]], Check]:
     """Declare `function(run, **params)` as a check. docs/own-checks.md describes the arguments."""
     if not isinstance(family, str) or not re.fullmatch(r"[A-Za-z]\w*", family):
@@ -146,6 +154,8 @@ def check(
             discovered if discover else None,
             namespace,
             burn,
+            own_process,
+            _as_tuple(preload),
         )
         if at_top_level:
             _declared.setdefault(id(namespace), {})[caller.f_lineno, family] = declared
@@ -179,7 +189,9 @@ def _variant(
         raise ValueError(f"check {family!r}: parameters must be strings, numbers or lists of them: {entry!r}")
     if label is None:
         label = "-".join(map(_label, entry.values()))
-    return Variant(entry, re.sub(r"[^\w.+-]+", "_", label), requires, tuple(map(DeviceKind, devices)), Level(level))
+    label, on_demand = re.sub(r"[^\w.+-]+", "_", label), level == _ON_DEMAND
+    kinds = tuple(map(DeviceKind, devices))
+    return Variant(entry, label, requires, kinds, Level.FULL if on_demand else Level(level), on_demand)
 
 
 def _as_tuple(values: str | Sequence[str]) -> tuple[str, ...]:

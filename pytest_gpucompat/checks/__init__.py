@@ -12,14 +12,16 @@ from types import ModuleType
 # The order of start, which decides which family of a shared process meets a fault first, and how early the slow ones
 # begin. A family that is not named here follows the others.
 _ORDER = (
-    "attention binary torchvision torchaudio cupy context peer_copy memory_pattern conv3d_ddp cublas cublaslt amp_step "
-    "cudnn cufft cusolver cusparse dali_reader dataloader inverse nvrtc triton torch_compile nccl nvml_health "
-    "sparse_conv toolchain torch_kernels random cuda_graphs"
+    "attention binary side_effects liger_kernel deepspeed dlpack jax numba torchao import_ torchvision torchaudio cupy "
+    "context peer_copy conv3d_ddp cublas numpy cublaslt amp_step cudnn cufft cusolver cusparse dali_reader dataloader "
+    "inverse nvrtc triton torch_compile nccl nvml_health sparse_conv toolchain torch_kernels random cuda_graphs large"
 ).split()
+# These wait until they have the device to themselves, and meanwhile would keep others from starting.
+_LAST = ("speed", "memory_pattern", "burn")
 
 
 def family_modules() -> list[ModuleType]:
     """The module of each family, in the order in which the families start."""
     names = [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
-    names.sort(key=lambda name: _ORDER.index(name) if name in _ORDER else len(_ORDER))
+    names.sort(key=lambda name: (name in _LAST, _ORDER.index(name) if name in _ORDER else len(_ORDER)))
     return [import_module(f".{name}", __name__) for name in names]

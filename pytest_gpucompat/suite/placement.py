@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Dict, List, Sequence
 
 from ..api.declaring import Variant
@@ -107,6 +107,8 @@ def _job(
 ) -> Job:
     assert case.check and case.variant
     check = case.check
+    if check.preload:
+        boot = replace(boot, preload=tuple(dict.fromkeys((*check.preload, *boot.preload))))
     return Job(
         boot,
         CHECK_RUNNER,
@@ -114,7 +116,7 @@ def _job(
         json.dumps(case.variant.params, sort_keys=True),
         devices,
         # Joined hosts must go through their checks in one order, so those share one spawn.
-        group="joined" if join else check.group,
+        group="joined" if join else case.name if check.own_process else check.group,
         backend=backend,
         join=join,
         audit=check.audit,

@@ -16,8 +16,15 @@ from pytest_gpucompat.api.declaring import checks_in
 FOLDER = Path(checks.__file__).parent
 SOURCES = sorted(path.relative_to(FOLDER) for path in FOLDER.rglob("*.py") if path != FOLDER / "__init__.py")
 MANUAL = (Path(__file__).parents[2] / "docs" / "own-checks.md").read_text("utf-8")
-# These two families report what the plugin's own readers find.
-ALSO_ALLOWED = {"binary": ("binaries.",), "nvml_health": ("matrix.",)}
+# These families report what the plugin's own readers of binaries and of the driver find.
+ALSO_ALLOWED = {
+    "binary": ("binaries.",),
+    "import_": ("binaries.", "matrix."),
+    "side_effects": ("binaries.", "matrix."),
+    "nvml_health": ("matrix.",),
+    "speed": ("matrix.child.sensors.",),
+    "burn": ("matrix.child.sensors.", "model.slowness."),
+}
 
 
 def documented(heading):
@@ -44,7 +51,7 @@ def imported_names(source):
 @pytest.mark.parametrize("source", SOURCES, ids=str)
 def test_a_family_imports_only_the_api_and_its_own_files(source):
     family = Path(source.parts[0]).stem
-    allowed = (f"checks.{family}.", *ALSO_ALLOWED.get(family, ()))
+    allowed = (f"checks.{family}.", "checks._", *ALSO_ALLOWED.get(family, ()))
     ours = {name.partition(".")[2] for name in imported_names(source) if name.startswith("pytest_gpucompat")}
     assert {name for name in ours if not name.startswith(allowed)} <= {f"api.{name}" for name in api.__all__}
 
@@ -66,4 +73,4 @@ def test_the_api_is_public_and_documented(tmp_path):
 
 def test_each_module_holds_the_one_family_that_it_is_named_for():
     for module in checks.family_modules():
-        assert {check.family for check in checks_in([module])} == {module.__name__.rpartition(".")[2]}
+        assert {check.family for check in checks_in([module])} == {module.__name__.rpartition(".")[2].rstrip("_")}
