@@ -30,6 +30,7 @@ class Leaks:
 
     def __init__(self) -> None:
         self._before: set[Block] = set()
+        self._inherited = 0
         self._passed = True
         # What fixtures of a wider scope than one test allocated, and the values of those that are set up.
         self._of_fixtures: set[Block] = set()
@@ -48,6 +49,7 @@ class Leaks:
         self._of_fixtures &= self._before
         self._reported &= self._before
         gpu_memory.reset_peak()
+        self._inherited = gpu_memory.peak()
         yield
 
     @pytest.hookimpl(hookwrapper=True)
@@ -68,7 +70,8 @@ class Leaks:
         self._passed &= report.passed and not hasattr(report, "wasxfail")
         if report.when != "teardown" or item.nodeid.startswith(ID_PREFIX):
             return
-        setattr(report, _PEAK, gpu_memory.peak())
+        if gpu_memory.peak() > self._inherited:
+            setattr(report, _PEAK, gpu_memory.peak())
         if not self._passed:
             return
         getattr(item, "funcargs", {}).clear()  # pytest lets go of them only after this report.
