@@ -37,6 +37,7 @@ class Settings:
     targets: tuple[str, ...]
     timeout: float
     diagnose: float
+    burn: float | None
     required: tuple[Condition, ...]
     preload: tuple[str, ...]
     reports: tuple[Path, ...]
@@ -61,6 +62,7 @@ def read_settings(config: pytest.Config) -> Settings:
         targets=reader.one("target", parse_targets, ()),
         timeout=reader.one("timeout", _positive_seconds, DEFAULT_TIMEOUT),
         diagnose=reader.one("diagnose", _seconds_or_zero, 180.0),
+        burn=reader.one("burn", _seconds_or_zero, None) or None,
         required=reader.many("require", lambda text: parse_condition(text, installed)),
         preload=tuple(dict.fromkeys(name for names in reader.many("preload", _modules) for name in names)),
         reports=reader.paths("report"),

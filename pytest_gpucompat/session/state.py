@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+from dataclasses import replace
 from functools import cached_property, partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Iterator
@@ -119,9 +120,16 @@ class SessionState:
         try:
             modules = [each for _, each in self.config.pluginmanager.list_name_plugin() if isinstance(each, ModuleType)]
             checks = all_checks(self.matrix, modules)
-            return cases_of(checks, device, self.matrix, self.settings.targets)
+            cases = cases_of(checks, device, self.matrix, self.settings.targets)
+            return [self._with_burn_seconds(case) for case in cases]
         except ValueError as error:
             raise pytest.UsageError(str(error)) from None
+
+    def _with_burn_seconds(self, case: Case) -> Case:
+        if not (self.settings.burn and case.check and case.check.burn and case.variant):
+            return case
+        params = {**case.variant.params, "seconds": self.settings.burn}
+        return replace(case, variant=replace(case.variant, params=params))
 
     def describe_host(self) -> HostRecord:
         with self.callers_gpus():
@@ -132,6 +140,8 @@ class SessionState:
             return host
 
     def within_level(self, case: Case) -> bool:
+        if case.check and case.check.burn:
+            return self.settings.burn is not None
         return self.settings.level == Level.FULL or case.variant is None or case.variant.level == Level.QUICK
 
     def suite(self) -> Suite:
