@@ -13,9 +13,9 @@ from typing import Sequence
 
 _KERNELS = 80
 _CYCLES = 200_000
-_SHORTEST_PAUSE_MS = 0.3
+_SHORTEST_PAUSE_MS = 0.15
 # A desktop takes less than this, and so does a monitoring agent.
-_BUSY_SHARE = 0.2
+_BUSY_SHARE = 0.08
 # A neighbour must be there each time. One of our own processes that is exiting is gone by the last.
 _SECONDS_BETWEEN_LOOKS = (0.03, 0.06, 0.12)
 

@@ -2,30 +2,88 @@
 
 from __future__ import annotations
 
+import contextlib
+from typing import TYPE_CHECKING
+
 from ..api import Run, check
 
-_MOST_PATTERN_BYTES = 2 << 30
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_MIB = 1 << 20
 _PATTERNS = (0x55555555, 0x2AAAAAAA, 0, -1)
+# Where the memory is not ours to fill.
+_MODEST_BYTES = 2048 * _MIB
+# What the run's own waiting processes, and a desktop, may hold on a GPU that still counts as unshared.
+_HELD_BY_FEW = 4096 * _MIB
 
 
-@check("memory_pattern", level="full", gpu_memory=_MOST_PATTERN_BYTES / 2**30 + 0.3)
+@check("memory_pattern", level="full", gpu_memory=_MODEST_BYTES / 2**30 + 0.3)
 def memory_pattern(run: Run) -> None:
     """Each word holds its own address mixed with a pattern, which shows stuck bits and aliased rows."""
     import torch
 
-    size, step = 32 << 20, 1 << 22
-    if run.on_gpu:
-        free = torch.cuda.mem_get_info()[0] if hasattr(torch.cuda, "mem_get_info") else 1 << 30
-        size = max(size, min(_MOST_PATTERN_BYTES, free // 2))
-    memory = torch.empty((size // 4 // step, step), dtype=torch.int32, device=run.device)
-    offsets = torch.arange(step, dtype=torch.int32, device=run.device)
-    run.record(bytes=memory.numel() * 4)
-    for pattern in _PATTERNS:
-        for index, block in enumerate(memory):
-            block.copy_((offsets + index * step) ^ pattern)
-        bad = sum(((block ^ pattern) - index * step != offsets).sum() for index, block in enumerate(memory))
-        if int(bad):
-            run.fail(f"{int(bad)} words of memory did not keep the pattern {pattern & 0xFFFFFFFF:#010x}")
-        # The device judged itself above, so the host reads a sample too.
-        addresses = torch.arange(len(memory))[:, None] * step + torch.arange(0, step, 4099)
-        run.verify(memory[:, ::4099], addresses ^ pattern, "a sample of the memory")
+    with run.alone() if run.on_gpu else contextlib.nullcontext():
+        size = _bytes_to_test(run)
+        words = (256 if size > _MODEST_BYTES else 16) * _MIB // 4
+        offsets = torch.arange(words, dtype=torch.int32, device=run.device)
+        blocks = _allocate(run, size // 4 // words, words)
+        run.record(bytes=len(blocks) * words * 4)
+        for pattern in _PATTERNS:
+            _test(run, blocks, offsets, pattern)
+        del blocks
+        if run.on_gpu:
+            torch.cuda.empty_cache()
+
+
+def _bytes_to_test(run: Run) -> int:
+    """Most of what is free, unless that could take memory from another program, or from the host."""
+    import torch
+
+    if not run.on_gpu:
+        return 32 * _MIB
+    if not hasattr(torch.cuda, "mem_get_info"):
+        return 512 * _MIB
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    run.record(free_bytes=free)
+    properties = torch.cuda.get_device_properties(run.device)
+    if properties.is_integrated or total - free > max(_HELD_BY_FEW, total // 10):
+        return int(max(32 * _MIB, min(_MODEST_BYTES, free // 2)))
+    return int(max(32 * _MIB, free // 2, free * 0.95 - 1024 * _MIB))
+
+
+def _allocate(run: Run, count: int, words: int) -> list[Tensor]:
+    import torch
+
+    blocks = [torch.empty(words, dtype=torch.int32, device=run.device)]
+    try:
+        while len(blocks) < count:
+            blocks.append(torch.empty_like(blocks[0]))
+    except RuntimeError as error:
+        if "out of memory" not in str(error):
+            raise
+        del blocks[max(1, len(blocks) - 4) :]  # A quota, or a newcomer. The test itself needs some room.
+    return blocks
+
+
+def _test(run: Run, blocks: list[Tensor], offsets: Tensor, pattern: int) -> None:
+    import torch
+
+    # A block's address, with the bits that a word cannot hold folded into its lowest ones.
+    addresses = torch.arange(len(blocks)) * len(offsets)
+    keys = ((addresses ^ (addresses >> 32)) ^ pattern).int()
+    for block, key in zip(blocks, keys.tolist()):
+        block.copy_(offsets).bitwise_xor_(key)
+    stride = len(offsets) // 1024 + 3
+    sample = torch.stack([block[::stride] for block in blocks])
+    spoilt = [block.bitwise_xor_(offsets).ne(key).any() for block, key in zip(blocks, keys.tolist())]
+    bad = sum(
+        int(blocks[index].ne(int(keys[index])).sum()) for index in torch.stack(spoilt).nonzero().flatten().tolist()
+    )
+    if bad:
+        run.fail(f"{bad} words of memory did not keep the pattern {pattern & 0xFFFFFFFF:#010x}")
+    # The device judged itself above, so the host reads a sample too.
+    run.verify(
+        sample, keys[:, None] ^ torch.arange(0, len(offsets), stride, dtype=torch.int32), "a sample of the memory"
+    )

@@ -1,0 +1,237 @@
+"""How fast a device computes and moves data. What is timed is verified too."""
+
+from __future__ import annotations
+
+import functools
+import math
+import platform
+import re
+import statistics
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Callable
+
+from ..api import Run, check
+from ._products import Product, fastest_dtype, free_bytes, side_for
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ..matrix.child.sensors import Sensors
+
+_MIB = 1 << 20
+_GPU_MEMORY = 1.1
+# Work is timed in stretches, each long enough to span a neighbour's turn on the GPU.
+_STRETCH_SECONDS, _STRETCHES, _SUSTAINED_STRETCHES = 0.008, 7, 24
+_HICCUP = 1.2
+_LAUNCHES, _LAUNCH_TRIALS = 200, 100
+_PERIOD = 1 << 16
+
+
+def _in_quick(name: str) -> list[dict[str, object]]:
+    return [{"id": name, "devices": "cuda"}, {"id": name, "devices": "cpu", "level": "full"}]
+
+
+@check("speed", params=_in_quick("gemm"), gpu_memory=_GPU_MEMORY)
+def speed_of_products(run: Run) -> None:
+    import torch
+
+    dtype, side = fastest_dtype(run), side_for(run, 16)
+    _describe(run, f"{side}x{side}x{side}")
+    exact = Product(run, (side, side, side), dtype, exact=True)
+    output = torch.mm(exact.left, exact.right)
+    exact.verify(output, "the product")
+    del exact
+    # Timed on normal values, as in training. Ones and zeros draw less power, and so run at a higher clock.
+    product = Product(run, (side, side, side), dtype, exact=False)
+    seconds_each = _sustained_seconds_each if run.on_gpu else _seconds_each
+    with run.timing():
+        seconds = seconds_each(run, lambda: torch.mm(product.left, product.right, out=output))
+    product.verify(output, "the timed product")
+    run.measure(f"gemm_{dtype}", _rounded(2 * side**3 / seconds / 1e12), "TFLOPS")
+
+
+@check("speed", params=_in_quick("memory"), gpu_memory=_GPU_MEMORY)
+def speed_of_memory(run: Run) -> None:
+    """The bytes read and written in a copy that is too large for any cache."""
+    import torch
+
+    size = _size(run, 512 * _MIB if run.on_gpu else 128 * _MIB)
+    source, pattern = _filled(run, size)
+    target = torch.zeros_like(source)
+    with run.timing():
+        seconds = _seconds_each(run, lambda: target.copy_(source))
+    _verify_copy(run, target, pattern, "the copy")
+    peak = _sensors(run).memory_peak() if run.on_gpu else None
+    run.measure("memory_copy", _rounded(2 * size / seconds / 1e9), "GB/s", peak=peak)
+
+
+@check("speed", params=[{"id": "copies"}], devices=["cuda"], level="full", gpu_memory=_GPU_MEMORY)
+def speed_of_copies(run: Run) -> None:
+    """To pinned memory and back. GPUs may share a PCIe switch, so they take turns."""
+    import torch
+
+    size = _size(run, 64 * _MIB)
+    source, pattern = _filled(run, size)
+    host = torch.empty(source.shape, dtype=source.dtype, pin_memory=True).zero_()
+    target = torch.zeros_like(source)
+    with run.timing(whole_host=True):
+        out = _seconds_each(run, lambda: host.copy_(source, non_blocking=True))
+        back = _seconds_each(run, lambda: target.copy_(host, non_blocking=True))
+    _verify_copy(run, target, pattern, "the copy to the host and back")
+    run.record(over_link=True)
+    peak = _sensors(run).link_peak()
+    run.measure("host_to_device", _rounded(size / back / 1e9), "GB/s", peak=peak)
+    run.measure("device_to_host", _rounded(size / out / 1e9), "GB/s", peak=peak)
+
+
+@check("speed", params=[{"id": "launches"}], level="full")
+def speed_of_launches(run: Run) -> None:
+    """The best of many short trials, since whatever else the host does can only slow one down."""
+    values = run.randn(16).mul(8).round()
+    counters, one = run.put(values), run.put(1.0)
+    counters.add_(one)
+    best = math.inf
+    with run.timing(whole_host=True):
+        for _ in range(_LAUNCH_TRIALS):
+            started = time.perf_counter()
+            for _ in range(_LAUNCHES):
+                counters.add_(one)
+            _synchronize(run)
+            best = min(best, time.perf_counter() - started)
+    run.verify(counters, values + 1 + _LAUNCH_TRIALS * _LAUNCHES, "the count of the kernels", precision="exact")
+    run.record(host_bound=True, problem=f"{_LAUNCHES} additions on {_processor()}")
+    run.measure("kernel_launches", _rounded(_LAUNCHES / best / 1e3), "1/ms")
+
+
+@check("speed", params=[{"id": "peer"}], requires=["gpus>=2"], devices=["cuda"], level="full", gpu_memory=_GPU_MEMORY)
+def speed_of_peer_copies(run: Run) -> None:
+    """Each GPU receives from the next, so each also sends once."""
+    import torch
+
+    peer = (torch.cuda.current_device() + 1) % torch.cuda.device_count()
+    size = _size(run, 128 * _MIB)
+    target, pattern = _filled(run, size)
+    source = target.to(f"cuda:{peer}", copy=True)
+    target.zero_()
+    with run.timing(whole_host=True):
+        seconds = _seconds_each(run, lambda: target.copy_(source))
+    _verify_copy(run, target, pattern, f"the copy from cuda:{peer}")
+    direct = torch.cuda.can_device_access_peer(torch.cuda.current_device(), peer)
+    run.record(over_link=True, problem=f"{size // _MIB} MiB from cuda:{peer}", direct_peer_access=direct)
+    run.measure("peer_copy", _rounded(size / seconds / 1e9), "GB/s")
+
+
+@check(
+    "speed",
+    params=[{"id": "all_reduce"}],
+    requires=["gpus>=2"],
+    level="full",
+    distributed=True,
+    group="ranks",
+    gpu_memory=_GPU_MEMORY,
+)
+def speed_of_all_reduce(run: Run) -> None:
+    """The bus bandwidth, as nccl-tests defines it, which does not depend on the number of ranks."""
+    import torch.distributed as dist
+
+    ranks, size = run.world_size, 128 * _MIB if run.on_gpu else 4 * _MIB
+    own, pattern = _filled(run, size)
+    # One for each call, so that every result can be verified. The first call is not timed.
+    buffers = [own * (run.rank + 1) for _ in range(_STRETCHES)]
+    dist.all_reduce(buffers[0])
+    with run.timing():
+        seconds = min(_time(run, [functools.partial(dist.all_reduce, each) for each in buffers[1:]]))
+    for each in buffers:
+        _verify_copy(run, each, pattern * (ranks * (ranks + 1) // 2), "the sum")
+    _describe(run, f"{size // _MIB} MiB among {ranks} ranks")
+    run.record(over_link=True)
+    run.measure("all_reduce_bus", _rounded(size / seconds / 1e9 * 2 * (ranks - 1) / ranks), "GB/s")
+
+
+def _seconds_each(run: Run, work: Callable[[], object]) -> float:
+    """At best, since whatever else happens meanwhile can only slow it down."""
+    return min(_stretches(run, work, _STRETCHES))
+
+
+def _sustained_seconds_each(run: Run, work: Callable[[], object]) -> float:
+    """On average, but for hiccups. A GPU runs above its power limit for the first twentieth of a second."""
+    stretches = _stretches(run, work, _SUSTAINED_STRETCHES)
+    longest = _HICCUP * statistics.median(stretches)
+    return statistics.mean(each for each in stretches if each <= longest)
+
+
+def _stretches(run: Run, work: Callable[[], object], count: int) -> list[float]:
+    """The seconds that `work` took, in each of so many stretches of repeating it."""
+    repeats = math.ceil(_STRETCH_SECONDS / max(min(_time(run, [work, work])), 1e-5))
+
+    def stretch() -> None:
+        for _ in range(repeats):
+            work()
+
+    return [seconds / repeats for seconds in _time(run, [stretch] * count)]
+
+
+def _time(run: Run, steps: list[Callable[[], object]]) -> list[float]:
+    """The seconds of each. A GPU's own clock is read, with all the work queued, so the host's delays do not count."""
+    import torch
+
+    if not run.on_gpu:
+        moments = [time.perf_counter()]
+        for step in steps:
+            step()
+            moments.append(time.perf_counter())
+        return [end - start for start, end in zip(moments, moments[1:])]
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(len(steps) + 1)]
+    events[0].record()
+    for step, event in zip(steps, events[1:]):
+        step()
+        event.record()
+    _synchronize(run)
+    return [start.elapsed_time(end) / 1e3 for start, end in zip(events, events[1:])]
+
+
+def _synchronize(run: Run) -> None:
+    import torch
+
+    if run.on_gpu:
+        torch.cuda.synchronize()
+
+
+def _size(run: Run, wanted: int) -> int:
+    size = wanted
+    while size > free_bytes(run) // 4 and size > 64 * _MIB:
+        size //= 2
+    _describe(run, f"{size // _MIB} MiB")
+    return size
+
+
+def _filled(run: Run, size: int) -> tuple[Tensor, Tensor]:
+    """So many bytes on the device, whose rows repeat a pattern of small integers; and that pattern on the CPU."""
+    pattern = run.randn(_PERIOD).mul(4).round()
+    return run.put(pattern).repeat(size // 4 // _PERIOD, 1), pattern
+
+
+def _verify_copy(run: Run, copy: Tensor, pattern: Tensor, what: str) -> None:
+    run.verify(copy.amin(0), pattern, what, precision="exact")
+    run.verify(copy.amax(0), pattern, what, precision="exact")
+
+
+def _describe(run: Run, problem: str) -> None:
+    """Figures are compared only where this is equal."""
+    run.record(problem=problem if run.on_gpu else f"{problem} on one thread of {_processor()}")
+
+
+def _processor() -> str:
+    model = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(errors="replace"), re.M)
+    return model[1] if model else platform.machine()
+
+
+def _sensors(run: Run) -> Sensors:
+    from ..matrix.child.sensors import sensors_of
+
+    return sensors_of(run.device)
+
+
+def _rounded(figure: float) -> float:
+    return float(f"{figure:.4g}")
