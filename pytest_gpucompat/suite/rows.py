@@ -86,6 +86,7 @@ class Judge:
             result = JobResult(Outcome.SKIPPED, placement.skip or "", optional=placement.optional)
         row = Row(case.id, self.host, "", result.status, round(result.seconds, 3), case.kind, result.message or None)
         row.details = {**result.details, "loaded": list(result.facts.loaded)}
+        row.measurements = copy.deepcopy(result.measurements)
         row.findings = copy.deepcopy(result.findings)  # Several cases may share one result.
         accepted = self.acceptance(case)
         reporter = self._reported_by.setdefault(result.message, case.id) if result.root and not accepted else case.id

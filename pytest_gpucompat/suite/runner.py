@@ -54,7 +54,7 @@ class Suite:
                 cases_of.setdefault(job, []).append(case)
         jobs = [job for job in cases_of if job not in self.outcomes]
         yield from self._take_unfailed(list(waiting), waiting, judge)
-        self.engine.hangs = Hangs()
+        self.engine.hangs, self.engine.announce = Hangs(), self.announce
         for job, result in self.engine.run(jobs, self.matrix.hardware.gpus):
             self.outcomes[job] = result
             yield from self._take_unfailed(cases_of[job], waiting, judge)
