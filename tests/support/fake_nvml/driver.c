@@ -10,7 +10,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { SUCCESS, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, NOT_FOUND = 6, INSUFFICIENT_SIZE };
+enum { SUCCESS, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, NOT_FOUND = 6, INSUFFICIENT_SIZE, TIMEOUT = 10 };
 enum { HOST = 0, MOST_NUMBERS = 64, MIB = 1 << 20 };
 typedef intptr_t Device;
 typedef unsigned long long Wide;
@@ -90,7 +90,6 @@ int nvmlDeviceGetName(Device gpu, char *out, unsigned size) { return text(gpu, "
 int nvmlDeviceGetUUID(Device gpu, char *out, unsigned size) { return text(gpu, "uuid", out, size); }
 int nvmlDeviceGetComputeMode(Device gpu, unsigned *out) { return number(gpu, "mode", 0, out); }
 int nvmlDeviceGetRetiredPagesPendingStatus(Device gpu, unsigned *out) { return number(gpu, "retiring", 0, out); }
-int nvmlDeviceGetTotalEccErrors(Device gpu, int kind, int since, Wide *out) { return wide(gpu, "ecc", 0, out); }
 int nvmlDeviceGetMaxMigDeviceCount(Device gpu, unsigned *out) { return *out = 7, SUCCESS; }
 int nvmlDeviceGetMigDeviceHandleByIndex(Device gpu, unsigned n, Device *out) { return member(gpu, "slices", n, out); }
 int nvmlDeviceGetGpuInstanceId(Device slice, unsigned *out) { return number(slice, "instance", 0, out); }
@@ -145,6 +144,46 @@ int nvmlDeviceGetGpuFabricInfo(Device gpu, struct { char cluster[16]; unsigned s
   TRY(number(gpu, "fabric", 0, &state));
   out->state = state;
   return number(gpu, "fabric", 1, &out->status);
+}
+
+// "ecc_growth" has the corrected and the uncorrected errors that each query adds.
+int nvmlDeviceGetTotalEccErrors(Device gpu, int kind, int since, Wide *out) {
+  static Wide queries;
+  Wide growth = 0;
+  TRY(wide(gpu, "ecc", 0, out));
+  wide(gpu, "ecc_growth", kind, &growth);
+  *out += growth * queries++;
+  return SUCCESS;
+}
+
+// Clocks are listed as NVML numbers them: graphics, multiprocessors, memory.
+int nvmlDeviceGetClockInfo(Device gpu, unsigned kind, unsigned *out) { return number(gpu, "mhz", kind, out); }
+int nvmlDeviceGetMaxClockInfo(Device gpu, unsigned kind, unsigned *out) { return number(gpu, "max_mhz", kind, out); }
+int nvmlDeviceGetMemoryBusWidth(Device gpu, unsigned *out) { return number(gpu, "bus", 0, out); }
+int nvmlDeviceGetTemperature(Device gpu, int sensor, unsigned *out) { return number(gpu, "celsius", 0, out); }
+int nvmlDeviceGetCurrentClocksThrottleReasons(Device gpu, Wide *out) { return wide(gpu, "throttle", 0, out); }
+int nvmlDeviceGetEnforcedPowerLimit(Device gpu, unsigned *out) { return number(gpu, "milliwatts", 0, out); }
+int nvmlDeviceGetPowerManagementDefaultLimit(Device gpu, unsigned *out) { return number(gpu, "milliwatts", 1, out); }
+int nvmlDeviceGetCurrPcieLinkGeneration(Device gpu, unsigned *out) { return number(gpu, "generation", 0, out); }
+int nvmlDeviceGetMaxPcieLinkGeneration(Device gpu, unsigned *out) { return number(gpu, "generation", 1, out); }
+int nvmlDeviceGetCurrPcieLinkWidth(Device gpu, unsigned *out) { return number(gpu, "lanes", 0, out); }
+int nvmlDeviceGetMaxPcieLinkWidth(Device gpu, unsigned *out) { return number(gpu, "lanes", 1, out); }
+int nvmlDeviceGetPcieReplayCounter(Device gpu, unsigned *out) { return number(gpu, "replays", 0, out); }
+
+// A set of events delivers the "xids" of its GPU, one for each wait.
+typedef struct { Device gpu; unsigned delivered; } Events;
+typedef struct { Device gpu; Wide kind, xid; } Event;
+int nvmlEventSetCreate(Events **out) { return *out = calloc(1, sizeof **out), SUCCESS; }
+
+int nvmlDeviceRegisterEvents(Device gpu, Wide kinds, Events *events) {
+  unsigned ignored;
+  events->gpu = gpu;
+  return count(gpu, "xids", &ignored);
+}
+
+int nvmlEventSetWait_v2(Events *events, Event *out, unsigned milliseconds) {
+  *out = (Event){events->gpu, 8};
+  return wide(events->gpu, "xids", events->delivered++, &out->xid) ? TIMEOUT : SUCCESS;
 }
 
 // CUDA. It lists host.cuda_sees, whatever CUDA_VISIBLE_DEVICES says, and reads "cuda_FIELD" in place of FIELD.
