@@ -8,7 +8,6 @@ import os
 from pathlib import Path
 from typing import Iterator, Sequence
 
-from ..model.reports import Report
 from ..report.files import check_writable, discard, write_report
 from ..report.merging import Merger
 from ..report.reading import ReportError, read_report
@@ -21,24 +20,27 @@ from .output import CommandError, say
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("reports", metavar="REPORT", nargs="+")
+    add_output_option(parser)
+    parser.add_argument("--check", action="store_true", help="exit 1 unless the verdict is passed or cpu-only")
+
+
+def add_output_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", metavar="PATH", action="append", default=[], type=Path, help=".json, .md or .html; repeatable"
     )
-    parser.add_argument("--check", action="store_true", help="exit 1 unless the verdict is passed or cpu-only")
 
 
 def run(options: argparse.Namespace) -> int:
     if not (options.output or options.check):
         raise CommandError("merge needs -o PATH, --check, or both")
     merger = Merger()
-    with without_garbage_collection(), _leaving_no_old_result(options.output, options.reports) as unwritten:
-        for path in options.output:
-            _check(path)
+    with without_garbage_collection(), leaving_no_old_result(options.output, options.reports) as unwritten:
         for source in dict.fromkeys(options.reports):
             merger.add(read_report(source))
         report = merger.report()
         for path in options.output:
-            _write(report, path)
+            with writing(path):
+                write_report(report, path)
             unwritten.remove(path)
         lines = [*summary_lines(report), verdict_line(report)]
     if merger.repeated:
@@ -54,18 +56,21 @@ def _check(path: Path) -> None:
         raise CommandError(str(error)) from None
 
 
-def _write(report: Report, path: Path) -> None:
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
     try:
-        write_report(report, path)
+        yield
     except OSError as error:
         raise CommandError(f"cannot write {path}: {error.strerror}") from None
 
 
 @contextlib.contextmanager
-def _leaving_no_old_result(outputs: Sequence[Path], inputs: Sequence[str]) -> Iterator[list[Path]]:
-    """If the merge fails, a later step of the job would publish last night's file as tonight's."""
+def leaving_no_old_result(outputs: Sequence[Path], inputs: Sequence[str]) -> Iterator[list[Path]]:
+    """If the command fails, a later step of the job would publish last night's file as tonight's."""
     unwritten = list(outputs)
     try:
+        for path in outputs:
+            _check(path)
         yield unwritten
     except BaseException as error:
         spared = set(map(os.path.realpath, inputs))

@@ -39,6 +39,8 @@ class HostRecord(TypedDict, total=False):
     notes: list[str]
     warnings: list[str]
     labels: dict[str, str]
+    # The GPU libraries that are installed, but that this level does not check.
+    unchecked: list[str]
     device: str
     preload: list[str]
     environment: dict[str, str]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from statistics import median_high
-from typing import Dict, Iterable, Iterator, Mapping, NamedTuple, Tuple
+from typing import Dict, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple
 
 from ..model.hosts import HostRecord
 from ..model.reports import Best, Report, Row
@@ -35,6 +35,7 @@ class Figure(NamedTuple):
     quantity: Quantity
     value: float
     row: Row
+    host: HostRecord
 
     @property
     def seat(self) -> Seat:
@@ -82,7 +83,7 @@ def figures_of(report: Report) -> Iterator[Figure]:
 def figures_in(row: Row, host: HostRecord) -> list[Figure]:
     card, problem = _card(row.device, host), _problem(row.details)
     return [
-        Figure(Quantity(row.id, name, each["unit"], card, problem), each["value"], row)
+        Figure(Quantity(row.id, name, each["unit"], card, problem), each["value"], row, host)
         for name, each in row.measurements.items()
         if is_number(each["value"])
     ]
@@ -95,9 +96,9 @@ def by_quantity(figures: Iterable[Figure]) -> dict[Quantity, list[Figure]]:
     return groups
 
 
-def typical(figures: Iterable[Figure]) -> float:
+def typical(figures: Sequence[Figure]) -> Figure:
     """The upper median, so that of two the faster one sets the standard."""
-    return median_high(each.value for each in figures)
+    return sorted(figures, key=lambda each: each.value)[len(figures) // 2]
 
 
 def _card(device: str, host: HostRecord) -> str:
@@ -131,11 +132,17 @@ class References:
         self._medians: dict[Quantity, float] = {}
         self._hosts: dict[str, None] = {}
         self._of_check: dict[str, dict[Quantity, None]] = {}
+        # By a check's id and a card, the clocks and limits under which the baseline was measured.
+        self.conditions: dict[str, dict[str, object]] = {}
         self.update(entries)
 
     @classmethod
     def of(cls, baseline: Report) -> References:
-        references = cls((each.quantity, each.seat, each.value) for each in figures_of(baseline) if each.is_sound)
+        sound = [each for each in figures_of(baseline) if each.is_sound]
+        references = cls((each.quantity, each.seat, each.value) for each in sound)
+        for quantity, alike in by_quantity(sound).items():
+            conditions = typical(alike).row.details.get("conditions")
+            references.conditions.setdefault(quantity.check, {})[quantity.card] = conditions
         references.update(
             (Quantity(row.id, it["name"], it["unit"], it["card"], it["problem"]), (row.host, row.device), it["value"])
             for row in baseline.checks

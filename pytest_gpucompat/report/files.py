@@ -34,11 +34,19 @@ def check_writable(path: Path) -> None:
 
 
 def write_report(report: Report, path: Path, difference: Difference | None = None) -> None:
-    """A reader sees the old file or the new one, never a part."""
     render = _RENDERERS[path.suffix.lower()]
     data = render(report, difference).encode("utf-8", "backslashreplace")
     if render is render_json and is_too_large(len(data)):
         raise OSError(errno.EFBIG, f"it would be larger than {size_limit()}, so it could not be read back")
+    _replace(path, data)
+
+
+def write_text(text: str, path: Path) -> None:
+    _replace(path, text.encode("utf-8", "backslashreplace"))
+
+
+def _replace(path: Path, data: bytes) -> None:
+    """A reader sees the old file or the new one, never a part."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = _beside(path)
     try:

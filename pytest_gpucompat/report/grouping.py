@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Hashable, Iterable
 
 from ..model.findings import Finding
 from ..model.reports import Row
 from ..model.words import Confidence, Outcome, Severity
-from .wording import UNKNOWN_CAUSE, short
+from .figures import SLOW_DEVICE
+from .wording import UNKNOWN_CAUSE, short, some
 
 # Two findings with one of these causes have nothing in common unless their evidence is the same.
 _CATCH_ALL_CAUSES = (UNKNOWN_CAUSE, "requirement-unmet")
+_MOST_FIGURES = 10
 
 
 @dataclass
 class Story:
     finding: Finding
     first: Row
+    # Each row that tells it, with its own finding.
+    sources: list[tuple[Row, Finding]] = field(default_factory=list)
     # Sets that keep their order.
     checks: dict[str, None] = field(default_factory=dict)
     hosts: dict[str, None] = field(default_factory=dict)
@@ -31,10 +35,28 @@ def stories(rows: Iterable[Row]) -> list[Story]:
             continue
         for finding in _worth_telling(row):
             apart = tuple(finding.evidence[:1]) if finding.cause in _CATCH_ALL_CAUSES else ()
-            key = (finding.severity, finding.cause, finding.culprit, finding.fix, apart)
+            key = (finding.severity, finding.cause, finding.culprit, finding.fix, tuple(finding.commands), apart)
             story = found.setdefault(key, Story(finding, row))
             story.checks[short(row.id)] = story.hosts[row.host] = None
+            story.sources.append((row, finding))
+    for story in found.values():
+        if story.finding.cause == SLOW_DEVICE:
+            story.finding = replace(story.finding, evidence=_figures_of_all(story))
     return sorted(found.values(), key=lambda story: not story.finding.is_error)
+
+
+def _figures_of_all(story: Story) -> list[str]:
+    """Each slow row has figures of its own. What all of them say is said once."""
+    places: dict[str, dict[str, None]] = {}
+    for row, finding in story.sources:
+        for line in finding.evidence:
+            places.setdefault(line, {})[f"{row.host} {row.device}" if len(story.hosts) > 1 else row.device] = None
+    everywhere = len({place for own in places.values() for place in own})
+    common = [line for line, own in places.items() if len(own) == everywhere]
+    particular = [f"{some(own)}: {line}" for line, own in places.items() if len(own) < everywhere]
+    if len(particular) > _MOST_FIGURES:
+        particular[_MOST_FIGURES:] = [f"and {len(particular) - _MOST_FIGURES} more"]
+    return particular + common
 
 
 def _worth_telling(row: Row) -> list[Finding]:

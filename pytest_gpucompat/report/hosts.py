@@ -9,6 +9,7 @@ from typing import Dict, List
 from ..matrix.known_libraries import in_gpu_stack
 from ..model.hosts import GpuRecord, HostRecord
 from ..model.reports import Report
+from .wording import some
 
 ABSENT = "(absent)"
 # What the name of a fact starts with, if it is the path of a loaded library, a label or a variable.
@@ -32,6 +33,46 @@ class Importance(IntEnum):
 def describe_gpus(host: HostRecord) -> str:
     kinds = Counter(map(_describe_gpu, host.get("gpus", ())))
     return ", ".join(f"{count} x {kind}" for kind, count in kinds.items()) or "no GPU"
+
+
+def describe_torch(host: HostRecord) -> str | None:
+    version = host.get("torch") or host.get("libraries", {}).get("torch")
+    if version and host.get("hip"):
+        return f"{version} (ROCm {host['hip']}, whose GPUs are not supported)"
+    if not host.get("torch"):
+        return version
+    versions = {"CUDA": host.get("cuda"), "cuDNN": host.get("cudnn"), "NCCL": host.get("nccl")}
+    build = ", ".join(f"{label} {version}" for label, version in versions.items() if version)
+    return f"{version} ({build or 'CPU-only build'})"
+
+
+def machine_facts(report: Report) -> dict[str, str]:
+    """Where the report was made, in a few words. A fleet gets its most common values."""
+    names = list(report.hosts)
+    facts = {"host": names[0]} if len(names) == 1 else {"hosts": f"{len(names):,}"}
+    hosts = list(filter(_described, report.hosts.values()))
+    columns = {
+        "GPUs": map(describe_gpus, hosts),
+        "driver": (host.get("driver") for host in hosts),
+        "torch": map(describe_torch, hosts),
+        "Python": (host.get("python") for host in hosts),
+    }
+    for label, values in columns.items():
+        counts = Counter(filter(None, values))
+        if len(counts) > 1:
+            facts[label] = some(f"{value} on {count:,}" for value, count in counts.most_common())
+        elif counts:
+            facts[label] = next(iter(counts))
+    return facts
+
+
+def labels_in(report: Report) -> dict[str, str]:
+    """For each key, its most common values."""
+    values: dict[str, Counter[str]] = {}
+    for host in report.hosts.values():
+        for key, value in host.get("labels", {}).items():
+            values.setdefault(key, Counter())[value] += 1
+    return {key: some(dict(own.most_common())) for key, own in values.items()}
 
 
 def _describe_gpu(gpu: GpuRecord) -> str:

@@ -1,4 +1,4 @@
-"""One HTML file that needs no network and no script: page.html.jinja, filled with the values of html_view.py."""
+"""HTML files that need no network and no script: the .jinja templates, filled with the values of html_view.py."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from ..model.reports import Report
 from .diff import Difference
-from .html_view import page_of
 from .text_safety import without_controls
 
 if TYPE_CHECKING:
@@ -16,21 +15,27 @@ if TYPE_CHECKING:
 
 
 def render_html(report: Report, difference: Difference | None = None) -> str:
-    return without_controls(_template().render(page=page_of(report, difference), style=_text_of("style.css")))
+    from .html_view import page_of  # Only a run that writes HTML pays for it.
+
+    return filled("page.html.jinja", page=page_of(report, difference))
+
+
+def filled(template: str, **values: object) -> str:
+    return without_controls(_environment().get_template(template).render(style=_text_of("style.css"), **values))
 
 
 @lru_cache(maxsize=None)
-def _template() -> jinja2.Template:
-    import jinja2  # Only a run that writes HTML pays for it.
+def _environment() -> jinja2.Environment:
+    import jinja2
 
-    environment = jinja2.Environment(
+    return jinja2.Environment(
+        loader=jinja2.FunctionLoader(_text_of),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    return environment.from_string(_text_of("page.html.jinja"))
 
 
 def _text_of(name: str) -> str:

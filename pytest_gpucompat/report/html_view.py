@@ -2,70 +2,31 @@
 
 from __future__ import annotations
 
-from typing import Hashable, Iterator, NamedTuple, Sequence
+from typing import Iterator, NamedTuple
 
-from ..model.reports import Report, Row
-from ..model.words import DeviceKind, Outcome, Verdict, Word
+from ..model.findings import Finding
+from ..model.reports import Report
+from ..model.words import Verdict
 from .diff import Difference
-from .hosts import Spread, is_gpu_stack, spread
-from .wording import INTERMITTENT, UNKNOWN_CAUSE, finding_fields, marked_test_lines, short, some, verdict_words
+from .fleet import Summary, hosts_to_drain, summaries
+from .grouping import Story, stories
+from .hosts import Spread, is_gpu_stack, labels_in, machine_facts, spread
+from .html_checks import MARK_WORDS, Family, Grid, Mark, families_of, grid_of
+from .plots import Histogram, histogram
+from .wording import INTERMITTENT, date_words, marked_test_lines, notes, some, verdict_words
 
-_FEW_COLUMNS = 8
-_MOST_EXPLANATIONS_OF_A_CHECK = 8
-_OPEN_AT_FIRST = 3
-
-
-class Mark(Word):
-    """How a cell of the grid looks, worst first. Each is a class in style.css."""
-
-    FAILED = "f"
-    ACCEPTED = "x"
-    WARNED = "w"
-    PASSED = "p"
-    SKIPPED = "s"
-    NO_RESULT = ""
+_MOST_CAUSES = 200
+_MOST_VALUES_OF_A_FACT = 12
 
 
-_MARKS = {
-    Outcome.FAILED: Mark.FAILED,
-    Outcome.PASSED: Mark.PASSED,
-    Outcome.XPASSED: Mark.PASSED,
-    Outcome.XFAILED: Mark.ACCEPTED,
-    Outcome.SKIPPED: Mark.SKIPPED,
-}
-
-
-class Cell(NamedTuple):
-    mark: Mark
-    # How many columns it covers, if it speaks for a whole host.
-    span: int | None = None
-
-
-_DEVICE_CELLS = {mark: Cell(mark) for mark in Mark}
-
-
-class Explanation(NamedTuple):
-    cause: str
+class Cause(NamedTuple):
+    finding: Finding
     where: str
-    # Labels and their texts.
-    fields: list[tuple[str, str]]
-    raw_error: str | None
-    is_open: bool
-
-
-class CheckLine(NamedTuple):
-    name: str
-    cells: list[Cell]
-    skip_reason: str
-    explanations: list[Explanation]
-
-
-class Grid(NamedTuple):
-    # By host, the headings of its columns.
-    columns: dict[str, list[str]]
-    width: int
-    is_crowded: bool
-    checks: list[CheckLine]
+    error: str | None
+    repeats: str | None
+    reproduce: str | None
+    # The other findings of the same rows, such as less likely candidates.
+    others: list[Finding]
 
 
 class FactLine(NamedTuple):
@@ -79,117 +40,70 @@ class FactLine(NamedTuple):
 class Page(NamedTuple):
     verdict: Verdict
     meaning: str
-    hosts: str
-    created: str
+    date: str
+    machine: dict[str, str]
+    labels: dict[str, str]
+    drain: dict[str, str]
+    causes: list[Cause]
+    untold_causes: int
     since_baseline: list[str]
-    grid: Grid
-    marked_tests: list[str]
+    notes: list[str]
+    # With a histogram where several devices were measured.
+    figures: list[tuple[Summary, Histogram | None]]
+    grid: Grid | None
+    key: dict[Mark, str]
+    families: list[Family]
     main_facts: list[FactLine]
     other_facts: list[FactLine]
 
 
 def page_of(report: Report, difference: Difference | None) -> Page:
-    table = spread(report)
+    table, told = spread(report), stories(report.checks)
     main = {fact: values for fact, values in table.items() if len(values) > 1 or is_gpu_stack(fact)}
     rest = {fact: values for fact, values in table.items() if fact not in main}
+    marked_tests = marked_test_lines(report.marked_tests) if report.marked_tests else []
     return Page(
         verdict=report.verdict,
         meaning=verdict_words(report),
-        hosts=some(report.hosts),
-        created=report.created or "",
+        date=date_words(report.created),
+        machine=machine_facts(report),
+        labels=labels_in(report),
+        drain=hosts_to_drain(report),
+        causes=list(_causes(told[:_MOST_CAUSES], len(report.hosts))),
+        untold_causes=len(told[_MOST_CAUSES:]),
         since_baseline=difference.lines() if difference else [],
-        grid=_grid(report),
-        marked_tests=marked_test_lines(report.marked_tests) if report.marked_tests else [],
+        notes=[*notes(report), *marked_tests],
+        figures=[(each, histogram(each) if len(each.figures) > 1 else None) for each in summaries(report)],
+        grid=grid_of(report) if len(report.hosts) > 1 else None,
+        key=MARK_WORDS,
+        families=families_of(report),
         main_facts=list(_fact_lines(main, len(report.hosts))),
         other_facts=list(_fact_lines(rest, len(report.hosts))),
     )
 
 
-def _grid(report: Report) -> Grid:
-    checks: dict[str, list[Row]] = {}
-    for row in report.checks:
-        checks.setdefault(row.id, []).append(row)
-    columns = _devices_by_host(report)
-    lines = [
-        CheckLine(
-            name=short(name),
-            cells=list(_cells(rows, columns)),
-            skip_reason=next((row.reason or "" for row in rows if row.outcome == Outcome.SKIPPED), ""),
-            explanations=_explanations(rows, may_open=position < _OPEN_AT_FIRST),
-        )
-        for position, (name, rows) in enumerate(sorted(checks.items(), key=lambda entry: _rank(entry[1])))
-    ]
-    width = sum(map(len, columns.values()))
-    is_crowded = width > _FEW_COLUMNS
-    if is_crowded:
-        columns = {host: [device.replace("cuda:", "") for device in devices] for host, devices in columns.items()}
-    return Grid(columns, width, is_crowded, lines)
-
-
-def _devices_by_host(report: Report) -> dict[str, list[str]]:
-    """Failing hosts first. The CPU has a column only on a host without a GPU."""
-    devices: dict[str, set[str]] = {host: set() for host in report.hosts}
-    for row in report.checks:
-        devices[row.host].add(row.device)
-    failing = {row.host for row in report.checks if row.outcome == Outcome.FAILED}
-    return {
-        host: sorted(devices[host] - {DeviceKind.CPU}, key=lambda device: (len(device), device)) or [DeviceKind.CPU]
-        for host in sorted(devices, key=lambda host: host not in failing)
-    }
-
-
-def _mark(row: Row) -> Mark:
-    return Mark.WARNED if row.findings and row.outcome == Outcome.PASSED else _MARKS[row.outcome]
-
-
-def _rank(rows: Sequence[Row]) -> int:
-    return min(map(list(Mark).index, set(map(_mark, rows))))
-
-
-def _cells(rows: Sequence[Row], columns: dict[str, list[str]]) -> Iterator[Cell]:
-    marks = {(row.host, row.device): _mark(row) for row in rows}
-    for host, devices in columns.items():
-        if whole_host := marks.get((host, DeviceKind.CPU)):
-            yield Cell(whole_host, len(devices))
+def _causes(told: list[Story], host_count: int) -> Iterator[Cause]:
+    seen = {(each.finding.cause, each.finding.culprit, each.finding.fix) for each in told}
+    for story in told:
+        others = []
+        for finding in (each for row, _ in story.sources for each in row.findings if each.is_error):
+            if story.finding.is_error and (finding.cause, finding.culprit, finding.fix) not in seen:
+                seen.add((finding.cause, finding.culprit, finding.fix))
+                others.append(finding)
+        where = some(story.checks, 4) + (f" on {some(story.hosts)}" if host_count > 1 else "")
+        row = story.first
+        if story.finding.is_error:
+            error = None if row.reason in story.finding.evidence else row.reason
+            yield Cause(story.finding, where, error, INTERMITTENT if row.intermittent else None, row.reproduce, others)
         else:
-            for device in devices:
-                yield _DEVICE_CELLS[marks.get((host, device), Mark.NO_RESULT)]
-
-
-def _explanations(rows: Sequence[Row], may_open: bool) -> list[Explanation]:
-    alike: dict[Hashable, list[Row]] = {}
-    for row in sorted((row for row in rows if row.findings or row.outcome == Outcome.FAILED), key=_mark):
-        alike.setdefault((row.outcome, *((each.cause, each.culprit) for each in row.findings)), []).append(row)
-    return [_explanation(each, may_open) for each in list(alike.values())[:_MOST_EXPLANATIONS_OF_A_CHECK]]
-
-
-def _explanation(alike: Sequence[Row], may_open: bool) -> Explanation:
-    row = alike[0]
-    fields = []
-    if row.reason:
-        fields.append(("error", row.reason))
-    if row.intermittent:
-        fields.append(("repeats", INTERMITTENT))
-    for finding in row.findings:
-        fields += [(label, "\n".join(texts)) for label, texts in finding_fields(finding).items() if texts]
-        if finding.commands:
-            fields.append(("commands", "\n".join(finding.commands)))
-    if row.reproduce:
-        fields.append(("reproduce", row.reproduce))
-    return Explanation(
-        cause=row.findings[0].cause if row.findings else UNKNOWN_CAUSE,
-        where=some(f"{each.host} {each.device}" for each in alike),
-        fields=fields,
-        raw_error=row.error,
-        is_open=may_open and row.outcome == Outcome.FAILED,
-    )
+            yield Cause(story.finding, where, None, None, None, [])
 
 
 def _fact_lines(table: Spread, host_count: int) -> Iterator[FactLine]:
     """The facts in which hosts differ come first."""
     for fact, values in sorted(table.items(), key=lambda entry: len(entry[1]) == 1):
-        for position, (value, hosts) in enumerate(values.items()):
-            is_odd = position > 0
+        for position, (value, hosts) in enumerate(list(values.items())[:_MOST_VALUES_OF_A_FACT]):
+            is_odd = position > 0 and len(hosts) < len(next(iter(values.values())))
             if host_count == 1:
                 where = ""
             elif len(hosts) == host_count:
@@ -197,3 +111,5 @@ def _fact_lines(table: Spread, host_count: int) -> Iterator[FactLine]:
             else:
                 where = some(hosts, 12 if is_odd else 3)
             yield FactLine(fact, value, where, is_odd)
+        if len(values) > _MOST_VALUES_OF_A_FACT:
+            yield FactLine(fact, f"and {len(values) - _MOST_VALUES_OF_A_FACT} more values", "", is_odd=False)

@@ -5,21 +5,23 @@ from __future__ import annotations
 import html
 import re
 from collections import Counter
-from typing import Iterator
+from typing import Iterable, Iterator
 
 from ..model.reports import Report
 from ..model.words import Outcome
 from .diff import Difference
+from .fleet import Summary, hosts_to_drain, summaries
 from .grouping import Story, stories
-from .hosts import LOADED, is_gpu_stack, spread
+from .hosts import LOADED, is_gpu_stack, labels_in, machine_facts, spread
 from .text_safety import printable
-from .wording import INTERMITTENT, finding_fields, marked_test_lines, short, some, verdict_words
+from .wording import INTERMITTENT, date_words, finding_fields, label_words, marked_test_lines, notes, operator_coverage, short, some, verdict_words
 
 # GitHub takes 65,536 characters in an issue. The sections come in order of importance, and the tail is cut.
 _LIMIT = 60_000
 _LONGEST_TEXT = 1500
 _LONGEST_REASON = 200
 _MOST_STORIES = 12
+_MOST_LINES = 50
 _MOST_TEXTS_OF_A_FIELD = 14
 _MOST_VALUES_OF_A_FACT = 5
 _MOST_MATRIX_LINES = 120
@@ -36,18 +38,60 @@ def render_markdown(report: Report, difference: Difference | None = None) -> str
 
 def _blocks(report: Report, difference: Difference | None) -> Iterator[str]:
     yield f"## gpucompat: {report.verdict}"
-    yield _text(verdict_words(report))
+    yield plain(verdict_words(report))
+    yield _machine(report)
+    if drain := hosts_to_drain(report):
+        yield f"### Hosts to drain: {len(drain)}"
+        yield _bullets(_cut([f"{host}: {why}" for host, why in drain.items()]))
     told = stories(report.checks)
     for story in told[:_MOST_STORIES]:
         yield _story(story)
     if len(told) > _MOST_STORIES:
         yield f"{len(told) - _MOST_STORIES} more causes and warnings are in the JSON or HTML report."
     if difference:
-        yield "### Since the baseline\n\n" + "\n".join(f"- {_text(line)}" for line in difference.lines())
+        yield "### Since the baseline\n\n" + _bullets(difference.lines())
+    if figures := summaries(report):
+        yield _figures(figures)
+    if lines := [*notes(report), *_cut(list(_operator_lines(report)))]:
+        yield _bullets(lines)
     if report.marked_tests:
-        yield "\n".join(f"- {_text(line.strip())}" for line in marked_test_lines(report.marked_tests))
+        yield _bullets(marked_test_lines(report.marked_tests))
     yield _matrix(report)
     yield _all_checks(report)
+
+
+def _bullets(lines: Iterable[str]) -> str:
+    return "\n".join(f"- {plain(line)}" for line in lines)
+
+
+def _cut(lines: list[str]) -> list[str]:
+    return [*lines[:_MOST_LINES], f"and {len(lines) - _MOST_LINES} more"] if len(lines) > _MOST_LINES else lines
+
+
+def _machine(report: Report) -> str:
+    facts = {"date": date_words(report.created), **machine_facts(report), "labels": label_words(labels_in(report))}
+    return "\n".join(f"- **{name}:** {plain(value)}" for name, value in facts.items() if value)
+
+
+def _figures(figures: list[Summary]) -> str:
+    lines = ["### Figures", "", "| Measurement | Value | Notes |", "| --- | ---: | --- |"]
+    for each in figures[:_MOST_LINES]:
+        remarks = list(each.remarks())
+        if len(each.figures) > 1:
+            remarks.insert(0, f"median of {len(each.figures):,}, from {each.extremes}")
+        if each.outliers:
+            remarks.append(f"slow: {each.outlier_words(5)}")
+        lines.append(f"| {plain(each.label)} | {plain(each.amount)} | {plain('; '.join(remarks))} |")
+    if len(figures) > _MOST_LINES:
+        lines.append(f"| and {len(figures) - _MOST_LINES} more | | |")
+    return "\n".join(lines)
+
+
+def _operator_lines(report: Report) -> Iterator[str]:
+    for name, row in {row.id: row for row in report.checks if "operators" in row.details}.items():
+        if coverage := operator_coverage(row):
+            unverified = some((f"{operator} ({why})" for operator, why in coverage[1].items()), 20)
+            yield f"{short(name)}: {coverage[0]}" + (f"; not verified: {unverified}" if unverified else "")
 
 
 def _matrix(report: Report) -> str:
@@ -56,7 +100,7 @@ def _matrix(report: Report) -> str:
         if len(values) > 1 or (is_gpu_stack(fact) and not fact.startswith(LOADED)):
             for value, hosts in list(values.items())[:_MOST_VALUES_OF_A_FACT]:
                 where = "all" if len(hosts) == len(report.hosts) > 1 else some(hosts)
-                lines.append(f"| {_text(fact)} | {_text(value)} | {_text(where)} |")
+                lines.append(f"| {plain(fact)} | {plain(value)} | {plain(where)} |")
     return "\n".join(lines[:_MOST_MATRIX_LINES])
 
 
@@ -75,16 +119,16 @@ def _all_checks(report: Report) -> str:
         counts = ", ".join(
             outcome if sum(tally.values()) == 1 else f"{count} {outcome}" for outcome, count in tally.items()
         )
-        lines.append(f"| {_text(short(name))} | {counts} | {_text((reasons.get(name) or '')[:_LONGEST_REASON])} |")
+        lines.append(f"| {plain(short(name))} | {counts} | {plain((reasons.get(name) or '')[:_LONGEST_REASON])} |")
     return "\n".join([*lines, "", "</details>"])
 
 
 def _story(story: Story) -> str:
     failed = story.finding.is_error
     lines = [
-        f"### {'Failed' if failed else 'Warning'}: {_text(some(story.checks))}",
+        f"### {'Failed' if failed else 'Warning'}: {plain(some(story.checks))}",
         "",
-        f"- **on:** {_text(some(story.hosts))}",
+        f"- **on:** {plain(some(story.hosts))}",
     ]
     fields = finding_fields(story.finding)
     if failed:
@@ -95,9 +139,9 @@ def _story(story: Story) -> str:
             fields["repeats"] = [INTERMITTENT]
     for label, texts in fields.items():
         if len(texts) == 1:
-            lines.append(f"- **{label}:** {_text(texts[0])}")
+            lines.append(f"- **{label}:** {plain(texts[0])}")
         elif texts:
-            lines += [f"- **{label}:**", *(f"  - {_text(text)}" for text in texts[:_MOST_TEXTS_OF_A_FIELD])]
+            lines += [f"- **{label}:**", *(f"  - {plain(text)}" for text in texts[:_MOST_TEXTS_OF_A_FIELD])]
     if story.finding.commands:
         lines += ["", _shell_block(story.finding.commands)]
     if failed and story.first.error:
@@ -112,7 +156,7 @@ def _shell_block(commands: list[str]) -> str:
     return f"{fence}sh\n{script}\n{fence}"
 
 
-def _text(text: str) -> str:
+def plain(text: str) -> str:
     """One line in which nothing is markup, a link or a mention."""
     text = " ".join(printable(text).split())[:_LONGEST_TEXT]
     text = re.sub(

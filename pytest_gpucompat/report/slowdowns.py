@@ -9,6 +9,7 @@ from typing import Iterable, Iterator, Sequence
 
 from ..model.findings import Finding
 from ..model.reports import Report, Row
+from ..model.slowness import debugging_variables, slow_finding
 from ..model.words import DeviceKind, Outcome, Severity
 from .figures import (
     SLOW_DEVICE,
@@ -88,8 +89,9 @@ def slowdowns(figures: Iterable[Figure], references: References) -> Iterator[Slo
 def judge_against_baseline(figures: Sequence[Figure], references: References) -> None:
     for figure in figures:
         for slow in slowdowns([figure], references):
-            under = percent_under(slow.after, slow.before)
-            _report_slowness(figure.row, [f"{figure} is {under} the baseline's {amount(slow.before)}"], may_fail=True)
+            line = f"{figure} is {percent_under(slow.after, slow.before)} the baseline's {amount(slow.before)}"
+            conditions = references.conditions.get(slow.id, {}).get(figure.quantity.card)
+            _report_slowness(figure, [line], may_fail=True, faster=conditions)
 
 
 def judge_against_floor(figure: Figure, floor: Floor, reference: float | None) -> bool:
@@ -100,7 +102,7 @@ def judge_against_floor(figure: Figure, floor: Floor, reference: float | None) -
     line = f"{floor.name} is {figure.value:.6g} {figure.quantity.unit}, under the floor of {limit:.6g}"
     if floor.is_share and reference:
         line += f" ({floor.least:g}% of the baseline's {amount(reference)})"
-    _fail(figure.row, _report_slowness(figure.row, [line], may_fail=False), line)
+    _fail(figure.row, _report_slowness(figure, [line], may_fail=False), line)
     return True
 
 
@@ -113,28 +115,23 @@ def judge_fleet(report: Report) -> None:
 
 
 def judge_against_peers(figures: Sequence[Figure], may_fail: bool) -> None:
-    found: dict[int, tuple[Row, list[str], Row]] = {}
+    found: dict[int, tuple[Figure, list[str], Row]] = {}
     for alike in by_quantity(each for each in figures if each.is_sound).values():
         hosts: dict[str, list[Figure]] = {}
         for figure in alike:
             hosts.setdefault(figure.row.host, []).append(figure)
-        fleet = _typical_one(alike)
+        fleet = typical(alike)
         for neighbours in hosts.values():
-            circles = [(fleet, alike), (_typical_one(neighbours), neighbours)]
+            circles = [(fleet, alike), (typical(neighbours), neighbours)]
             for figure in neighbours:
                 for peer, circle in circles:
                     if figure.is_slow_against(peer.value) and UNDER_PEERS not in figure.row.details:
                         line = _under_peers(figure, peer.value, len(circle))
-                        found.setdefault(id(figure.row), (figure.row, [], peer.row))[1].append(line)
+                        found.setdefault(id(figure.row), (figure, [], peer.row))[1].append(line)
                         break
-    for row, lines, peer_row in found.values():
-        row.details = {**row.details, UNDER_PEERS: lines}
-        _report_slowness(row, lines, may_fail, peer_row)
-
-
-def _typical_one(figures: Sequence[Figure]) -> Figure:
-    value = typical(figures)
-    return next(each for each in figures if each.value == value)
+    for figure, lines, peer_row in found.values():
+        figure.row.details = {**figure.row.details, UNDER_PEERS: lines}
+        _report_slowness(figure, lines, may_fail, faster=peer_row.details.get("conditions"))
 
 
 def _under_peers(figure: Figure, median: float, count: int) -> str:
@@ -152,21 +149,21 @@ def _forget_peers(row: Row) -> None:
             finding.evidence = [line for line in finding.evidence if line not in lines]
 
 
-def _report_slowness(row: Row, lines: list[str], may_fail: bool, peer: Row | None = None) -> Finding:
-    """A row has one such finding, however many ways it is slow in."""
-    from ..model.slowness import slow_finding  # A green run does not load the causes.
-
-    others = [each for each in row.findings if each.cause != SLOW_DEVICE]
-    if earlier := next((each for each in row.findings if each.cause == SLOW_DEVICE), None):
+def _report_slowness(figure: Figure, lines: list[str], may_fail: bool, faster: object = None) -> Finding:
+    """A row has one such finding, however many ways it is slow in. `faster`: the conditions that it fell short of."""
+    row = figure.row
+    # A row that does not say how it was measured still has its host's variables.
+    details = {"conditions": {"variables": debugging_variables(figure.host.get("environment", {}))}, **row.details}
+    finding = slow_finding(lines, details, {"conditions": faster})
+    is_fault = finding.is_error and may_fail
+    finding.severity = Severity.WARNING
+    earlier = next((each for each in row.findings if each.cause == SLOW_DEVICE), None)
+    if earlier:
         finding = replace(earlier, evidence=[*earlier.evidence, *lines])
-        row.findings = [finding if each is earlier else each for each in row.findings]
-        return finding
-    finding = slow_finding(list(lines), row.details, peer.details if peer else None)
-    row.findings = [*others, finding]  # A new list: the rows of a distributed check share theirs.
-    if finding.is_error and may_fail:
+    # A new list, since the rows of a distributed check share theirs.
+    row.findings = [finding if each is earlier else each for each in row.findings] + ([] if earlier else [finding])
+    if is_fault:
         _fail(row, finding, lines[0])
-    else:
-        finding.severity = Severity.WARNING
     return finding
 
 

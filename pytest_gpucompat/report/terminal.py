@@ -9,12 +9,16 @@ from ..model.findings import Finding
 from ..model.hosts import HostRecord
 from ..model.reports import Report, Row
 from ..model.words import DeviceKind, Outcome
+from .fleet import Summary, hosts_to_drain, summaries
 from .grouping import stories
-from .hosts import describe_gpus, spread
+from .hosts import LABEL, describe_gpus, describe_torch, spread
 from .text_safety import printable
-from .wording import cause_words, finding_fields, some, verdict_words
+from .wording import cause_words, finding_fields, notes, some, verdict_words
 
 _MOST_WARNINGS_OF_A_CAUSE = 2
+_MOST_FIGURES = 12
+_MOST_HOSTS_TO_DRAIN = 20
+_WIDTH = 120
 _MOST_DIFFERENCES = 15
 _MOST_VALUES_OF_A_FACT = 4
 
@@ -38,13 +42,7 @@ def _hardware(host: HostRecord) -> str:
 
 
 def _torch(host: HostRecord) -> str:
-    if not host["torch"]:
-        return "no torch"
-    if host["hip"]:
-        return f"torch {host['torch']} (ROCm {host['hip']}, whose GPUs are not supported)"
-    versions = {"CUDA": host["cuda"], "cuDNN": host["cudnn"], "NCCL": host["nccl"]}
-    build = ", ".join(f"{label} {version}" for label, version in versions.items() if version)
-    return f"torch {host['torch']} ({build or 'CPU-only build'})"
+    return f"torch {describe_torch(host)}" if host["torch"] else "no torch"
 
 
 def finding_lines(finding: Finding) -> list[str]:
@@ -83,9 +81,32 @@ def _failure_lines(alike: Sequence[Row]) -> Iterator[str]:
 
 
 def summary_lines(report: Report) -> Iterator[str]:
-    """Each cause once, with the checks that share it, and then how the hosts differ."""
+    """Each cause once, with the checks that share it, then how the hosts differ, and the figures."""
     yield from _cause_lines(report)
     yield from _odd_host_lines(report)
+    yield from _figure_lines(report)
+    yield from map(printable, notes(report))
+    if drain := hosts_to_drain(report):
+        yield printable(f"hosts to drain: {some(drain, _MOST_HOSTS_TO_DRAIN)}")
+
+
+def _figure_lines(report: Report) -> Iterator[str]:
+    figures = summaries(report)
+    words = list(map(_figure_words, figures[:_MOST_FIGURES]))
+    if len(figures) > _MOST_FIGURES:
+        words.append(f"and {len(figures) - _MOST_FIGURES} more in a report")
+    lines = [f"figures: {words[0]}"] if words else []
+    for each in words[1:]:
+        if len(f"{lines[-1]}, {each}") < _WIDTH:
+            lines[-1] += f", {each}"
+        else:
+            lines.append(f"         {each}")
+    return map(printable, lines)
+
+
+def _figure_words(summary: Summary) -> str:
+    remarks = ", ".join([*([summary.extremes] if len(summary.figures) > 1 else []), *summary.remarks()])
+    return f"{summary.label} {summary.amount}" + (f" ({remarks})" if remarks else "")
 
 
 def _cause_lines(report: Report) -> Iterator[str]:
@@ -105,6 +126,7 @@ def _cause_lines(report: Report) -> Iterator[str]:
 
 def _odd_host_lines(report: Report) -> Iterator[str]:
     differing = [(fact, values) for fact, values in spread(report).items() if len(values) > 1]
+    differing = [(fact, values) for fact, values in differing if not fact.startswith(LABEL)]
     for fact, values in differing[:_MOST_DIFFERENCES]:
         shown = [f"{value} on {some(hosts)}" for value, hosts in list(values.items())[:_MOST_VALUES_OF_A_FACT]]
         yield printable(f"hosts differ in {fact}: {'; '.join(shown)}")

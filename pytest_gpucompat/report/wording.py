@@ -90,8 +90,10 @@ def operator_coverage(row: Row) -> tuple[str, dict[str, str]] | None:
 
 
 def notes(report: Report) -> list[str]:
-    """What a passed check leaves open."""
+    """What the run leaves open."""
     lines = [row.reason for row in report.checks if row.id.startswith(FLOOR_PREFIX) and row.outcome == Outcome.PASSED]
+    if unchecked := sorted({name for host in report.hosts.values() for name in host.get("unchecked", ())}):
+        lines.append(f"installed but not checked: {some(unchecked, 20)} (--gpucompat-level=full checks them)")
     return list(dict.fromkeys(filter(None, lines)))
 
 

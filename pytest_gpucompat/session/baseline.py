@@ -61,16 +61,19 @@ def covered_by_baseline(config: pytest.Config) -> list[str] | None:
 
 def references_of(config: pytest.Config) -> References:
     if in_xdist_worker(config):
-        entries = json.loads(briefing_of(config).get("gpucompat_references", "[]"))
-        return References((Quantity(*quantity), (host, device), value) for quantity, (host, device), value in entries)
+        entries, conditions = json.loads(briefing_of(config).get("gpucompat_references", "[[], {}]"))
+        references = References((Quantity(*what), (host, device), value) for what, (host, device), value in entries)
+        references.conditions = conditions
+        return references
     baseline = baseline_of(config)
     return References.of(baseline) if baseline else References()
 
 
 @once_per_session
 def baseline_for_workers(config: pytest.Config) -> Briefing:
-    references = json.dumps(list(references_of(config).entries()))
-    return {"gpucompat_covered": covered_by_baseline(config), "gpucompat_references": references}
+    references = references_of(config)
+    figures = json.dumps([list(references.entries()), references.conditions])
+    return {"gpucompat_covered": covered_by_baseline(config), "gpucompat_references": figures}
 
 
 def floor_name(floor: Floor) -> str:

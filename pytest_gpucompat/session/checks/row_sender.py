@@ -43,7 +43,10 @@ class RowSender:
         message = RowsMessage(rows)
         if not self._introduced:
             self._introduced = True
-            message.introduction = Introduction(source.state.describe_host(), source.deselected, source.checks_on)
+            record = source.state.describe_host()
+            if source.unchecked:
+                record["unchecked"] = source.unchecked
+            message.introduction = Introduction(record, source.deselected, source.checks_on)
         message.attach_to(report)
 
 

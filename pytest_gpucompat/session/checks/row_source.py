@@ -28,6 +28,7 @@ class RowSource:
         self.state = state
         self.cases: dict[str, Case] = {}
         self.deselected: list[str] = []
+        self.unchecked: list[str] = []
         self.checks_on = True
         self.finished: dict[str, list[Row]] = {}
         self._unseen: deque[str] = deque()
