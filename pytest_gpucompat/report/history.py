@@ -55,7 +55,9 @@ class Episode:
         lines = list(map(str, self.changes[:_MOST_CHANGES]))
         if len(self.changes) > _MOST_CHANGES:
             lines.append(f"and {len(self.changes) - _MOST_CHANGES} more changes; --json lists all")
-        return lines or ["nothing that the reports record changed" if self.last_good else "no earlier night had it well"]
+        return lines or [
+            "nothing that the reports record changed" if self.last_good else "no earlier night had it well"
+        ]
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,7 @@ class History:
         groups: dict[object, list[Episode]] = {}
         for each in self.episodes:
             groups.setdefault((each.trouble, each.first_bad, each.last_good, each.recovered), []).append(each)
-        return sorted(reversed(list(groups.values())), key=lambda group: group[0].recovered is not None)
+        return sorted([*groups.values()][::-1], key=lambda group: group[0].recovered is not None)
 
 
 def history_of(reports: Iterable[tuple[str, Report]]) -> History:

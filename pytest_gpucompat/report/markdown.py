@@ -14,7 +14,18 @@ from .fleet import Summary, hosts_to_drain, summaries
 from .grouping import Story, stories
 from .hosts import LOADED, is_gpu_stack, labels_in, machine_facts, spread
 from .text_safety import printable
-from .wording import INTERMITTENT, date_words, finding_fields, label_words, marked_test_lines, notes, operator_coverage, short, some, verdict_words
+from .wording import (
+    INTERMITTENT,
+    date_words,
+    finding_fields,
+    label_words,
+    marked_test_lines,
+    notes,
+    operator_coverage,
+    short,
+    some,
+    verdict_words,
+)
 
 # GitHub takes 65,536 characters in an issue. The sections come in order of importance, and the tail is cut.
 _LIMIT = 60_000

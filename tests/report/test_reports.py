@@ -90,7 +90,7 @@ def test_marked_tests_are_counted_without_the_checks_too(project):
 def test_hostile_text_stays_text(tmp_path):
     hostile = report(NASTY, NASTY, {"torch" + NASTY: NASTY}, NASTY, **{NASTY: "failed"})
     first = hostile.checks[0]
-    first.reason = first.error = first.reproduce = NASTY
+    first.reason = first.error = first.reproduce = f"error: {NASTY}"
     first.findings = [Finding(NASTY, culprit=NASTY, evidence=[NASTY, "1. x", "- y"], fix=NASTY)]
     tame = report("a", "1", {"torchx": "1"}, x="failed")
     tame.checks[0].error = tame.checks[0].reproduce = "e"
