@@ -18,6 +18,7 @@ COMMANDS = {
     "explain": "name the cause of the errors in a log",
     "diff": "what changed between two JSON reports; exits 1 on a regression",
     "merge": "join the JSON reports of several hosts, or convert one",
+    "history": "when each check broke or slowed over the nights, and what changed then",
 }
 _EXIT_ERROR = 2
 
