@@ -31,7 +31,7 @@ def prepare_bytecode(workspace: Workspace) -> Path | None:
     environ = dict(os.environ)
     usual = sys.pycache_prefix or os.path.dirname(origin)
     private = None
-    if environ.pop("PYTHONDONTWRITEBYTECODE", None) or sys.flags.dont_write_bytecode or not os.access(usual, os.W_OK):
+    if environ.pop("PYTHONDONTWRITEBYTECODE", None) or sys.dont_write_bytecode or not os.access(usual, os.W_OK):
         if sys.flags.ignore_environment:  # The children could not be told of it.
             return None
         private = _private_cache(workspace)

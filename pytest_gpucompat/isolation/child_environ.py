@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pwd
+import sys
 from pathlib import Path
 
 from .jobs import Boot
@@ -30,6 +31,8 @@ def environment_for(boot: Boot, folder: Path, bytecode: Path | None) -> dict[str
     if bytecode:
         environ["PYTHONPYCACHEPREFIX"] = str(bytecode)
         environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    elif sys.dont_write_bytecode:
+        environ["PYTHONDONTWRITEBYTECODE"] = "1"
     try:
         pwd.getpwuid(os.getuid())
     except KeyError:

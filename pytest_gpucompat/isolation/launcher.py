@@ -20,6 +20,7 @@ from .journal import Journal
 from .messages import Imported, Importing, ImportOrder
 from .native_stack import FunctionAt
 from .process_facts import Call, ProcessFacts
+from .scripts import ScriptBoot, Scripts
 from .starvation import Starvation
 from .stuck_calls import native_call, preloaded_libraries, whole_call
 from .workspace import Workspace, signal_group
@@ -45,8 +46,9 @@ class Launcher:
 
         boot_file = self._journal.folder / "boot"
         order = ImportOrder(boot.preload, boot.statements, runners)
+        scripts = boot.scripts if isinstance(boot, ScriptBoot) else Scripts()
         # The path comes first and alone, since a child needs it to find the class of the rest.
-        boot_file.write_bytes(pickle.dumps(boot.path) + pickle.dumps(order))
+        boot_file.write_bytes(pickle.dumps(boot.path) + pickle.dumps((order, scripts)))
         self._environ = environment_for(boot, self._journal.folder, bytecode)
         self._environ[entry.BOOT_FILE] = str(boot_file)
         reading, self._requests = os.pipe()

@@ -33,7 +33,7 @@ class Workspace:
         self._numbers = itertools.count()
         self._children: list[subprocess.Popen[bytes]] = []
         self._cleaner = subprocess.Popen(
-            [sys.executable, "-I", "-S", cleaner.__file__, str(self.folder), str(os.getpid()), str(self._brand)],
+            [sys.executable, "-ISB", cleaner.__file__, str(self.folder), str(os.getpid()), str(self._brand)],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

@@ -14,6 +14,7 @@ from ..model.errors import DetectionError
 def ask_child(subject: str, arguments: Sequence[str], timeout: float) -> object:
     """The child gets this process's `sys.path` as its last argument, and answers on its last line."""
     isolation = {"-I": sys.flags.isolated, "-E": sys.flags.ignore_environment, "-s": sys.flags.no_user_site}
+    isolation["-B"] = sys.dont_write_bytecode
     # PYTHONWARNINGS=error would make a failure of the notice that some bindings give on import.
     flags = [*(flag for flag, on in isolation.items() if on), "-Wignore"]
     child = subprocess.Popen(

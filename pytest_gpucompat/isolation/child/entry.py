@@ -21,7 +21,7 @@ if __name__ in ("__main__", "__mp_main__"):
     faulthandler.register(signal.SIGUSR1)
     with open(os.environ[BOOT_FILE], "rb") as stream:
         sys.path[:] = pickle.load(stream)
-        order = pickle.load(stream)
+        order, scripts = pickle.load(stream)
     arguments = sys.argv[1:]
     del sys.argv[1:]  # Some modules parse the command line when imported.
 
@@ -29,6 +29,6 @@ if __name__ in ("__main__", "__mp_main__"):
     from pytest_gpucompat.isolation.child import fork_server, preloading
 
     if __name__ == "__main__":
-        fork_server.main(order, *arguments)
+        fork_server.main(order, scripts, *arguments)
     else:
-        preloading.make_imports(order, None)
+        preloading.make_imports(order, scripts, None)

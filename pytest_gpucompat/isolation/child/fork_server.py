@@ -15,15 +15,16 @@ from ...matrix.loaded_libraries import loaded_cuda_libraries
 from ..journal import Journal
 from ..messages import Imported, ImportOrder, WorkerExited, WorkerStarted, read_batch
 from ..process_facts import ProcessFacts
+from ..scripts import Scripts
 from . import preloading, ranks, worker
 
 _CUDA_ERROR_NOT_INITIALIZED = 3
 
 
-def main(order: ImportOrder, folder: str, requests: str | None = None) -> NoReturn:
+def main(order: ImportOrder, scripts: Scripts, folder: str, requests: str | None = None) -> NoReturn:
     """With a pipe of `requests` this is a fork server. Without, it is the worker for `folder`."""
     journal = Journal(folder)
-    preloading.make_imports(order, journal)
+    preloading.make_imports(order, scripts, journal)
     if requests is None:
         _work(journal)
     forkable = _forkable()

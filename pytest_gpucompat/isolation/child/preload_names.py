@@ -38,7 +38,10 @@ def unknown_preload(missing: str) -> CheckFailed:
     names = {module.name.lower(): module.name for module in pkgutil.iter_modules(folders) if module.name != last}
     close = difflib.get_close_matches(last.lower(), names, n=1, cutoff=_LIKENESS)
     message = f"No module named {missing!r}, on sys.path or in the working folder."
-    fix = "Correct the name in --gpucompat-preload or gpucompat_preload. If it is right, install the module."
+    fix = (
+        "Correct the name in --gpucompat-preload or gpucompat_preload. "
+        "If it is right, install the module, or put its folder on PYTHONPATH."
+    )
     if close:
         hint = f"Did you mean {parent + dot + names[close[0]]!r}?"
         message, fix = f"{message} {hint}", f"{hint} {fix}"

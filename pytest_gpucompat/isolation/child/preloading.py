@@ -17,6 +17,7 @@ from ..jobs import JobResult
 from ..journal import Journal
 from ..messages import Importing, ImportOrder
 from ..process_facts import EnvironChange, ProcessFacts
+from ..scripts import Block, ScriptImport, Scripts
 from .preload_names import add_working_folder, is_absent, unknown_preload
 from .python_settings import keeping_process_state, reset_interpreter
 from .runners import find_runner
@@ -35,17 +36,25 @@ class ImportRecord:
 record = ImportRecord()
 
 
-def make_imports(order: ImportOrder, journal: Journal | None) -> None:
+def make_imports(order: ImportOrder, scripts: Scripts, journal: Journal | None) -> None:
     before = dict(os.environ)
+    if order.preload:
+        sys.path[:0] = scripts.folders
+    from_scripts = {each.name: each for each in scripts.imports}
     add_working_folder(order.preload)
+    wanted = [from_scripts.get(name, ScriptImport(name)) for name in order.preload]
+    failed: set[Block] = set()
     reset_interpreter()
     with without_collector(), keeping_process_state(), _watching_environ() as setters:
-        for name in (*order.preload, "torch"):
+        for each in (*wanted, ScriptImport("torch")):
+            name = each.name
+            if not failed.isdisjoint(each.unless_failed) or not failed.issuperset(each.only_if_failed):
+                continue
             if journal:
                 journal.send(Importing(name))
             known = set(sys.modules)
             with _recording_failure(name):
-                _import(name)
+                _import(each, failed)
             reset_interpreter()
             if name != "torch":
                 record.brought[name] = _third_party([new for new in list(sys.modules) if new not in known])
@@ -65,14 +74,24 @@ def _changes_since(before: Mapping[str, str], setters: Mapping[str, tuple[str, .
     }
 
 
-def _import(name: str) -> None:
-    process = os.getpid()
+def _import(wanted: ScriptImport, failed: set[Block]) -> None:
+    """A failure that the script would survive only adds its block to `failed`."""
+    name, process = wanted.name, os.getpid()
     try:
-        importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if name.partition(".")[0] == "torch" or not is_absent(name, error):
+        if wanted.is_member:
+            parent, _, member = name.rpartition(".")
+            exec(f"from {parent} import {member}", {})
+        else:
+            importlib.import_module(name)
+    except BaseException as error:
+        kinds = {kind.__name__ for kind in type(error).__mro__}
+        guard = next((guard for guard in wanted.guards if kinds.intersection(guard.catches)), None)
+        if guard:
+            failed.add(guard.block)
+        elif isinstance(error, ModuleNotFoundError) and name.partition(".")[0] != "torch" and is_absent(name, error):
+            raise unknown_preload(error.name or name) from None
+        else:
             raise
-        raise unknown_preload(error.name or name) from None
     finally:
         if os.getpid() != process:  # The module forked, and only one of the two may serve.
             os._exit(0)
