@@ -17,11 +17,18 @@ _CACHES = (
     "TORCH_EXTENSIONS_DIR",
     "PYTORCH_KERNEL_CACHE_PATH",
     "CUPY_CACHE_DIR",
+    "NUMBA_CACHE_DIR",
 )
+# A preloaded JAX or TensorFlow would take most of the GPU's memory in each worker and rank.
+_FORCED = {
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+    "JAX_ENABLE_COMPILATION_CACHE": "false",
+}
 
 
 def environment_for(boot: Boot, folder: Path, bytecode: Path | None) -> dict[str, str]:
-    environ = dict(boot.environ)
+    environ = {**dict(boot.environ), **_FORCED}
     environ["TMPDIR"] = str(folder)
     for name in _CACHES:
         cache = folder / name.lower()

@@ -18,6 +18,7 @@ from .conditions import parse_condition, unmet
 from .hardware import Gpu, Hardware, detect_hardware
 from .installed import Libraries, Library
 from .package_names import without_build
+from .rare_facts import RareFacts
 from .torch_build import ImportedTorch, TorchBuild, ask_torch, read_torch_build
 
 # Set in a process that speaks for another Python's environment.
@@ -37,6 +38,7 @@ class Matrix:
         self._found: dict[str, Library | None] = {}
         self._path = list(sys.path)
         self._installed = Libraries()
+        self.rare = RareFacts()
 
     @cached_property
     def hardware(self) -> Hardware:
@@ -79,6 +81,11 @@ class Matrix:
         if self.torch_build and self.torch_build.error:
             raise DetectionError(self.torch_build.error)
         return self.torch_build.cuda if self.torch_build else None
+
+    @property
+    def rocm(self) -> str | None:
+        """The HIP version that torch was built with."""
+        return self.torch_build.hip if self.torch_build and not self.cuda else None
 
     @property
     def cudnn(self) -> str | None:
