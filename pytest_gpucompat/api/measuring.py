@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterator
 from ..model.reports import Measurement
 
 if TYPE_CHECKING:
-    from ..matrix.child.sensors import Sensors
+    from ..matrix.sensors import Sensors
 
 # Given whether the whole host is wanted, a block in which no other check of the run is at work.
 Alone = Callable[[bool], ContextManager[None]]
@@ -59,7 +59,7 @@ class Measuring:
             with self.alone():
                 yield
             return
-        from ..matrix.child.sensors import sensors_of
+        from ..matrix.sensors import sensors_of
 
         sensors = sensors_of(self.device)
         sensors.conditions()  # NVML's first answers are slow, and others need not wait for them.

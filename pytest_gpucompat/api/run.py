@@ -40,7 +40,7 @@ class Skipped(BaseException):
 class Run(Measuring):
     """Where a check runs, its source of seeded data, and its only way to pass.
 
-    `comparisons`, `details`, `measurements`, `warnings` and `failed_comparison` are for the process that calls the check.
+    `comparisons`, `details`, `measurements`, `warnings` and `failed_comparison` are for the caller of the check.
     """
 
     def __init__(

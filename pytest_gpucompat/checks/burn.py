@@ -10,7 +10,7 @@ from ..api import Blame, CheckFailed, Finding, Run, Severity, check
 from ._products import Product, fastest_dtype, side_for
 
 if TYPE_CHECKING:
-    from ..matrix.child.sensors import Watch
+    from ..matrix.sensors import Watch
 
 _ROUND_SECONDS = 0.2
 _MOST_IN_A_ROUND = 1000
@@ -18,7 +18,7 @@ _MOST_IN_A_ROUND = 1000
 
 @check("burn", burn=True, gpu_memory=0.7)
 def burn(run: Run, seconds: float) -> None:
-    from ..matrix.child.sensors import Watch
+    from ..matrix.sensors import Watch
 
     load, watch = _Load(run), Watch(run.device)
     rates: list[float] = []

@@ -12,13 +12,13 @@ if TYPE_CHECKING:
 
 _MIB = 1 << 20
 _PATTERNS = (0x55555555, 0x2AAAAAAA, 0, -1)
-# Where the memory is not ours to fill.
+# Where the memory is the host's too.
 _MODEST_BYTES = 2048 * _MIB
-# What the run's own waiting processes, and a desktop, may hold on a GPU that still counts as unshared.
-_HELD_BY_FEW = 4096 * _MIB
+# What the run's own contexts and a desktop may hold on a GPU that still counts as unshared.
+_HELD_BY_FEW = 3072 * _MIB
 
 
-@check("memory_pattern", level="full", gpu_memory=_MODEST_BYTES / 2**30 + 0.3)
+@check("memory_pattern", level="full", group="speed", gpu_memory=1.1)
 def memory_pattern(run: Run) -> None:
     """Each word holds its own address mixed with a pattern, which shows stuck bits and aliased rows."""
     import torch
@@ -37,7 +37,7 @@ def memory_pattern(run: Run) -> None:
 
 
 def _bytes_to_test(run: Run) -> int:
-    """Most of what is free, unless that could take memory from another program, or from the host."""
+    """Most of what is free. Another program that holds memory on the GPU is left more room to grow."""
     import torch
 
     if not run.on_gpu:
@@ -47,10 +47,13 @@ def _bytes_to_test(run: Run) -> int:
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
     run.record(free_bytes=free)
-    properties = torch.cuda.get_device_properties(run.device)
-    if properties.is_integrated or total - free > max(_HELD_BY_FEW, total // 10):
-        return int(max(32 * _MIB, min(_MODEST_BYTES, free // 2)))
-    return int(max(32 * _MIB, free // 2, free * 0.95 - 1024 * _MIB))
+    if torch.cuda.get_device_properties(run.device).is_integrated:
+        size = min(_MODEST_BYTES, free // 2)
+    elif total - free > _HELD_BY_FEW:
+        size = free * 0.6
+    else:
+        size = max(free * 0.6, min(free * 0.9, free - 1024 * _MIB))
+    return int(max(32 * _MIB, size))
 
 
 def _allocate(run: Run, count: int, words: int) -> list[Tensor]:

@@ -17,7 +17,7 @@ from ._products import Product, fastest_dtype, free_bytes, side_for
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from ..matrix.child.sensors import Sensors
+    from ..matrix.sensors import Sensors
 
 _MIB = 1 << 20
 _GPU_MEMORY = 1.1
@@ -89,7 +89,7 @@ def speed_of_copies(run: Run) -> None:
 def speed_of_launches(run: Run) -> None:
     """The best of many short trials, since whatever else the host does can only slow one down."""
     values = run.randn(16).mul(8).round()
-    counters, one = run.put(values), run.put(1.0)
+    counters, one = run.put(values), run.put(values * 0 + 1)
     counters.add_(one)
     best = math.inf
     with run.timing(whole_host=True):
@@ -228,7 +228,7 @@ def _processor() -> str:
 
 
 def _sensors(run: Run) -> Sensors:
-    from ..matrix.child.sensors import sensors_of
+    from ..matrix.sensors import sensors_of
 
     return sensors_of(run.device)
 

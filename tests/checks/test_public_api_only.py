@@ -22,8 +22,8 @@ ALSO_ALLOWED = {
     "import_": ("binaries.", "matrix."),
     "side_effects": ("binaries.", "matrix."),
     "nvml_health": ("matrix.",),
-    "speed": ("matrix.child.sensors.",),
-    "burn": ("matrix.child.sensors.", "model.slowness."),
+    "speed": ("matrix.sensors.",),
+    "burn": ("matrix.sensors.", "model.slowness."),
 }
 
 

@@ -20,7 +20,8 @@ int cublasGemmEx(void *handle, int ta, int tb, int m, int n, int k, void *alpha,
                  int btype, int ldb, void *beta, char *c, int ctype, int ldc, int compute, int algorithm) {
   static int calls;
   Gemm *real = dlsym(dlopen(CUBLAS, RTLD_NOW | RTLD_NOLOAD), "cublasGemmEx");
-  int status = real(handle, ta, tb, m, n, k, alpha, a, atype, lda, b, btype, ldb, beta, c, ctype, ldc, compute, algorithm);
+  int status = real(handle, ta, tb, m, n, k, alpha, a, atype, lda, b, btype, ldb, beta, c, ctype, ldc,
+                    compute, algorithm);
   if (m >= 2048 && n >= 2048 && (!CALL || ++calls == CALL)) {
     void *driver = dlopen("libcuda.so.1", RTLD_NOW);
     int (*copy)(void *, void *, size_t) = dlsym(driver, "cuMemcpy");

@@ -7,8 +7,8 @@ import functools
 import os
 from typing import Any, Iterator
 
-from ..visibility import cuda_devices
-from .gpu_probe import survey
+from .child.gpu_probe import survey
+from .visibility import cuda_devices
 
 _SM_CLOCK, _MEMORY_CLOCK, _CORE_TEMPERATURE = 1, 2, 0
 _CORRECTED, _UNCORRECTED, _SINCE_DRIVER_LOAD = 0, 1, 0
@@ -28,7 +28,7 @@ _THROTTLE_REASONS = {
     0x80: "power_brake",
 }
 # By the name in a report, the query after "nvmlDeviceGet" and its arguments.
-_NUMBERS = {
+_NUMBERS: dict[str, tuple[str] | tuple[str, int]] = {
     "sm_mhz": ("ClockInfo", _SM_CLOCK),
     "max_sm_mhz": ("MaxClockInfo", _SM_CLOCK),
     "memory_mhz": ("ClockInfo", _MEMORY_CLOCK),
