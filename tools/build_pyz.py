@@ -1,0 +1,54 @@
+"""Build gpucompat.pyz, one file that any Python from 3.8 on can run: python3 tools/build_pyz.py [OUTPUT]"""
+
+import argparse
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipapp
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+# pip reads markers for the Python that runs it, and so would leave out what only 3.8 needs.
+# Later releases of xopen need a compiled module.
+FOR_PYTHON_3_8 = ["exceptiongroup", "tomli", "typing-extensions", "xopen==2.0.2"]
+# Compiled accelerators, whose users do without them, and scripts.
+LEFT_OUT = ["isal*", "zlib_ng*", "bin", "**/*.so", "**/__pycache__"]
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink()
+
+
+def build(output: Path, folder: Path) -> None:
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-compile"]
+    for_3_8 = ["--python-version=3.8", "--only-binary=:all:", "--no-warn-conflicts", f"--target={folder}"]
+    if subprocess.run([*pip, *for_3_8, str(ROOT), *FOR_PYTHON_3_8]).returncode:
+        sys.exit("pip could not fetch the dependencies; building needs pip and a package index")
+    for pattern in LEFT_OUT:
+        for path in list(folder.glob(pattern)):
+            remove(path)
+    # The licences stay, but where they do not count as installed packages.
+    (folder / "licences").mkdir()
+    for record in list(folder.glob("*.dist-info")):
+        (record / "direct_url.json").unlink(missing_ok=True)
+        record.rename(folder / "licences" / record.stem)
+    shutil.copy(ROOT / "tools/pyz_main.py", folder / "__main__.py")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    zipapp.create_archive(folder, output, interpreter="/usr/bin/env python3", compressed=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output", nargs="?", type=Path, default=ROOT / "dist/gpucompat.pyz")
+    output = parser.parse_args().output
+    with tempfile.TemporaryDirectory() as folder:
+        build(output, Path(folder))
+    print(output)
+
+
+if __name__ == "__main__":
+    main()
