@@ -49,8 +49,8 @@ _OPTIONS = (
     ),
     _Option(
         "--gpucompat-preload",
-        "MODULE",
-        "import this before torch wherever a check runs, as your entry point does",
+        "MODULE|SCRIPT.py",
+        "import this, or what this script imports, before torch wherever a check runs",
         many=True,
     ),
     _Option("--gpucompat-level", "quick|full", "quick for pre-merge, full for nightly runs (default quick)"),

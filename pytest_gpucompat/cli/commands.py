@@ -13,7 +13,9 @@ from ..report.loading import ReportError
 from .output import CommandError, complain
 
 # Each is a module of this package, with `add_arguments(parser)` and `run(options)`, which returns the exit code.
+# `check` has `main(arguments)` instead, since its exit codes are pytest's, for bad options too.
 COMMANDS = {
+    "check": "check this machine's GPU stack, and name the cause and the fix of each failure",
     "matrix": "show the GPUs, driver and libraries that conditions see",
     "explain": "name the cause of the errors in a log",
     "diff": "what changed between two JSON reports; exits 1 on a regression",
@@ -24,8 +26,11 @@ _EXIT_ERROR = 2
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        options = _parse(sys.argv[1:] if arguments is None else arguments)
+        if arguments and arguments[0] == "check":
+            return import_module(".check", __package__).main(arguments[1:])
+        options = _parse(arguments)
         return options.run(options)
     except (CommandError, ReportError) as error:
         complain(" ".join(str(error).splitlines()))
@@ -37,13 +42,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="gpucompat", description="Tools beside `pytest --gpucompat`.")
+    parser = argparse.ArgumentParser(prog="gpucompat", description="Prove that a PyTorch GPU stack works.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     chosen = next((word for word in arguments if word in COMMANDS), None)
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary)
-        if name == chosen:
+        if name == chosen and name != "check":
             module = import_module(f".{name}", __package__)
             module.add_arguments(command)
             command.set_defaults(run=module.run)

@@ -9,8 +9,9 @@ import math
 import os
 import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Callable, Iterable, Mapping, TypeVar
+from typing import Callable, Iterable, Iterator, Mapping, TypeVar
 
 import pytest
 
@@ -52,9 +53,9 @@ class Settings:
     fail_skips: bool
 
 
-def read_settings(config: pytest.Config) -> Settings:
+def read_settings(config: pytest.Config, installed: Matrix | None = None) -> Settings:
     """Raises UsageError, naming where a bad value came from."""
-    reader, installed = _Reader(config), Matrix()
+    reader, installed = _Reader(config), installed or Matrix()
     return Settings(
         only=reader.flag("only"),
         device=reader.one("device", _choice({"auto": None, **_by_name(DeviceKind)}), None),
@@ -64,7 +65,7 @@ def read_settings(config: pytest.Config) -> Settings:
         diagnose=reader.one("diagnose", _seconds_or_zero, 180.0),
         burn=reader.one("burn", _seconds_or_zero, None) or None,
         required=reader.many("require", lambda text: parse_condition(text, installed)),
-        preload=tuple(dict.fromkeys(name for names in reader.many("preload", _modules) for name in names)),
+        preload=tuple(dict.fromkeys(reader.preloads())),
         reports=reader.paths("report"),
         baseline=next(reversed(reader.paths("baseline")), None),
         accept=reader.flag("accept"),
@@ -133,6 +134,10 @@ class _Reader:
     def paths(self, name: str) -> tuple[Path, ...]:
         return tuple(path_from(base, text) for _, text, base in self._given(name))
 
+    def preloads(self) -> Iterator[str]:
+        for origin, text, base in self._given("preload"):
+            yield from _parse(origin, text, partial(_preloads, base))
+
     def _given(self, name: str) -> list[tuple[str, str, Path]]:
         """The ini's values and then the command line's, each with its origin and its base for paths."""
         config, key = self._config, "gpucompat_" + name.replace("-", "_")
@@ -193,9 +198,15 @@ def _label(text: str) -> tuple[str, str]:
     return key.strip(), value.strip()
 
 
-def _modules(text: str) -> list[str]:
-    names = re.split(r"[,\s]+", text)
-    for name in names:
-        if not all(part.isidentifier() for part in name.split(".")) or name.endswith(".py"):
-            raise ValueError(f"{name!r} is not a module name; write it as you would after 'import'")
-    return names
+def _preloads(base: Path, text: str) -> list[str]:
+    """Module names, and the whole paths of scripts. The path of a file may hold spaces and commas."""
+    if text.endswith(".py") and os.path.isfile(path_from(base, text)):
+        return [str(path_from(base, text))]
+    for separator in (r"\s*,[,\s]*", r"\s+"):
+        if len(parts := re.split(separator, text)) > 1:
+            return [name for part in parts for name in _preloads(base, part)]
+    if text.endswith(".py"):
+        raise ValueError(f"there is no script {path_from(base, text)}")
+    if not all(part.isidentifier() for part in text.split(".")):
+        raise ValueError(f"{text!r} is not a module name; write it as you would after 'import', or give a .py file")
+    return [text]

@@ -42,7 +42,7 @@ def test_the_command_line_replaces_a_value_and_adds_to_a_list(settings):
         (["--gpucompat-timeout=0"], "positive number"),
         (["-o", "gpucompat_timeout=soon"], "ini key gpucompat_timeout"),
         (["--gpucompat-require=gpu>=1"], "Did you mean 'gpus>=1'?"),
-        (["--gpucompat-preload=src/train.py"], "not a module name"),
+        (["--gpucompat-preload=src/train.py"], "there is no script"),
         (["-o", "gpucompat_xfail=inverse | sm==8.9"], "REASON"),
         (["--gpucompat-join"], "start pytest with torchrun"),
     ],
