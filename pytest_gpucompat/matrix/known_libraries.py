@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Sequence
 
 from ..model.errors import did_you_mean
+from .installed import Libraries, module_file
 from .package_names import normalise, without_build
 
 if sys.version_info >= (3, 11):
@@ -30,6 +31,12 @@ class KnownLibrary:
     related: Sequence[str] = ()
     module: str = ""
     compiled: Sequence[str] = ()
+    binaries: Sequence[str] = ()
+    binary_fix: str = ""
+    may_be_pure: bool = False
+    chooses_binary: bool = False
+    no_module: bool = False
+    quick_builds: Sequence[str] = ()
     cuda_switch: str = ""
     cuda_fix: str = ""
     built_in_place: bool = False
@@ -88,6 +95,32 @@ def known_library(distribution: str) -> KnownLibrary | None:
     return _table().get(without_build(distribution))
 
 
+def library_behind(name: str) -> KnownLibrary | None:
+    """The entry that a distribution is a build, a part or an add-on of, or that a module is imported from."""
+    name = normalise(name)
+    imported = (each for each in known_libraries() if name == normalise(each.import_name))
+    # torch's patterns take in every package that is named after it.
+    related = (each for each in known_libraries() if each.name != "torch" and _is_related(name, each))
+    return known_library(name) or next(imported, None) or next(related, None)
+
+
+def _is_related(name: str, library: KnownLibrary) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in library.related)
+
+
+def installed_libraries(installed: Libraries) -> dict[str, str]:
+    """By import name: the distribution of each known library that is here, or its name if only its module is."""
+    found: dict[str, str] = {}
+    for distribution in installed.distributions:
+        library = known_library(distribution)
+        if library and not library.no_module:
+            found.setdefault(library.import_name, distribution)
+    for library in known_libraries():
+        if library.import_name not in found and library.import_name.isidentifier() and module_file(library.import_name):
+            found[library.import_name] = library.import_name
+    return found
+
+
 def import_name(distribution: str) -> str:
     """What a user imports, which may be dotted. For a library with no entry it is a guess from the name."""
     library = known_library(distribution) or KnownLibrary(without_build(distribution))
@@ -97,10 +130,7 @@ def import_name(distribution: str) -> str:
 def names_a_gpu_library(word: str) -> bool:
     """Whether a word is a known library's distribution or import name, or that of a related package."""
     name = normalise(word)
-    return known_library(name) is not None or any(
-        name == normalise(library.import_name) or any(fnmatchcase(name, pattern) for pattern in library.related)
-        for library in known_libraries()
-    )
+    return library_behind(name) is not None or _is_related(name, _table()["torch"])
 
 
 def shown_in_header(distribution: str) -> bool:

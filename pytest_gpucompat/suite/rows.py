@@ -12,8 +12,9 @@ from ..matrix.facts import Matrix
 from ..model.errors import DetectionError
 from ..model.findings import Finding
 from ..model.reports import Row
-from ..model.words import Outcome
+from ..model.words import Outcome, Severity
 from .accepted_failures import Accepted
+from .on_demand import libraries_in, library_key
 from .placement import Placed, Placement, jobs_of
 from .plan import Case
 
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
 
 # In a row's details: the id of the check whose failure kept this one from running.
 BLOCKED_BY = "blocked_by"
+_FAULTS_OF_A_PACKAGE = frozenset(
+    "abi-mismatch arch-unsupported cpu-only-build missing-library numpy-abi package-mismatch stale-build".split()
+)
 
 
 @dataclass
@@ -95,6 +99,7 @@ class Judge:
             row.details[BLOCKED_BY] = reporter
         elif placement.job and result.failed:
             _explain(row, result, self._diagnoses[placement.job])
+            self._blame_its_library(case, row)
         elif result.status == Outcome.SKIPPED and not result.optional:
             self._refuse_required_skip(case, row)
         if row.outcome == Outcome.FAILED:
@@ -105,16 +110,24 @@ class Judge:
             row.outcome, row.reason = Outcome.XPASSED, accepted.reason
         return row
 
+    def _blame_its_library(self, case: Case, row: Row) -> None:
+        """An error's text seldom names a package, but a library's own check knows whose code it ran."""
+        first, libraries = row.findings[0], libraries_in(case.conditions, self.matrix)
+        if case.variant and case.variant.on_demand and len(libraries) == 1 and first.cause in _FAULTS_OF_A_PACKAGE:
+            row.findings = [replace(first, culprit=first.culprit or libraries.pop()), *row.findings[1:]]
+
     def _refuse_required_skip(self, case: Case, row: Row) -> None:
         # An absent library has already failed its requirement, and once is enough.
-        required = {self.matrix.library(each.name) for each in self.required if each.is_library and not each.negated}
+        required = libraries_in(self.required, self.matrix)
         for condition in case.conditions:
             library = self.matrix.library(condition.name) if condition.is_library else None
-            if library and library in required:
+            if library and library_key(condition.name, self.matrix) in required:
                 rule = f"{library.name} is required, so its checks may not skip"
                 evidence = [rule, f"skipped: {row.reason}"]
                 fix = f"Provide what the check needs, or stop requiring {condition.name}."
-                row.findings = [Finding("requirement-unmet", culprit=library.name, evidence=evidence, fix=fix)]
+                refusal = Finding("requirement-unmet", culprit=library.name, evidence=evidence, fix=fix)
+                # A check that warned as it skipped has said what is in the way.
+                row.findings = [replace(each, severity=Severity.ERROR) for each in row.findings] or [refusal]
                 row.outcome, row.reason = Outcome.FAILED, f"{rule}: {row.reason}"
                 return
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from functools import cached_property
 from typing import TYPE_CHECKING, Generator
 
 import pytest
@@ -13,12 +14,13 @@ from ...model.words import DeviceKind
 from ...suite.accepted_failures import names
 from ...suite.detection import detection_cases
 from ...suite.lost_coverage import BASELINE
+from ...suite.on_demand import Demand
 from ...suite.plan import Case, requirement_cases
 from ..baseline import closing_cases, covered_by_baseline
 from ..state import SessionState
 from .items import NODE, CheckItem, Checks
 from .row_source import RowSource
-from .selection import selected
+from .selection import named_by_keyword, selected
 
 if TYPE_CHECKING:
     from pluggy import Result
@@ -72,9 +74,10 @@ class Collection:
     def _make_items(self, parent: Checks) -> list[CheckItem]:
         self._collected = True
         try:
-            cases, self._left_out = self._cases()
+            cases, others = self._cases()
         except pytest.UsageError as error:
             raise parent.CollectError(str(error)) from None
+        self._left_out = [case.id for case in others]
         items = [CheckItem.create(parent, case, self._source.rows) for case in cases]
         # Stand-ins for the baseline's checks that no longer exist, to learn whether this run would select them.
         known = {*self._left_out, *(case.id for case in cases)}
@@ -87,10 +90,26 @@ class Collection:
         self._chosen = [item for item in items if item.case in kept or item.case.required]
         self._dropped = [item for item in optional if item.case not in kept]
         self._left_out += [case.id for case in (*cases, *gone) if case not in kept and not case.required]
+        dormant = [case for case in others if case.variant and case.variant.on_demand and not self._pasted]
+        if dormant:
+            self._source.unchecked = self._unchecked(parent, dormant, optional)
         return items
 
-    def _cases(self) -> tuple[list[Case], list[str]]:
-        """Those of this level and these pasted ids, and the ids of the others."""
+    def _unchecked(self, parent: Checks, dormant: list[Case], items: list[CheckItem]) -> list[str]:
+        """What the level left out, and not what the run's own selection would leave out at any level."""
+        stand_ins = [
+            CheckItem.create(parent, case, self._source.rows) for case in dormant if self._demand.is_here(case)
+        ]
+        wanted = [item.case for item in selected(items + stand_ins, parent.config, self._only) if item in stand_ins]
+        return self._demand.unchecked(wanted, [item.case for item in self._chosen])
+
+    @cached_property
+    def _demand(self) -> Demand:
+        state = self._state
+        return Demand(state.matrix, state.settings.required, state.boot().preload)
+
+    def _cases(self) -> tuple[list[Case], list[Case]]:
+        """Those of this level and these pasted ids, and the others."""
         state = self._state
         required = state.settings.required if self._checks_on else ()
         requirements = requirement_cases(required, needs_gpu=state.settings.device == DeviceKind.CUDA)
@@ -104,14 +123,20 @@ class Collection:
             if not any(names(pattern, name) for name in known):
                 problem = f"no check is named {ID_PREFIX}{pattern} with device {state.device}."
                 raise pytest.UsageError(problem + did_you_mean(pattern, known))
-        chosen = [case for case in cases if self._wanted(case)]
-        return requirements + chosen + closing, [case.id for case in cases if not self._wanted(case)]
+        others = dict.fromkeys(case for case in cases if not self._wanted(case))
+        return requirements + [case for case in cases if case not in others] + closing, list(others)
 
     def _wanted(self, case: Case) -> bool:
-        within_level = self._state.within_level(case)
+        within_level = self._state.within_level(case) or self._is_in_demand(case)
         if not self._pasted:
             return within_level
         return case.name in self._pasted or (within_level and any(names(each, case.name) for each in self._pasted))
+
+    def _is_in_demand(self, case: Case) -> bool:
+        if not (case.variant and case.variant.on_demand):
+            return False
+        pasted = any(names(each, case.name) for each in self._pasted if not each.startswith("*"))
+        return pasted or named_by_keyword(case, self._state.config) or self._demand.includes(case)
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:

@@ -8,6 +8,7 @@ from typing import Sequence
 import pytest
 
 from ...model.reports import ID_PREFIX
+from ...suite.plan import Case
 from .items import NODE, CheckItem
 
 _NEGATED = re.compile(rf"\bnot\b.*\b{NODE}\b", re.IGNORECASE | re.DOTALL)
@@ -33,6 +34,13 @@ def selected(checks: Sequence[CheckItem], config: pytest.Config, only: bool) -> 
         failed = config.cache.get("cache/lastfailed", {})
         return [item for item in chosen if item.nodeid in failed] or chosen
     return chosen
+
+
+def named_by_keyword(case: Case, config: pytest.Config) -> bool:
+    """Whether a word of -k is aimed at this check: `jax`, `onnx` or `dlpack` is, but `cuda` or `speed` is not."""
+    family, *parts = case.name.lower().split("-")
+    words = set(re.findall(r"[\w.-]+", config.getoption("keyword").lower())) - {"and", "or", "not", case.device}
+    return any(family.startswith(word) or word.startswith(f"{family}-") or word in parts for word in words)
 
 
 def asks_to_leave_checks_out(config: pytest.Config) -> bool:
