@@ -10,6 +10,7 @@ COLLECTIVE = "collective"
 NO_CPU_KERNEL = "no float64 kernel on the CPU"
 SAME_KERNEL = "its own reference"
 UNUSUAL_TENSOR = "unusual kind of tensor"
+NO_REFERENCE = "no reference for these options"
 NO_VALUES = "no values to compare"
 ILL_CONDITIONED = "rounding alone could give any result"
 REFERENCE_FAILED = "the reference failed"
@@ -37,8 +38,12 @@ class Mismatched:
     wrong: int
     compared: int
     sampled: bool = False
+    # The actual and the expected shape, if they differ. `actual` and `expected` then count elements.
+    shapes: tuple[tuple[int, ...], tuple[int, ...]] | None = None
 
     def describe(self) -> str:
+        if self.shapes:
+            return f"{self.output} has shape {list(self.shapes[0])}, expected {list(self.shapes[1])}"
         return (
             f"{self.output}{list(self.index) or ''} is {self.actual:.7g}, expected {self.expected:.7g}: "
             f"off by {self.error:.2g}, where rounding explains {self.bound:.2g} "
@@ -53,3 +58,11 @@ class Unverified:
 
 
 Judgement = Union[Matched, Mismatched, Unverified]
+
+
+class CannotVerify(Exception):
+    """Ends the judging of a call as `Unverified`."""
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(reason)
+        self.judgement = Unverified(reason, detail)

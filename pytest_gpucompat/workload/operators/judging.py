@@ -2,49 +2,149 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, Sequence
+import contextlib
+import functools
+from typing import Any, Iterable, Iterator, Mapping, Sequence
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_map
+from torch import Tensor
 
 from . import judgements
-from .judgements import Judgement, Matched, Mismatched, Unverified
+from .calls import Arguments, Call, invoke, map_tensors, out_names, plain_name, positional, tensors_in, written_names
+from .comparing import compare
+from .judgements import CannotVerify, Judgement, Unverified
+from .rules import BOOKKEEPING, is_random, parts_of
+
+_COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd", "_dtensor", "symm_mem")
+_ANSWER_WITH_A_NUMBER = ("_local_scalar_dense", "equal", "allclose")
+_OVERWRITE_SELF = ("copy", "zero")
+# Larger blocks are no faster.
+_MOST_GPU_BYTES = 2 << 30
+
+# The bytes of the inputs and outputs of the largest call so far, which is all the GPU memory that judging may take
+_largest_call = 0
 
 
+@functools.lru_cache(maxsize=None)
 def computes_nothing(op: Any) -> bool:
     """Views, allocations and bookkeeping."""
-    return op.is_view or "empty" in op._schema.name or op.namespace in ("profiler", "prim")
+    if op.namespace != "aten":
+        return op.namespace in ("profiler", "prim")
+    name = plain_name(op)
+    if op.is_view or torch.Tag.inplace_view in op.tags or name in BOOKKEEPING:
+        return True
+    returns_tensors = any("Tensor" in str(each.type) for each in op._schema.returns)
+    return not (returns_tensors or written_names(op) or name in _ANSWER_WITH_A_NUMBER)
 
 
 def capture(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Captured:
-    return Captured(op, args, kwargs)
-
-
-def _widen(value: Any) -> Any:
-    if not isinstance(value, torch.Tensor):
-        return value
-    return value.detach().to("cpu", torch.float64 if value.is_floating_point() else value.dtype, copy=True)
+    return Captured(op, {**dict(zip((each.name for each in op._schema.arguments), args)), **kwargs})
 
 
 class Captured:
-    def __init__(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Holds copies of the inputs that the call will overwrite."""
+
+    def __init__(self, op: Any, arguments: Arguments) -> None:
         self._op = op
-        self._args, self._kwargs = tree_map(_widen, (tuple(args), dict(kwargs)))
+        self._before = arguments
+        self._written = {name: arguments[name] for name in written_names(op) if name in arguments}
+        self._copied_bytes = 0
+        self._refusal = _refusal(op, arguments)
+        if self._written and not self._refusal:
+            with _unobserved():
+                self._before = self._preserved()
+
+    def inputs(self) -> tuple[tuple[Any, ...], Arguments]:
+        """The positional and keyword arguments, as they were before the call."""
+        return positional(self._op, self._before)
 
     def judge(self, result: Any) -> Judgement:
-        if torch.Tag.nondeterministic_seeded in self._op.tags:
-            return Unverified(judgements.RANDOM)
+        return self._refusal or self._judge(self._written, result)
+
+    def repeat(self) -> Judgement | None:
+        """Runs the call again, on copies of what it writes to. None if that cannot be done."""
+        if self._refusal:
+            return None
         try:
-            expected = self._op(*self._args, **self._kwargs)
-        except Exception as error:
-            return Unverified(judgements.NO_CPU_KERNEL, str(error))
-        for got, want in zip(tree_flatten(result)[0], tree_flatten(expected)[0]):
-            if isinstance(got, torch.Tensor) and got.is_floating_point() and got.numel() and got.shape == want.shape:
-                bound = (4 * torch.finfo(got.dtype).eps + 1e-3) * float(want.abs().max())
-                got, want = _widen(got).flatten(), _widen(want).flatten()
-                errors = (got - want).abs()
-                at, wrong = int(errors.argmax()), int((errors > bound).sum())
-                if wrong:
-                    values = float(got[at]), float(want[at]), float(errors[at])
-                    return Mismatched("result", (at,), *values, bound, wrong, got.numel())
-        return Matched()
+            with _unobserved():
+                written = {name: map_tensors(_same_layout, self._before[name]) for name in self._written}
+                result = invoke(self._op, {**self._before, **written})
+        except RuntimeError:
+            return None
+        return self._judge(written, result)
+
+    def _preserved(self) -> Arguments:
+        doomed = {_memory(each) for each in tensors_in(self._written)}
+        unread = [*out_names(self._op), *(["self"] if plain_name(self._op) in _OVERWRITE_SELF else [])]
+
+        def preserve(tensor: Tensor) -> Tensor:
+            if _memory(tensor) not in doomed:
+                return tensor
+            try:
+                copy = tensor.detach().clone()
+            except torch.cuda.OutOfMemoryError:
+                return tensor.detach().cpu()
+            self._copied_bytes += _bytes([copy])
+            return copy
+
+        return {name: each if name in unread else map_tensors(preserve, each) for name, each in self._before.items()}
+
+    def _judge(self, written: Arguments, result: Any) -> Judgement:
+        global _largest_call
+        returned = list(tensors_in([result, written]))
+        if any(map(_is_unusual, returned)):
+            return Unverified(judgements.UNUSUAL_TENSOR)
+        given = list(tensors_in(self._before))
+        devices = [each.device for each in (*returned, *given) if each.device.type != "cpu"]
+        size = _bytes(given) + _bytes({id(each): each for each in returned}.values())
+        _largest_call = max(_largest_call, size if devices else 0)
+        try:
+            with _unobserved():
+                for device in {each for each in devices if each.type == "cuda"}:
+                    torch.cuda.current_stream(device).synchronize()  # A copy to the host may be under way.
+                call = Call(self._op, self._before, written, result, devices[0] if devices else torch.device("cpu"))
+                return compare(parts_of(call), call.device, min(_largest_call - self._copied_bytes, _MOST_GPU_BYTES))
+        except CannotVerify as refusal:
+            return refusal.judgement
+        except Exception as error:  # The user's program must go on.
+            return Unverified(judgements.REFERENCE_FAILED, f"{type(error).__name__}: {error}".partition("\n")[0][:200])
+
+
+def _refusal(op: Any, arguments: Arguments) -> Unverified | None:
+    if op.namespace in _COLLECTIVES:
+        return Unverified(judgements.COLLECTIVE)
+    if is_random(op):
+        return Unverified(judgements.RANDOM)
+    if any(map(_is_unusual, tensors_in(arguments))):
+        return Unverified(judgements.UNUSUAL_TENSOR)
+    if any(isinstance(each, torch.ScriptObject) for each in arguments.values()):
+        return Unverified(judgements.NO_REFERENCE, "an argument holds state of its own")
+    return None
+
+
+def _is_unusual(tensor: Tensor) -> bool:
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return is_wrapper or tensor.is_nested or tensor.is_quantized or tensor.is_meta or tensor.is_mkldnn
+
+
+@contextlib.contextmanager
+def _unobserved() -> Iterator[None]:
+    """Keeps our own operators from the user's modes, from autocast and from autograd."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch._C._DisableAutocast(), torch.no_grad():
+        yield
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(
+        min(each.numel() * each.element_size(), each.untyped_storage().nbytes())
+        for each in tensors
+        if each.layout == torch.strided
+    )
+
+
+def _same_layout(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone()

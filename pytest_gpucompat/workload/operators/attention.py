@@ -1,0 +1,164 @@
+"""Fused attention: the flash, efficient and cuDNN kernels, and the CPU's flash kernel."""
+
+from __future__ import annotations
+
+import math
+from typing import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from .calls import Call
+from .judgements import NO_REFERENCE, RANDOM, CannotVerify
+from .parts import Expected, Operand, Part, Reference, Rule
+from .rounding import growth, narrow_unit, operand_unit, underflow, working_unit
+
+
+class _Attention:
+    """All is viewed as [batch, key head, query head of that key head, position, feature]."""
+
+    def __init__(self, call: Call) -> None:
+        if call["dropout_p"]:
+            raise CannotVerify(RANDOM)
+        query, key, value = call["query"], call["key"], call["value"]
+        if query.dim() != 4 or key.shape[:2] != value.shape[:2] or len(query) != len(key):
+            raise CannotVerify(NO_REFERENCE, "packed or broadcast inputs")
+        self._call = call
+        self.dtype = query.dtype
+        self._key_heads, self._queries, self._keys = key.shape[1], query.shape[2], key.shape[2]
+        self.scale = query.shape[-1] ** -0.5 if call["scale"] is None else call["scale"]
+        # The weights are rounded to the input's type for the second product. float32 is made of three TF32 products.
+        self.rounding = 2 * narrow_unit(self.dtype) + 64 * working_unit(self.dtype)
+        self.rounding += operand_unit(call, self.dtype, "matmul") if call.on_cpu else 0.0
+        self.summing = growth(max(self._queries, self._keys), self.dtype)
+        self.feature_summing = growth(query.shape[-1], self.dtype)
+
+    def view(self, tensor: Tensor | None, axes: str) -> Operand:
+        if tensor is None:
+            return Operand(None)
+        heads = (self._key_heads, -1) if tensor.shape[1] > 1 else (1, 1)
+        return Operand(tensor.unflatten(1, heads), axes, tensor.shape)
+
+    def rows(self, statistic: Tensor | None, axes: str) -> Operand:
+        """One number for each query. The efficient kernel pads them."""
+        if statistic is None or not statistic.numel():
+            return Operand(None)
+        return self.view(statistic.flatten(2)[:, :, : self._queries, None], axes)
+
+    def operands(self, of_queries: str, of_keys: str) -> list[Operand]:
+        call = self._call
+        bias = call["attn_mask"] if call["attn_bias"] is None else call["attn_bias"]
+        if bias is not None:
+            bias = bias[(None,) * (4 - bias.dim())]
+        # Only CUDA's flash kernel aligns the causal mask with the last key.
+        shift = self._keys - self._queries if "flash" in call.name and not call.on_cpu else 0
+        return [
+            self.view(call["query"], of_queries),
+            self.view(call["key"], of_keys),
+            self.view(bias, of_queries + of_keys[-1]),
+            Operand(torch.arange(self._queries, device="cpu") + shift, of_queries[-1]),
+            Operand(torch.arange(self._keys, device="cpu"), of_keys[-1]),
+            self.view(call["value"], of_keys),
+        ]
+
+    def scores(self, q: Tensor, k: Tensor, bias: Tensor | None, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+        """With their absolute errors, which become the relative errors of the weights."""
+        scores = (q @ k.mT).mul_(self.scale)
+        errors = (q.abs() @ k.abs().mT).mul_(abs(self.scale) * self.feature_summing)
+        if bias is not None:
+            scores += bias
+            errors += bias.abs().nan_to_num_(0.0, 0.0).mul_(8 * working_unit(self.dtype))
+        if self._call["is_causal"]:
+            scores.masked_fill_(columns > rows[:, None], -math.inf)
+        return scores, errors
+
+    def part(self, inputs: list[Operand], outputs: Mapping[str, Operand], reference: Reference) -> Part:
+        call = self._call
+        group = call["query"].shape[1] // self._key_heads
+
+        def scratch(lengths: Mapping[str, int]) -> int:
+            rows = lengths.get("g", group) * lengths.get("q", self._queries)
+            return lengths["b"] * lengths["h"] * rows * lengths.get("k", self._keys)
+
+        given = [call[name] for name in ("query", "key", "value", "out", "grad_out", "grad_out_")]
+        return Part(
+            inputs, outputs, reference, scratch=scratch, contagious=[each for each in given if each is not None]
+        )
+
+
+def _forward(call: Call) -> Iterator[Part]:
+    attention = _Attention(call)
+
+    def reference(q: Tensor, k: Tensor, bias: Tensor, rows: Tensor, columns: Tensor, v: Tensor) -> list[Expected]:
+        scores, errors = attention.scores(q, k, bias, rows, columns)
+        normaliser = scores.logsumexp(-1, keepdim=True)
+        weights = scores.sub_(normaliser.nan_to_num(math.nan, math.inf, 0.0)).exp_()
+        row_error = errors.mul_(weights).sum(-1, keepdim=True) + attention.summing
+        # In a row that is masked throughout, the mask swallows the scores, and kernels differ in what they make of it.
+        row_error.masked_fill_(normaliser.isneginf() | (row_error > 1), math.inf)
+        value = weights @ v
+        slack = errors.add_(weights, alpha=attention.rounding + attention.summing) @ v.abs()
+        slack += row_error * value.abs() + underflow(attention.dtype) * v.abs().sum(-2, keepdim=True)
+        normaliser_slack = row_error + attention.rounding + 16 * working_unit(attention.dtype) * normaliser.abs()
+        return [Expected(value, slack), Expected(normaliser.nan_to_num(math.nan, math.inf, 0.0), normaliser_slack)]
+
+    normaliser = None if call["compute_log_sumexp"] is False else call.result[1]
+    outputs = {"output": attention.view(call.result[0], "bhgq"), "logsumexp": attention.rows(normaliser, "bhgq")}
+    yield attention.part(attention.operands("bhgq", "bh.."), outputs, reference)
+
+
+def _backward(call: Call) -> Iterator[Part]:
+    attention = _Attention(call)
+    incoming = call["grad_out_"] if call["grad_out"] is None else call["grad_out"]
+    wanted = call["grad_input_mask"] or [True, True, True, False]
+    of_query, of_key, of_value, of_bias = (each if want else None for each, want in zip([*call.result, None], wanted))
+    share, floor = attention.rounding + attention.summing, underflow(attention.dtype)
+
+    def gradients(*tensors: Tensor) -> tuple[Expected, Expected]:
+        """The weights, and the gradient of the scores."""
+        q, k, bias, rows, columns, v, gradient, output, normaliser = tensors
+        scores, errors = attention.scores(q, k, bias, rows, columns)
+        masked = normaliser.isinf()
+        weights = scores.sub_(normaliser.masked_fill(masked, math.inf)).exp_()
+        errors += 16 * working_unit(attention.dtype) * normaliser.abs().masked_fill_(masked, 0)
+        errors.add_(share).mul_(weights)
+        errors.masked_fill_(errors > 1, math.inf)
+        products = gradient * output
+        differences = (gradient @ v.mT).sub_(products.sum(-1, keepdim=True))
+        # Where the two nearly cancel, their own errors remain.
+        slack = (gradient.abs() @ v.abs().mT).mul_(attention.feature_summing)
+        slack += products.abs().sum(-1, keepdim=True) * (attention.feature_summing + attention.rounding)
+        slack.mul_(weights).addcmul_(errors, differences.abs()).add_(floor / min(1, abs(attention.scale) or 1))
+        return Expected(weights, errors.add_(floor)), Expected(differences.mul_(weights), slack)
+
+    def by_query(*tensors: Tensor) -> list[Expected]:
+        of_scores = gradients(*tensors)[1]
+        k = tensors[1] * attention.scale
+        return [Expected(of_scores.value @ k, of_scores.slack @ k.abs()), of_scores]
+
+    def by_key(*tensors: Tensor) -> list[Expected]:
+        weights, of_scores = gradients(*tensors)
+        return [
+            Expected((value.mT @ other).sum(2, keepdim=True), (slack.mT @ other.abs()).sum(2, keepdim=True))
+            for (value, slack), other in ((of_scores, tensors[0] * attention.scale), (weights, tensors[6]))
+        ]
+
+    def operands(of_queries: str, of_keys: str) -> list[Operand]:
+        given = attention.view(incoming, of_queries), attention.view(call["out"], of_queries)
+        return [*attention.operands(of_queries, of_keys), *given, attention.rows(call["logsumexp"], of_queries)]
+
+    outputs = {"grad_query": attention.view(of_query, "bhgq"), "grad_bias": attention.view(of_bias, "bhgq")}
+    yield attention.part(operands("bhgq", "bh.."), outputs, by_query)
+    outputs = {"grad_key": attention.view(of_key, "bh.k"), "grad_value": attention.view(of_value, "bh.k")}
+    yield attention.part(operands("bh..", "bh.k"), outputs, by_key)
+
+
+_KERNELS = [
+    f"_scaled_dot_product_{kernel}"
+    for kernel in ("flash_attention", "efficient_attention", "cudnn_attention", "flash_attention_for_cpu")
+]
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(_KERNELS, _forward),
+    **{f"{kernel}_backward": _backward for kernel in _KERNELS},
+}

@@ -1,0 +1,122 @@
+"""One operator call, with its arguments by name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Callable, Dict, Iterator
+
+import torch
+from torch import Tensor
+
+Arguments = Dict[str, Any]
+
+# Batch norm updates these, though its schemas do not say so.
+_RUNNING_STATISTICS = ("running_mean", "running_var")
+
+
+@dataclass
+class Call:
+    op: Any
+    # As they were before the call, and without those that were left at their defaults
+    arguments: Arguments
+    # The arguments that the call wrote to, as they are after it
+    written: Arguments
+    result: Any
+    device: torch.device
+    name: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.name = plain_name(self.op)
+
+    def __getitem__(self, name: str) -> Any:
+        """An argument or its default. None if this operator has no such argument."""
+        if name in self.arguments:
+            return self.arguments[name]
+        return next((each.default_value for each in self.op._schema.arguments if each.name == name), None)
+
+    @property
+    def outputs(self) -> dict[str, Tensor]:
+        return outputs_of(self.op, self.written, self.result)
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
+
+def plain_name(op: Any) -> str:
+    """`add` for every overload of aten's `add` and `add_`. An extension's operator keeps its namespace."""
+    name = op._schema.name
+    if op.namespace != "aten":
+        return name
+    name = name[len("aten::") :]
+    return name[:-1] if name.endswith("_") and not name.endswith("__") else name
+
+
+def written_names(op: Any) -> list[str]:
+    return [
+        each.name
+        for each in op._schema.arguments
+        if (each.alias_info and each.alias_info.is_write)
+        or (each.name in _RUNNING_STATISTICS and "batch_norm" in op._schema.name and "backward" not in op._schema.name)
+    ]
+
+
+def out_names(op: Any) -> list[str]:
+    """The `out=` arguments, whose earlier values and shapes do not count."""
+    if op.namespace != "aten":
+        return []
+    return [each.name for each in op._schema.arguments if each.kwarg_only and each.alias_info]
+
+
+def invoke(op: Any, arguments: Arguments) -> Any:
+    args, kwargs = positional(op, arguments)
+    return op(*args, **kwargs)
+
+
+def positional(op: Any, arguments: Arguments) -> tuple[tuple[Any, ...], Arguments]:
+    args, kwargs = [], dict(arguments)
+    for each in op._schema.arguments:
+        if each.kwarg_only or each.name not in kwargs:
+            break
+        args.append(kwargs.pop(each.name))
+    return tuple(args), kwargs
+
+
+def outputs_of(op: Any, arguments: Arguments, result: Any) -> dict[str, Tensor]:
+    """All that a call returned or wrote to, once each."""
+    returns = op._schema.returns
+    values = {}
+    for position, (declared, value) in enumerate(zip(returns, result if len(returns) > 1 else [result])):
+        if not declared.alias_info:
+            values[declared.name or (f"result{position}" if len(returns) > 1 else "result")] = value
+    values.update({name: arguments.get(name) for name in written_names(op)})
+
+    outputs = {}
+    for name, value in values.items():
+        if isinstance(value, (list, tuple)):
+            outputs.update({f"{name}[{at}]": each for at, each in enumerate(value) if isinstance(each, Tensor)})
+        elif isinstance(value, Tensor):
+            outputs[name] = value
+        elif isinstance(value, (int, float, complex)):
+            dtype = {float: torch.float64, complex: torch.complex128}.get(type(value))
+            outputs[name] = torch.tensor(value, dtype=dtype, device="cpu")
+    return outputs
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, (list, tuple, dict)):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(each)
+
+
+def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+    """Visits the tensors in the order of `tensors_in`."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, (list, tuple)):
+        return [map_tensors(change, each) for each in value]
+    if isinstance(value, dict):
+        return {name: map_tensors(change, each) for name, each in value.items()}
+    return value

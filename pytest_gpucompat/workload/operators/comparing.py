@@ -1,0 +1,181 @@
+"""Comparing a part with its reference, block by block.
+
+A verdict always comes from the CPU. For a large part, the GPU first compares every element in float64, only to find
+the block that the CPU should see.
+"""
+
+from __future__ import annotations
+
+import math
+import random
+from dataclasses import dataclass, replace
+from typing import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from .judgements import ILL_CONDITIONED, NO_VALUES, Judgement, Matched, Mismatched, Unverified
+from .parts import Block, Expected, Operand, Part, Reference
+from .rounding import inexact, underflow, unit, wide
+
+_CPU = torch.device("cpu")
+# In working bytes: a part that the CPU compares whole, a sample of a larger one, and a block of a pass on the CPU
+_SMALL, _SAMPLE, _CPU_BLOCK = 8 << 20, 2 << 20, 128 << 20
+
+
+@dataclass
+class _Outcome:
+    """Of one block."""
+
+    closeness: float = 0.0
+    # Where the error came closest to its bound, on each axis
+    place: dict[str, int] | None = None
+    compared: int = 0
+    mismatch: Mismatched | None = None
+
+
+def compare(parts: Iterable[Part], device: torch.device, gpu_bytes: int) -> Judgement:
+    closeness, compared, sampled, has_values = 0.0, 0, False, False
+    for part in parts:
+        if not any(each.tensor is not None and each.tensor.numel() for each in part.outputs.values()):
+            continue
+        has_values = True
+        outcomes = _sample(part, device, gpu_bytes) if device.type == "cuda" else None
+        is_sample = outcomes is not None
+        if outcomes is None:
+            outcomes = [_assess(part, block, _CPU) for block in part.blocks(part.lengths_within(_CPU_BLOCK))]
+        worst = max(outcomes, key=lambda each: each.closeness)
+        seen = sum(each.compared for each in outcomes)
+        if worst.mismatch:
+            wrong = sum(each.mismatch.wrong for each in outcomes if each.mismatch)
+            return replace(worst.mismatch, wrong=wrong, compared=seen, sampled=is_sample)
+        closeness, compared, sampled = max(closeness, worst.closeness), compared + seen, sampled or is_sample
+    if not compared:
+        return Unverified(ILL_CONDITIONED if has_values else NO_VALUES)
+    return Matched(sampled, closeness)
+
+
+def _sample(part: Part, device: torch.device, gpu_bytes: int) -> list[_Outcome] | None:
+    """None if the CPU has to compare it all."""
+    extents = part.extents()
+    size = part.working_bytes(extents)
+    if size <= _SMALL:
+        return None
+    # Never in one block: a kernel that is wrong in float64 too would be wrong in the same place.
+    lengths = part.lengths_within(min(gpu_bytes, size - 1))
+    if lengths == extents or part.working_bytes(lengths) > gpu_bytes:
+        return None
+    try:
+        suspect = max((_assess(part, block, device) for block in part.blocks(lengths)), key=lambda each: each.closeness)
+    except RuntimeError:  # No memory to spare, or no float64 kernel
+        return None
+
+    lengths = part.lengths_within(_SAMPLE)
+    chance = random.Random(size)
+    blocks = [part.block_around(suspect.place or {}, lengths)]
+    if part.working_bytes(lengths) <= _SMALL:
+        other = part.block_around({axis: chance.randrange(extent) for axis, extent in extents.items()}, lengths)
+        blocks += [other] if other not in blocks else []
+    outcomes = [_assess(part, block, _CPU) for block in blocks]
+    if suspect.mismatch and not any(each.mismatch for each in outcomes):
+        return None  # The GPU's float64 is not to be trusted.
+    return outcomes
+
+
+def widened(tensor: Tensor | None, device: torch.device = _CPU) -> Tensor | None:
+    if tensor is None:
+        return None
+    # Moved first, so that the narrow type travels and the CPU itself converts it.
+    return tensor.detach().to(device).to(wide(tensor.dtype)).resolve_conj().resolve_neg()
+
+
+def _assess(part: Part, block: Block, device: torch.device) -> _Outcome:
+    inputs = [widened(each.cut(block), device) for each in part.inputs]
+
+    def look(reference: Reference) -> _Outcome:
+        outcomes = [
+            _assess_output(part, name, output, expected, block)
+            for (name, output), expected in zip(part.outputs.items(), reference(*inputs))
+            if output.tensor is not None
+        ]
+        worst = max(outcomes, key=lambda each: each.closeness)
+        return replace(worst, compared=sum(each.compared for each in outcomes))
+
+    outcome = look(part.reference)
+    return look(part.second_look) if outcome.mismatch and part.second_look else outcome
+
+
+def _assess_output(part: Part, name: str, output: Operand, expected: Expected, block: Block) -> _Outcome:
+    value, slack = expected
+    narrow: Tensor = output.cut(block)
+    if narrow.shape != value.shape:
+        counts, shapes = (narrow.numel(), value.numel()), (tuple(narrow.shape), tuple(value.shape))
+        return _Outcome(math.inf, None, 1, Mismatched(name, (), *counts, math.inf, 0.0, 1, 1, shapes=shapes))
+    if not value.numel():
+        return _Outcome()
+    actual: Tensor = widened(narrow, value.device)
+    if inexact(narrow.dtype):
+        value = value.to(actual.dtype)
+        bound = value.abs().mul_(2 * unit(narrow.dtype)).add_(slack).add_(underflow(narrow.dtype))
+        shares = (actual - value).abs().div_(bound)
+    else:
+        bound = torch.zeros_like(value, dtype=torch.float64).add_(slack).add_(0.5)
+        shares = (actual.double() - value.double()).abs_().clamp_(min=1).mul_(actual != value).div_(bound)
+
+    compared = value.numel()
+    closeness, at = _largest(shares)
+    if not closeness <= 1:
+        compared -= _settle_non_finite(shares, actual, value, bound, narrow.dtype, part)
+        closeness, at = _largest(shares)
+
+    index = _unravel(at, value.shape)
+    starts = [block[axis].start if axis in block else 0 for axis in output.axes.ljust(len(index), ".")]
+    whole_index = tuple(start + offset for start, offset in zip(starts, index))
+    place = {axis: span.start for axis, span in block.items()}
+    place.update(zip(output.axes, whole_index))
+    if closeness <= 1:
+        return _Outcome(closeness, place, compared)
+    if output.tensor is not None and output.known_shape is not None:
+        sizes = output.tensor.shape
+        flat = sum(offset * math.prod(sizes[dim + 1 :]) for dim, offset in enumerate(whole_index))
+        whole_index = _unravel(flat, output.known_shape)
+    got, want, allowed = actual[index].item(), value[index].item(), bound[index].item()
+    mismatch = Mismatched(name, whole_index, got, want, abs(got - want), allowed, int((shares > 1).sum()), compared)
+    return _Outcome(closeness, place, compared, mismatch)
+
+
+def _largest(shares: Tensor) -> tuple[float, int]:
+    largest, at = shares.reshape(-1).max(0)
+    return float(largest), int(at)
+
+
+def _unravel(at: int, shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(at // math.prod(shape[dim + 1 :]) % size for dim, size in enumerate(shape))
+
+
+def _settle_non_finite(
+    shares: Tensor, actual: Tensor, value: Tensor, bound: Tensor, dtype: torch.dtype, part: Part
+) -> int:
+    """Corrects the shares where an infinity or a NaN is involved. Returns how many elements cannot be judged."""
+    if not inexact(dtype):
+        return int((~bound.isfinite()).sum())
+    largest = torch.finfo(dtype).max
+    actual_finite, value_finite = actual.isfinite(), value.isfinite()
+    agree = ~actual_finite & ~value_finite
+    overflows = value_finite & (value.abs() + bound >= largest) & (~actual_finite | (actual.abs() == largest))
+    if not dtype.is_complex:
+        same_side = ~(actual * value < 0)
+        agree, overflows = agree & same_side, overflows & same_side
+    open_ended = value_finite & ~bound.isfinite()
+    if not all(math.isfinite(extreme) for each in part.contagious for extreme in _extremes(each)):
+        open_ended |= ~actual_finite | ~value_finite
+    shares.nan_to_num_(nan=math.inf, posinf=math.inf).masked_fill_(agree | overflows | open_ended, 0)
+    return int((open_ended & ~agree).sum())
+
+
+def _extremes(tensor: Tensor) -> list[float]:
+    """Found without a copy of the tensor."""
+    if not tensor.numel():
+        return []
+    real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return [float(real.amin()), float(real.amax())]

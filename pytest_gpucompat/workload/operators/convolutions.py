@@ -1,0 +1,150 @@
+"""Convolutions, as one matrix product for each tap of the filter.
+
+That is independent of cuDNN, and far faster than torch's own float64 kernels on the CPU.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any, Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .calls import Call
+from .parts import Operand, Part, Rule, for_all
+from .products import Bilinear
+from .reductions import summed
+from .rerun import Rerun, rerun_part
+from .rounding import narrow_unit, operand_unit
+
+
+@dataclass
+class _Geometry:
+    """A convolution slides over the `source` and makes the `target`; a transposed one goes the other way.
+
+    Both are [batch, group, channel, ...], and the weight is [group, target channel, source channel, ...].
+    """
+
+    source: Sequence[int]
+    target: Sequence[int]
+    kernel: Sequence[int]
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+
+    def _margins(self) -> list[tuple[int, int]]:
+        sizes = zip(self.source, self.target, self.kernel, self.stride, self.padding, self.dilation)
+        return [(p, max(0, (t - 1) * s + (k - 1) * d + 1 - n - p)) for n, t, k, s, p, d in sizes]
+
+    def _padded(self, source: Tensor) -> Tensor:
+        widths = [width for margin in reversed(self._margins()) for width in margin]
+        return pad(source, widths) if any(widths) else source
+
+    def _taps(self) -> Iterator[tuple[tuple[Any, ...], tuple[Any, ...]]]:
+        """The index of each tap in the weight, and that of what it meets in the padded source."""
+        for tap in itertools.product(*map(range, self.kernel)):
+            steps = zip(tap, self.dilation, self.target, self.stride)
+            yield (..., *tap), (..., *(slice(k * d, k * d + (t - 1) * s + 1, s) for k, d, t, s in steps))
+
+    def gather(self, source: Tensor, weight: Tensor) -> Tensor:
+        padded = self._padded(source)
+        target = source.new_zeros(len(source), *weight.shape[:2], *self.target)
+        for tap, window in self._taps():
+            _add_mixed(target, weight[tap], padded[window])
+        return target
+
+    def scatter(self, target: Tensor, weight: Tensor) -> Tensor:
+        margins = self._margins()
+        sizes = [size + sum(margin) for size, margin in zip(self.source, margins)]
+        padded = target.new_zeros(*target.shape[:2], weight.shape[2], *sizes)
+        target = target.contiguous()
+        for tap, window in self._taps():
+            _add_mixed(padded[window], weight[tap].transpose(1, 2), target)
+        return padded[(..., *(slice(before, before + size) for size, (before, _) in zip(self.source, margins)))]
+
+    def correlate(self, target: Tensor, source: Tensor) -> Tensor:
+        padded = self._padded(source).movedim(0, 2)
+        rows = target.movedim(0, 2).flatten(2)
+        taps = [torch.bmm(rows, padded[window].flatten(2).transpose(1, 2)) for _, window in self._taps()]
+        return torch.stack(taps, -1).unflatten(-1, self.kernel)
+
+
+def _add_mixed(total: Tensor, matrices: Tensor, images: Tensor) -> None:
+    if matrices.shape[2] == 1:
+        total.addcmul_(matrices.reshape(*matrices.shape[:2], *[1] * (images.dim() - 3)), images)
+    else:
+        total += torch.matmul(matrices.contiguous(), images.flatten(3)).view(total.shape)
+
+
+class _Convolution:
+    def __init__(self, call: Call, output: Tensor) -> None:
+        self._call = call
+        self._groups = call["groups"]
+        self._rank = call["weight"].dim() - 2
+        source, target = (output, call["input"]) if call["transposed"] else (call["input"], output)
+        options = [(list(call[name]) * self._rank)[: self._rank] for name in ("stride", "padding", "dilation")]
+        self._geometry = _Geometry(source.shape[2:], target.shape[2:], call["weight"].shape[2:], *options)
+        self._weight = call["weight"].unflatten(0, (self._groups, -1))
+
+    def _grouped(self, images: Tensor, axes: str) -> Operand:
+        return Operand(images.unflatten(1, (self._groups, images.shape[1] // self._groups)), axes, images.shape)
+
+    def _product(self, apply: Callable[[Tensor, Tensor], Tensor], terms: int, summed_dim: int) -> Bilinear:
+        dtype = self._weight.dtype
+        mixed = tuple(range(3, 3 + self._rank)) if math.prod(self._geometry.kernel) > 1 else ()
+        operand_error = operand_unit(self._call, dtype, "conv")
+        return Bilinear(apply, terms, dtype, operand_error, narrow_unit(dtype), summed_dim, mixed)
+
+    def images(self, name: str, output: Tensor, given: Tensor, gathers: bool, bias: Tensor | None = None) -> Part:
+        apply, weight_axes = (self._geometry.gather, "go.") if gathers else (self._geometry.scatter, "g.o")
+        terms = given.shape[1] // self._groups * math.prod(self._geometry.kernel)
+        addend = Operand(None) if bias is None else self._grouped(bias.reshape(1, -1, *[1] * self._rank), "ngo")
+        operands = self._grouped(output, "ngo"), self._grouped(given, "ng."), Operand(self._weight, weight_axes)
+        return self._product(apply, terms, 2).part(name, *operands, addend)
+
+    def weight_gradient(self, output: Tensor, target: Tensor, source: Tensor) -> Part:
+        terms = len(target) * math.prod(self._geometry.target)
+        product = self._product(self._geometry.correlate, terms, 0 if len(target) > 1 else 3)
+        if self._call.on_cpu:
+            # Its plain kernels add one image after the other, in the weight's own type.
+            product.partial_error *= max(1, math.sqrt(len(target)) / 2)
+        gradient = Operand(output.unflatten(0, (self._groups, -1)), "goc", output.shape)
+        operands = gradient, self._grouped(target, ".go"), self._grouped(source, ".gc"), Operand(None)
+        return product.part("grad_weight", *operands)
+
+
+def _is_plain(call: Call) -> bool:
+    images, weight = call["input"], call["weight"]
+    return images.is_floating_point() and images.numel() > 0 and images.dim() == weight.dim()
+
+
+def _forward(call: Call) -> Iterator[Part]:
+    if not _is_plain(call):
+        yield rerun_part(Rerun(call))
+        return
+    yield _Convolution(call, call.result).images(
+        "result", call.result, call["input"], not call["transposed"], call["bias"]
+    )
+
+
+def _backward(call: Call) -> Iterator[Part]:
+    if not _is_plain(call):
+        yield rerun_part(Rerun(call))
+        return
+    gradient = call["grad_output"]
+    convolution = _Convolution(call, gradient)
+    of_input, of_weight, of_bias = (each if wanted else None for each, wanted in zip(call.result, call["output_mask"]))
+    if of_input is not None:
+        yield convolution.images("grad_input", of_input, gradient, call["transposed"])
+    if of_weight is not None:
+        target, source = (call["input"], gradient) if call["transposed"] else (gradient, call["input"])
+        yield convolution.weight_gradient(of_weight, target, source)
+    if of_bias is not None:
+        yield summed("grad_bias", of_bias, gradient, [0, *range(2, gradient.dim())])
+
+
+RULES: dict[str, Rule] = {**for_all("convolution _convolution", _forward), "convolution_backward": _backward}

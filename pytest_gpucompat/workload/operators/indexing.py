@@ -1,0 +1,202 @@
+"""Operators that move, gather or scatter elements: along which axes they can be cut, and what they add up."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from .calls import Arguments, Call
+from .elementwise import copied
+from .parts import Expected, Operand, Part, Rule, axes_except, for_all
+from .reductions import summed
+from .rerun import Rerun, rerun_part
+from .rounding import inexact, unit
+
+
+def _moves(call: Call) -> Iterator[Part]:
+    yield rerun_part(Rerun(call), exact=True)
+
+
+def _moves_along(call: Call) -> Iterator[Part]:
+    """Only some dimensions of `self` change."""
+    rank = call["self"].dim()
+    if call.name == "constant_pad_nd":
+        dims: Sequence[int] = range(rank - len(call["pad"]) // 2, rank)
+    elif call.name in ("tril", "triu"):
+        dims = (-2, -1)
+    else:
+        dims = [call["dim"]] if call.name == "index_select" else call["dims"] or range(rank)
+    axes = axes_except(rank, dims)
+    yield rerun_part(Rerun(call), {"self": axes}, axes, exact=True)
+
+
+def _join(call: Call) -> Iterator[Part]:
+    rerun, start = Rerun(call), 0
+    for at, piece in enumerate(call["tensors"]):
+        piece = piece.unsqueeze(call["dim"]) if call.name == "stack" else piece
+        if piece.numel():
+            length = piece.shape[call["dim"]]
+            yield copied(f"result (piece {at})", rerun.call.result.narrow(call["dim"], start, length), piece)
+            start += length
+
+
+def _embedding(call: Call) -> Iterator[Part]:
+    yield rerun_part(Rerun(call), {"weight": ".f"}, "." * call["indices"].dim() + "f", exact=True)
+
+
+def _embed_in_zeros(call: Call) -> Iterator[Part]:
+    """The gradient of a slice or a selection."""
+    axes = axes_except(call.result.dim(), [call["dim"]])
+    given = axes if call.name == "slice_backward" else axes.replace(".", "")
+
+    def resize(arguments: Arguments) -> Arguments:
+        lengths = dict(zip(given, arguments["grad_output"].shape))
+        return {"input_sizes": [size if axis == "." else lengths[axis] for axis, size in zip(axes, call.result.shape)]}
+
+    yield rerun_part(Rerun(call, resize=resize), {"grad_output": given}, axes, exact=True)
+
+
+def _adding_in_any_order(part: Part, rerun: Rerun, added: Sequence[str], weighted: bool = False) -> Part:
+    """For a linear operator that may add its terms one by one, in the result's own type, as atomics do."""
+    step = unit(next(iter(rerun.outputs.values())).dtype)
+    is_added = [any(each is rerun.arguments.get(name) for name in added) for each in rerun.inputs]
+    usual = part.second_look or part.reference
+
+    def second_look(*tensors: Tensor) -> list[Expected]:
+        sizes = rerun([each.abs().to(each.dtype) if flag else each for each, flag in zip(tensors, is_added)])
+        counts = rerun([torch.ones_like(each) if flag else each for each, flag in zip(tensors, is_added)])
+        # Interpolation weighs its terms, so that there are more of them than their weights add up to.
+        spread = 2 ** max(1, counts[0].dim() - 2) if weighted else 1
+        return [
+            Expected(value, slack + size.abs() * (count.abs() + 2) * (spread * step))
+            for (value, slack), size, count in zip(usual(*tensors), sizes, counts)
+        ]
+
+    return replace(part, second_look=second_look) if step else part
+
+
+def _scatters(call: Call) -> Iterator[Part]:
+    rerun = Rerun(call)
+    if call["reduce"] not in (None, "add", "sum", "mean"):
+        yield rerun_part(rerun)
+        return
+    axes: dict[str, str] = {}
+    output_axes = ""
+    if call.name == "embedding_dense_backward":
+        axes, output_axes = {"grad_output": "." * call["indices"].dim() + "f"}, ".f"
+    elif call.name in ("cumsum", "index_add"):
+        output_axes = axes_except(call["self"].dim(), [call["dim"]])
+        axes = {"self": output_axes, "source": output_axes}
+    added = ("self", "src", "source", "values", "grad_output", "grad", "grad_in", "data")
+    yield _adding_in_any_order(rerun_part(rerun, axes, output_axes, exact=True), rerun, added)
+
+
+def _assigns(call: Call) -> Iterator[Part]:
+    """Where an index repeats, any one of its values may stay."""
+    if call["accumulate"] or call["reduce"]:
+        yield from _scatters(call)
+        return
+    rerun = Rerun(call)
+    source = next((name for name in ("values", "src", "source") if isinstance(call[name], Tensor)), None)
+
+    def second_look(*tensors: Tensor) -> list[Expected]:
+        value = rerun(tensors)[0]
+        arguments = rerun.arguments_with(tensors)
+        target, ones = torch.zeros(value.shape, device="cpu"), torch.ones(arguments[source].shape, device="cpu")
+        if call.name == "scatter":
+            target.scatter_add_(call["dim"], arguments["index"], ones)
+        elif call.name == "index_copy":
+            target.index_add_(call["dim"], arguments["index"], ones)
+        elif call.name == "put":
+            target.put_(arguments["index"], ones, accumulate=True)
+        else:
+            torch.ops.aten.index_put_(target, arguments["indices"], ones, True)
+        return [Expected(value, torch.zeros_like(target).masked_fill_(target > 1, math.inf))]
+
+    yield replace(rerun_part(rerun, exact=True), second_look=second_look if source else None)
+
+
+def _spatial(call: Call) -> Iterator[Part]:
+    """Pooling, resampling and padding treat each image and channel by itself."""
+    output = call.result
+    rank = next(rank for rank in (1, 2, 3) if f"{rank}d" in call.name)
+    axes = axes_except(output.dim() - rank)
+
+    def resize(arguments: Arguments) -> Arguments:
+        if "input_size" not in arguments:
+            return {}
+        return {"input_size": [*arguments["grad_output"].shape[:2], *arguments["input_size"][2:]]}
+
+    rerun = Rerun(call, resize=resize)
+    part = rerun_part(rerun, dict.fromkeys(("self", "grad_output", "indices"), axes), axes)
+    if call.name.endswith("backward"):
+        part = _adding_in_any_order(part, rerun, ["grad_output"], weighted=True)
+    yield part
+
+
+def _likelihood(call: Call) -> Iterator[Part]:
+    """Picks the targets' scores first, so that the scores of all classes need not travel."""
+    scores, target, weight, (output, total_weight) = call["self"], call["target"], call["weight"], call.result
+    if scores.dim() == 1 or not target.numel() or not inexact(output.dtype):
+        yield rerun_part(Rerun(call, keep=[0]))
+        return
+    counted = target != call["ignore_index"]
+    classes = (target * counted).long()
+    picked = scores.gather(1, classes.unsqueeze(1)).squeeze(1).cpu().double()
+    weights = counted.cpu() * (1 if weight is None else weight.cpu().double()[classes.cpu()]) * torch.ones_like(picked)
+    losses = (-picked * weights).masked_fill_(~counted.cpu(), 0)
+    if call["reduction"] == 0:
+        yield copied("output", output, losses)
+        return
+    everything = range(losses.dim())
+    yield summed("total_weight", total_weight, weights, everything)
+    # In float16, the sum may overflow before it is divided.
+    if call["reduction"] == 2 or max(losses.abs().sum(), weights.sum()) < torch.finfo(output.dtype).max:
+        yield summed("output", output, losses / weights.sum() if call["reduction"] == 1 else losses, everything)
+
+
+def _likelihood_backward(call: Call) -> Iterator[Part]:
+    axes = "n" if call["self"].dim() > 1 else ""
+    rerun = Rerun(call)
+    yield rerun_part(rerun, dict.fromkeys(("self", "target", "grad_output"), axes), axes, terms=1)
+
+
+def _with_backward(names: str) -> str:
+    return " ".join(f"{name} {name}_backward" for name in names.split())
+
+
+_SPATIAL = """
+    avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d upsample_linear1d upsample_bilinear2d
+    upsample_bicubic2d upsample_trilinear3d _upsample_bilinear2d_aa _upsample_bicubic2d_aa upsample_nearest1d
+    upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
+    reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
+"""
+_POOLING_GRADIENTS = """
+    max_pool2d_with_indices_backward max_pool3d_with_indices_backward adaptive_max_pool2d_backward
+    adaptive_max_pool3d_backward
+"""
+_MOVES = """
+    index gather take masked_select masked_scatter nonzero repeat index_fill pixel_shuffle pixel_unshuffle im2col
+    channel_shuffle slice_scatter select_scatter diagonal_backward _unique2 unique_dim unique_consecutive
+    _local_scalar_dense equal
+"""
+_SCATTERS = """
+    scatter_add scatter_reduce index_add embedding_dense_backward cumsum col2im unfold_backward segment_reduce
+"""
+
+RULES: dict[str, Rule] = {
+    **for_all(_MOVES, _moves),
+    **for_all("constant_pad_nd tril triu index_select flip roll", _moves_along),
+    **for_all("cat stack", _join),
+    **for_all("slice_backward select_backward", _embed_in_zeros),
+    **for_all(_SCATTERS, _scatters),
+    **for_all("index_put _index_put_impl _unsafe_index_put scatter index_copy put", _assigns),
+    **for_all(_with_backward(_SPATIAL) + _POOLING_GRADIENTS, _spatial),
+    **for_all("nll_loss_forward nll_loss2d_forward", _likelihood),
+    **for_all("nll_loss_backward nll_loss2d_backward", _likelihood_backward),
+    "embedding": _embedding,
+}

@@ -1,0 +1,201 @@
+"""Batch, layer, group and RMS norm, which differ only in the dimensions that they average over."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from .calls import Call
+from .parts import Expected, Operand, Part, Rule, axes_except, for_all
+from .rounding import growth, narrow_unit, sum_slack, underflow, unit, working_unit
+
+
+@dataclass
+class _Layout:
+    """Views that give data, statistics and parameters one rank, so that they broadcast."""
+
+    shape: Sequence[int]
+    averaged: Sequence[int]
+    # The dimensions that share a weight
+    shared: Sequence[int]
+
+    def __post_init__(self) -> None:
+        self.axes = axes_except(len(self.shape), self.averaged)
+        self.count = math.prod(self.shape[dim] for dim in self.averaged)
+
+    def _view(self, tensor: Tensor | None, collapsed: Sequence[int], axes: str | None) -> Operand:
+        if tensor is None or not tensor.numel():
+            return Operand(None)
+        shape = [1 if dim in collapsed else size for dim, size in enumerate(self.shape)]
+        return Operand(tensor.reshape(shape), axes or self.axes, tensor.shape)
+
+    def data(self, tensor: Tensor | None, axes: str | None = None) -> Operand:
+        return self._view(tensor, (), axes)
+
+    def statistic(self, tensor: Tensor | None, axes: str | None = None) -> Operand:
+        return self._view(tensor, self.averaged, axes)
+
+    def parameter(self, tensor: Tensor | None, axes: str | None = None) -> Operand:
+        return self._view(tensor, self.shared, axes)
+
+
+def _layout(call: Call) -> _Layout:
+    shape = call["input"].shape
+    rank = len(shape)
+    if "batch_norm" in call.name:
+        others = [0, *range(2, rank)]
+        return _Layout(shape, others, others)
+    if "group_norm" in call.name:
+        grouped = [shape[0], call["group"], shape[1] // call["group"], *shape[2:]]
+        return _Layout(grouped, range(2, rank + 1), [0, *range(3, rank + 1)])
+    leading = rank - len(call["normalized_shape"])
+    return _Layout(shape, range(leading, rank), range(leading))
+
+
+def _first(call: Call, *names: str) -> Any:
+    return next((call[name] for name in names if call[name] is not None), None)
+
+
+def _epsilon(call: Call) -> float:
+    given = call["epsilon"] if call["eps"] is None else call["eps"]
+    return 2 * working_unit(call["input"].dtype) if given is None else given
+
+
+def _uses_running_statistics(call: Call) -> bool:
+    if call.name in ("_native_batch_norm_legit_no_training", "_batch_norm_no_update"):
+        return True
+    return _first(call, "training", "train", "update") is False
+
+
+def _forward(call: Call) -> Iterator[Part]:
+    if not call["input"].numel():
+        return
+    layout, epsilon, dtype = _layout(call), _epsilon(call), call["input"].dtype
+    centred, frozen = "rms" not in call.name, _uses_running_statistics(call)
+    result, saved_mean, saved_scale = call.result[:3] if centred else (call.result[0], None, call.result[1])
+    dims, count = list(layout.averaged), layout.count
+    momentum = call["exponential_average_factor"] if call["momentum"] is None else call["momentum"]
+    summing, step = 0.0 if frozen else growth(count, dtype), 8 * working_unit(dtype)
+    # A kernel may round the statistics to the type that it stores them in, and then use them.
+    stored = (call["running_var"] if frozen else saved_scale).dtype
+    storing = step + 2 * narrow_unit(stored)
+
+    def reference(x: Tensor, weight: Tensor, bias: Tensor, old_mean: Tensor, old_variance: Tensor) -> list[Expected]:
+        if frozen:
+            mean, variance, deviation = old_mean, old_variance, x - old_mean
+        else:
+            mean = x.mean(dims, keepdim=True) * centred
+            deviation = x - mean
+            variance = deviation.square().mean(dims, keepdim=True)
+        # The variance may have been found as the mean square less the squared mean.
+        mean_square = variance + mean.square()
+        mean_error = summing * mean_square.sqrt() + storing * mean.abs()
+        variance_error = summing * mean_square + underflow(stored)
+        variance_error.masked_fill_(mean_square * count > torch.finfo(torch.float32).max, math.inf)
+        scale = (variance + epsilon).rsqrt()
+        scale_share = variance_error * scale.square() / 2 + storing
+
+        gain = scale if weight is None else scale * weight
+        slack = deviation.abs().mul_(scale_share + narrow_unit(dtype)).add_(mean_error).mul_(gain.abs())
+        value = deviation.mul_(gain)
+        if bias is not None:
+            value += bias
+            slack += step * bias.abs()
+        expected = [Expected(value, slack), Expected(mean, mean_error), Expected(scale, scale * scale_share)]
+        if old_mean is not None and not frozen:
+            unbiased = count / (count - 1) if count > 1 else math.nan
+            news = (old_mean, mean, mean_error), (old_variance, variance * unbiased, variance_error * unbiased)
+            rounding = step + 4 * unit(call["running_mean"].dtype)
+            for old, new, error in news:
+                slack = momentum * error + rounding * (old.abs() + momentum * new.abs())
+                expected.append(Expected(torch.lerp(old, new, momentum), slack))
+        return expected
+
+    running = ("running_mean", "running_var")
+    inputs = [layout.data(call["input"]), layout.parameter(call["weight"]), layout.parameter(call["bias"])]
+    inputs += [layout.statistic(call[name]) for name in running]
+    outputs = {"result": layout.data(result)}
+    if not frozen:
+        outputs.update(mean=layout.statistic(saved_mean), rstd=layout.statistic(saved_scale))
+        outputs.update({name: layout.statistic(call.written.get(name)) for name in running})
+    yield Part(inputs, outputs, reference)
+
+
+def _backward(call: Call) -> Iterator[Part]:
+    if not call["input"].numel():
+        return
+    layout, dtype, frozen = _layout(call), call["input"].dtype, _uses_running_statistics(call)
+    centred = "rms" not in call.name
+    wanted = call["output_mask"] or [True] * 3
+    of_input, of_weight, of_bias = [*(each if want else None for each, want in zip(call.result, wanted)), None][:3]
+    saved_mean = call["running_mean"] if frozen else _first(call, "save_mean", "mean")
+    saved_scale = call["running_var"] if frozen else _first(call, "save_invstd", "save_var", "rstd")
+    step = 8 * working_unit(dtype) + 2 * narrow_unit(dtype)
+
+    def operands(axes: str) -> list[Operand]:
+        data = [layout.data(each, axes) for each in (_first(call, "grad_out", "grad_output"), call["input"])]
+        return [*data, layout.statistic(saved_mean, axes), layout.statistic(saved_scale, axes)]
+
+    def standardised(x: Tensor, mean: Tensor | None, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Also the size of what was subtracted, since a kernel may subtract it only after summing."""
+        scale = (scale + _epsilon(call)).rsqrt() if frozen else scale
+        offset = torch.zeros_like(scale) if mean is None else mean * scale
+        return (x * scale).sub_(offset), offset.abs(), scale
+
+    def total(terms: Tensor, dims: Sequence[int], rounding: float) -> Expected:
+        if not dims:
+            return Expected(terms, step * terms.abs())
+        value = terms.sum(list(dims), keepdim=True)
+        spread = torch.linalg.vector_norm(terms, 2, list(dims), keepdim=True)
+        count = math.prod(layout.shape[dim] for dim in dims)
+        return Expected(value, sum_slack(value, spread, count, dtype) + rounding * (value.abs() + 4 * spread))
+
+    def moments(g: Tensor, x: Tensor, offset: Tensor, dims: Sequence[int], rounding: float) -> list[Expected]:
+        weighted, plain = total(g * x, dims, rounding), total(g, dims, rounding)
+        hidden = total(g * offset, dims, rounding)
+        return [Expected(weighted.value, weighted.slack + 2 * hidden.slack), plain]
+
+    def input_gradient(g: Tensor, x: Tensor, mean: Tensor, scale: Tensor, weight: Tensor | None) -> list[Expected]:
+        x, offset, scale = standardised(x, mean, scale)
+        g = g if weight is None else g * weight
+        if frozen:
+            return [Expected(g * scale, 2 * step * (g * scale).abs())]
+        (slope, slope_error), (level, level_error) = (
+            (value / layout.count, (slack + step * value.abs()) / layout.count)
+            for value, slack in moments(g, x, offset, layout.averaged, narrow_unit(dtype))
+        )
+        slack = x.abs().mul_(slope_error).add_(2 * step * offset * slope.abs() + level_error).add_(g.abs(), alpha=step)
+        value = x.mul_(-slope).add_(g).sub_(level * centred)
+        return [Expected(value.mul_(scale), slack.mul_(scale))]
+
+    def parameter_gradients(g: Tensor, x: Tensor, mean: Tensor, scale: Tensor) -> list[Expected]:
+        x, offset, _ = standardised(x, mean, scale)
+        rounding = narrow_unit(dtype)
+        if call.on_cpu and "layer_norm" in call.name:
+            # That kernel adds row after row in the input's own type.
+            rounding *= math.prod(layout.shape[dim] for dim in layout.shared) / 2 + 1
+        return moments(g, x, offset, layout.shared, rounding)
+
+    if of_input is not None:
+        inputs = [*operands(layout.axes), layout.parameter(call["weight"])]
+        yield Part(inputs, {"grad_input": layout.data(of_input)}, input_gradient)
+    axes = axes_except(len(layout.shape), layout.shared)
+    gradients = {"grad_weight": of_weight, "grad_bias": of_bias}
+    outputs = {name: layout.parameter(each, axes) for name, each in gradients.items()}
+    yield Part(operands(axes), outputs, parameter_gradients)
+
+
+_FORWARD = """
+    native_batch_norm cudnn_batch_norm miopen_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training
+    _batch_norm_with_update _batch_norm_no_update native_layer_norm native_group_norm _fused_rms_norm
+"""
+_BACKWARD = """
+    native_batch_norm_backward cudnn_batch_norm_backward miopen_batch_norm_backward batch_norm_backward
+    native_layer_norm_backward native_group_norm_backward _fused_rms_norm_backward
+"""
+
+RULES: dict[str, Rule] = {**for_all(_FORWARD, _forward), **for_all(_BACKWARD, _backward)}

@@ -1,0 +1,166 @@
+"""Sums, norms, softmax and the other operators that work along some dimensions."""
+
+from __future__ import annotations
+
+import math
+from typing import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from .calls import Call
+from .comparing import widened
+from .parts import Expected, Operand, Part, Rule, axes_except, for_all
+from .rerun import Rerun, rerun_part
+from .rounding import growth, inexact, narrow_unit, squared, sum_slack, underflow, unit, working_unit
+
+_STREAMED_BYTES = 64 << 20
+
+
+def reduced_dims(call: Call) -> list[int]:
+    dims, rank = call["dim"], call["self"].dim()
+    dims = [dims] if isinstance(dims, int) else dims or range(rank)
+    return sorted(dim % rank for dim in dims) if rank else []
+
+
+def reduced_axes(tensor: Tensor, dims: Sequence[int], output: Tensor) -> tuple[str, str]:
+    """The axes of a reduction's input and output."""
+    axes = axes_except(tensor.dim(), dims)
+    return axes, axes if output.dim() == tensor.dim() else axes.replace(".", "")
+
+
+def _streamed_sum(tensor: Tensor, of: Callable[[Tensor], Tensor]) -> Tensor:
+    """A sum over a tensor of any size on the CPU, a piece at a time."""
+    whole = Operand(tensor, axes_except(tensor.dim()))
+    pieces = Part([whole], {}, lambda: [])
+    return sum(of(widened(whole.cut(block))) for block in pieces.blocks(pieces.lengths_within(_STREAMED_BYTES)))
+
+
+def summed(name: str, output: Tensor, tensor: Tensor, dims: Sequence[int], mean: bool = False) -> Part:
+    terms = math.prod(tensor.shape[dim] for dim in dims)
+    # With `dtype=`, the terms are rounded first. The CPU also rounds some partial sums.
+    rounding = 8 * unit(output.dtype) if unit(output.dtype) > unit(tensor.dtype) or not tensor.is_cuda else 0.0
+
+    def expect(total: Tensor, squares: Tensor) -> list[Expected]:
+        spread = squares.sqrt()
+        slack = sum_slack(total, spread, terms, output.dtype) + rounding * spread
+        return [Expected(total / terms, slack / terms) if mean else Expected(total, slack)]
+
+    if len(dims) == tensor.dim():
+
+        def streamed() -> list[Expected]:
+            both = _streamed_sum(tensor, lambda x: torch.stack([x.sum(), squared(x).sum()])).reshape(2, *output.shape)
+            return expect(both[0], both[1].real)
+
+        return Part([], {name: Operand(output)}, streamed)
+
+    keep = output.dim() == tensor.dim()
+    axes, output_axes = reduced_axes(tensor, dims, output)
+    outputs = {name: Operand(output, output_axes)}
+    return Part([Operand(tensor, axes)], outputs, lambda x: expect(x.sum(dims, keep), squared(x).sum(dims, keep)))
+
+
+def _sum(call: Call) -> Iterator[Part]:
+    tensor, output = call["self"], call.result
+    if (
+        inexact(tensor.dtype)
+        and inexact(output.dtype)
+        and tensor.is_complex() == output.is_complex()
+        and tensor.numel()
+    ):
+        yield summed("result", output, tensor, reduced_dims(call), call.name == "mean")
+    else:
+        yield from _along_dims(call)
+
+
+def _along_dims(call: Call) -> Iterator[Part]:
+    rerun = Rerun(call)
+    axes, output_axes = reduced_axes(call["self"], reduced_dims(call), next(iter(rerun.outputs.values())))
+    yield rerun_part(rerun, {"self": axes}, output_axes, exact=call.name in _EXACT.split())
+
+
+def _whole_norm(name: str, output: Tensor, tensor: Tensor, order: float) -> Part:
+    def reference() -> list[Expected]:
+        total = _streamed_sum(tensor, lambda x: torch.linalg.vector_norm(x, order) ** order).reshape(output.shape)
+        value = total ** (1 / order)
+        # The powers are added in float32, where they may overflow or vanish.
+        working = torch.float64 if output.dtype == torch.float64 else torch.float32
+        vanished = (tensor.numel() * underflow(working)) ** (1 / order)
+        slack = value * (growth(tensor.numel(), output.dtype) + unit(output.dtype)) + vanished
+        return [Expected(value, slack.masked_fill(total > torch.finfo(working).max, math.inf))]
+
+    return Part([], {name: Operand(output)}, reference)
+
+
+def _norm(call: Call) -> Iterator[Part]:
+    tensor = call["self"]
+    if call["ord"] in (1, 2) and tensor.numel() and len(reduced_dims(call)) == tensor.dim():
+        yield _whole_norm("result", call.result, tensor, call["ord"])
+    else:
+        yield from _along_dims(call)
+
+
+def _foreach_norm(call: Call) -> Iterator[Part]:
+    if call["ord"] not in (1, 2):
+        yield rerun_part(Rerun(call))
+        return
+    for at, (tensor, output) in enumerate(zip(call["self"], call.result)):
+        if tensor.numel():
+            yield _whole_norm(f"result[{at}]", output, tensor, call["ord"])
+
+
+def _softmax(call: Call) -> Iterator[Part]:
+    tensor, output, dim = call["self"], call.result, call["dim"]
+    share = growth(tensor.shape[dim] if tensor.dim() else 1, output.dtype)
+    step = 8 * working_unit(output.dtype)
+    narrow = 2 * narrow_unit(output.dtype)
+
+    def reference(scores: Tensor) -> list[Expected]:
+        if call["dtype"] is not None:
+            scores = scores.to(call["dtype"]).double()
+        shifted = scores - scores.amax(dim, keepdim=True)
+        weights = shifted.exp()
+        total = weights.sum(dim, keepdim=True)
+        slack = shifted.abs().nan_to_num_(0.0, 0.0).mul_(step).add_(share + narrow)
+        if call.name == "_log_softmax":
+            # Some kernels add the maximum to the logarithm, and then subtract both.
+            slack += step * scores.amax(dim, keepdim=True).abs() + narrow * total.log()
+            return [Expected(shifted.sub_(total.log()), slack)]
+        weights /= total
+        if call.name == "_safe_softmax":
+            weights.masked_fill_(scores.isneginf().all(dim, keepdim=True), 0)
+        return [Expected(weights, slack.mul_(weights))]
+
+    axes = axes_except(tensor.dim(), [dim])
+    yield Part([Operand(tensor, axes)], {"result": Operand(output, axes)}, reference)
+
+
+def _softmax_backward(call: Call) -> Iterator[Part]:
+    incoming, dim, dtype = call["grad_output"], call["dim"], call.result.dtype
+    terms = incoming.shape[dim] if incoming.dim() else 1
+    share = growth(terms, dtype) + 2 * narrow_unit(incoming.dtype)
+
+    def reference(gradient: Tensor, output: Tensor) -> list[Expected]:
+        if call.name == "_log_softmax_backward_data":
+            weights, own = output.exp(), gradient
+        else:
+            weights, own = output, gradient * output
+        slack = (weights * own.abs().sum(dim, keepdim=True)).add_(own.abs()).mul_(share)
+        slack.add_(weights, alpha=terms * underflow(incoming.dtype)).add_(underflow(incoming.dtype))
+        return [Expected(own - weights * own.sum(dim, keepdim=True), slack)]
+
+    axes = axes_except(incoming.dim(), [dim])
+    inputs = [Operand(incoming, axes), Operand(call["output"], axes)]
+    yield Part(inputs, {"result": Operand(call.result, axes)}, reference)
+
+
+_EXACT = "amax amin aminmax any all count_nonzero"
+
+RULES: dict[str, Rule] = {
+    **for_all("sum mean", _sum),
+    **for_all(f"{_EXACT} var std var_mean std_mean logsumexp nansum prod norm", _along_dims),
+    **for_all("_softmax _log_softmax _safe_softmax", _softmax),
+    **for_all("_softmax_backward_data _log_softmax_backward_data", _softmax_backward),
+    "linalg_vector_norm": _norm,
+    "_foreach_norm": _foreach_norm,
+}

@@ -1,0 +1,201 @@
+"""The reference for an operator without a formula of ours: its own CPU kernel, in float64."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from typing import Any, Callable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from .calls import Arguments, Call, invoke, map_tensors, out_names, outputs_of, tensors_in, written_names
+from .judgements import ILL_CONDITIONED, NO_CPU_KERNEL, RANDOM, SAME_KERNEL, CannotVerify
+from .parts import Expected, Operand, Part
+from .rounding import growth, inexact, narrow_unit, operand_unit, squared, unit, wide, working_unit
+
+Run = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+_TRIALS = 3
+
+
+class Rerun:
+    """Calls the operator again, with other tensors in the places of `self.inputs`."""
+
+    def __init__(
+        self, call: Call, keep: Sequence[int] | None = None, resize: Callable[[Arguments], Arguments] | None = None
+    ) -> None:
+        """`keep` gives the positions of the outputs that mean something; `resize` fits sizes to a block."""
+        self.call = call
+        self._outs = out_names(call.op)
+        self.arguments = {name: value for name, value in call.arguments.items() if name not in self._outs}
+        self.inputs = list(tensors_in(self.arguments))
+        self.outputs = {name: each for at, (name, each) in enumerate(call.outputs.items()) if not keep or at in keep}
+        self._resize = resize
+        # The least precise type that is involved
+        self.dtype = max((each.dtype for each in (*self.outputs.values(), *self.inputs)), key=unit, default=torch.int64)
+        if call.on_cpu and unit(self.dtype) <= unit(torch.float64) and self.outputs:
+            raise CannotVerify(SAME_KERNEL)
+
+    def __call__(self, tensors: Sequence[Tensor], **changes: Any) -> list[Tensor]:
+        try:
+            return self._run(tensors, wide, changes)
+        except CannotVerify:
+            raise
+        except Exception as error:
+            if any(each.is_cuda for each in tensors):
+                raise RuntimeError("no float64 kernel") from error
+            if not self.call.on_cpu or narrow_unit(self.dtype):
+                with contextlib.suppress(Exception):
+                    return self.in_float32(tensors)
+            raise CannotVerify(NO_CPU_KERNEL, str(error).partition("\n")[0][:200]) from error
+
+    def arguments_with(self, tensors: Sequence[Tensor]) -> Arguments:
+        supply = iter(tensors)
+        return map_tensors(lambda _: next(supply), self.arguments)
+
+    def in_float32(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        def single(dtype: torch.dtype) -> torch.dtype:
+            return {torch.float64: torch.float32, torch.complex128: torch.complex64}.get(wide(dtype), dtype)
+
+        return self._run([each.to(single(each.dtype)) for each in tensors], single, {})
+
+    def second_opinion(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
+        """What the CPU gives in the call's own types. Where that differs from float64, torch means it to."""
+        if self.call.on_cpu or self.call.op.namespace != "aten" or any(each.is_cuda for each in tensors):
+            return None
+        try:
+            return self._run([new.to(old.dtype) for new, old in zip(tensors, self.inputs)], lambda dtype: dtype, {})
+        except RuntimeError:
+            return None
+
+    def _run(
+        self, tensors: Sequence[Tensor], retype: Callable[[torch.dtype], torch.dtype], changes: Arguments
+    ) -> list[Tensor]:
+        op = self.call.op
+        device = tensors[0].device if tensors else torch.device("cpu")
+        arguments = {**self.arguments_with(tensors), **changes}
+        for name in written_names(op):
+            if name in self._outs:
+                outs = self.call.written[name]
+                arguments[name] = map_tensors(lambda out: torch.empty(0, dtype=retype(out.dtype), device=device), outs)
+            elif name in arguments:
+                arguments[name] = map_tensors(torch.clone, arguments[name])
+        for declared in op._schema.arguments:
+            name, value = declared.name, arguments.get(declared.name)
+            if isinstance(value, torch.dtype):
+                arguments[name] = retype(value)
+            elif isinstance(value, torch.device) or (name == "device" and declared.kwarg_only):
+                arguments[name] = device
+            elif name in ("pin_memory", "half_to_float", "non_blocking") and value:
+                arguments[name] = False
+            elif name == "dtype" and not tensors and isinstance(self.call.result, Tensor):
+                arguments[name] = retype(self.call.result.dtype)
+        if self._resize:
+            arguments.update(self._resize(arguments))
+        with contextlib.nullcontext() if op.namespace == "aten" else _refusing_randomness():
+            outputs = outputs_of(op, arguments, invoke(op, arguments))
+        return [_comparable(outputs[name]) for name in self.outputs]
+
+
+def _comparable(tensor: Tensor) -> Tensor:
+    return tensor.to(wide(tensor.dtype)).resolve_conj().resolve_neg()
+
+
+@contextlib.contextmanager
+def _refusing_randomness() -> Iterator[None]:
+    """An extension need not declare that it draws random numbers."""
+    state = torch.get_rng_state()
+    try:
+        yield
+    finally:
+        drew = not torch.equal(state, torch.get_rng_state())
+        if drew:
+            torch.set_rng_state(state)
+    if drew:
+        raise CannotVerify(RANDOM)
+
+
+def rerun_part(
+    rerun: Rerun, axes: Mapping[str, str] | None = None, output_axes: str = "", exact: bool = False, terms: int = 0
+) -> Part:
+    """Without a formula, a sum may have as many terms as there are inputs, each as large as a typical result."""
+    inputs = [
+        Operand(tensor, (axes or {}).get(name, ""))
+        for name, value in rerun.arguments.items()
+        for tensor in tensors_in(value)
+    ]
+    outputs = {name: Operand(tensor, output_axes) for name, tensor in rerun.outputs.items()}
+    if exact:
+        return Part(inputs, outputs, lambda *tensors: [Expected(each) for each in rerun(tensors)])
+
+    single = dict.fromkeys(output_axes.replace(".", ""), 1)
+    terms = terms or max(sum(each.elements(single) for each in side) for side in (inputs, outputs.values()))
+    share = growth(terms + 64, rerun.dtype) + 4 * narrow_unit(rerun.dtype)
+    step = max(4 * working_unit(rerun.dtype), narrow_unit(rerun.dtype))
+    if rerun.call.op.namespace != "aten":
+        step = max(step, operand_unit(rerun.call, rerun.dtype, "conv") / 4)
+
+    def reference(*tensors: Tensor) -> list[Expected]:
+        return [Expected(each, share * magnitude(each, output_axes)) for each in rerun(tensors)]
+
+    def second_look(*tensors: Tensor) -> list[Expected]:
+        expected = with_sensitivity(rerun, tensors, reference(*tensors), step, output_axes)
+        return with_opinion(expected, rerun.second_opinion(tensors))
+
+    return Part(inputs, outputs, reference, second_look)
+
+
+def magnitude(values: Tensor, axes: str = "") -> Tensor | float:
+    """An element's size plus that of its typical neighbour, from which it may have inherited an error."""
+    if not inexact(values.dtype):
+        return 0.0
+    sizes = values.abs().nan_to_num_(0.0, 0.0)
+    dims = [dim for dim, axis in enumerate(axes.ljust(values.dim(), ".")[: values.dim()]) if axis == "."]
+    return sizes + (squared(sizes).mean(dims, keepdim=True).sqrt_() if dims else sizes)
+
+
+def distance(one: Tensor, other: Tensor) -> Tensor:
+    """Infinite where only one of them is finite."""
+    if not inexact(one.dtype):
+        one, other = one.double(), other.double()
+    gap = (one - other).abs().nan_to_num_(math.inf, math.inf)
+    return gap.masked_fill_(~one.isfinite() & ~other.isfinite(), 0)
+
+
+def with_sensitivity(
+    run: Run, tensors: Sequence[Tensor], expected: Sequence[Expected], step: float, axes: str = ""
+) -> list[Expected]:
+    """Widens the slack by what errors of one rounding in the inputs do to the result."""
+    generator = torch.Generator().manual_seed(0)
+
+    def shaken(tensor: Tensor) -> Tensor:
+        if not inexact(tensor.dtype):
+            return tensor
+        if tensor.layout != torch.strided:
+            return tensor * (1 + step)
+        noise = torch.randn(tensor.shape, generator=generator, dtype=torch.float32, device="cpu")
+        return tensor + tensor * noise.to(tensor.device) * step
+
+    moves = [torch.zeros_like(value, dtype=torch.float64) for value, _ in expected]
+    for _ in range(_TRIALS):
+        for at, moved in enumerate(run([shaken(each) for each in tensors])):
+            if moved.shape != moves[at].shape:
+                raise CannotVerify(ILL_CONDITIONED)
+            gap = distance(moved, expected[at].value).nan_to_num_(posinf=0.0)
+            moves[at] = torch.maximum(moves[at], gap)
+    return [
+        Expected(value, slack + (4 * magnitude(move, axes) if inexact(value.dtype) else move))
+        for (value, slack), move in zip(expected, moves)
+    ]
+
+
+def with_opinion(expected: Sequence[Expected], opinion: Sequence[Tensor] | None) -> list[Expected]:
+    if opinion is None:
+        return list(expected)
+    return [
+        Expected(value.where(value.isfinite(), other), slack + 2 * distance(value, other))
+        if other.shape == value.shape and other.dtype == value.dtype
+        else Expected(other, slack)
+        for (value, slack), other in zip(expected, opinion)
+    ]
