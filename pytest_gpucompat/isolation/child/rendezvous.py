@@ -43,7 +43,7 @@ class Team:
             self.rank, self.size = slot, len(devices)
             self._store = dist.FileStore(str(folder / "rendezvous"), self.size)
             self._store.set_timeout(_PATIENCE)
-            _stay_on_loopback()
+            stay_on_loopback()
         ranks = self._introduce(batch, devices[slot])
         self.backend = Backend.NCCL if all(each.has_nccl for each in ranks) else Backend.GLOO
         if self.backend == Backend.NCCL and len({each.gpu for each in ranks}) < self.size:
@@ -109,7 +109,7 @@ def pose_as_a_host(environ: MutableMapping[str, str], rank: int) -> None:
         environ.setdefault("NCCL_IB_DISABLE", "1")
 
 
-def _stay_on_loopback() -> None:
+def stay_on_loopback() -> None:
     # An interface that the user named is left alone: if it is wrong, training would fail too.
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
