@@ -76,7 +76,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
             parser.add_argument(name, dest=option.key, action="store_true", help=option.text)
         else:
             parser.add_argument(name, dest=option.key, action="append", metavar=option.metavar, help=option.text)
-    return parser.parse_intermixed_args(arguments)
+    # Advice in a report spells the options as pytest does.
+    return parser.parse_intermixed_args([in_own_terms(it) if it.startswith(_PREFIX) else it for it in arguments])
 
 
 def _for_pytest(options: argparse.Namespace) -> Iterator[str]:

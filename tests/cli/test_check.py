@@ -1,0 +1,99 @@
+"""`gpucompat check`: installed, on another Python, and as one file."""
+
+import os
+import shlex
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+from pytest_gpucompat.cli.commands import main
+from pytest_gpucompat.session.other_python.interpreter import find_python
+
+ROOT = Path(__file__).parents[2]
+INVERSE = "inverse-cpu-float32-single"
+NEEDED_BY_TORCH = ("torch", "numpy", "typing_extensions", "sympy", "mpmath")
+
+
+@pytest.fixture
+def bare(tmp_path):
+    """An environment with torch, a pytest that cannot be used, and nothing of ours."""
+    folder = tmp_path / "bare env"
+    venv.create(folder, symlinks=True)
+    (site,) = folder.glob("lib/*/site-packages")
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if entry.name.startswith(NEEDED_BY_TORCH):
+            (site / entry.name).symlink_to(entry)
+    (site / "pytest.py").write_text("raise SystemExit('an ancient pytest')")
+    (site / "packaging.py").write_text("THEIRS = True")
+    (site / "looks_around.py").write_text(
+        "import importlib.util, packaging\nassert packaging.THEIRS\n"
+        "assert not any(map(importlib.util.find_spec, ['pynvml', 'jinja2', 'pluggy', 'tomli']))"
+    )
+    return folder
+
+
+def files_in(folder):
+    return sorted(os.path.join(parent, name) for parent, folders, files in os.walk(folder) for name in folders + files)
+
+
+def test_it_ignores_the_working_folder_and_writes_nothing_there(project):
+    project.write("conftest.py", "raise SystemExit('a conftest')")
+    project.write("pytest.ini", "[pytest]\naddopts = --no-such-option")
+    project.write("patches.py", "import torch\nreal = torch.inverse\ntorch.inverse = lambda x: real(x) * 2")
+    before = files_in(project.folder)
+    foreign = {"PYTEST_ADDOPTS": "--no-such-option", "PYTEST_PLUGINS": "no_such_plugin"}
+    result = project.cli("check", "-k", "inverse and float32", "--preload", "patches", "--diagnose=0", **foreign)
+    assert result.code == 1 and "gpucompat verdict: failed" in result.out
+    assert result.out.count("cause:     wrong-result") == 1 and "--gpucompat" not in result.out
+    assert files_in(project.folder) == before
+    (line,) = [line for line in result.out.splitlines() if line.startswith("reproduce")]
+    again = project.run(*shlex.split(line.partition(": ")[2]), "--diagnose=0")
+    assert again.code == 1 and "(1 failed)" in again.out
+
+
+def check_the_bare_environment(project, bare, *command):
+    before = files_in(bare)
+    result = project.run(*command, INVERSE, "--preload=looks_around", "--report=report.json", "--label=rack=r1")
+    assert result.code == 0 and result.named("passed") == [INVERSE]
+    ((name, host),) = result.report["hosts"].items()
+    assert "bare_env" in name and host["labels"] == {"rack": "r1"}
+    assert "torch" in host["libraries"] and all(
+        each.replace("-", "_").startswith(NEEDED_BY_TORCH) for each in host["libraries"]
+    )
+    assert files_in(bare) == before and project.leftovers() == []
+
+
+def test_another_python_sees_nothing_of_ours_and_is_left_as_it_was(project, bare):
+    check_the_bare_environment(project, bare, sys.executable, "-m", "pytest_gpucompat", "check", "--python", bare)
+
+
+def test_the_single_file(project, bare):
+    pyz, python = project.folder / "gpucompat.pyz", bare / "bin/python"
+    subprocess.run([sys.executable, ROOT / "tools/build_pyz.py", pyz], check=True)
+    project.environ["HOME"] = "/nonexistent"
+    check_the_bare_environment(project, bare, python, pyz, "check")
+    explained = project.run(python, pyz, "explain", "-", input="RuntimeError: CUDA out of memory.")
+    assert "out-of-memory" in explained.out
+
+
+def test_the_python_of_a_folder_is_not_resolved(bare):
+    assert find_python(str(bare)) == find_python(str(bare / "bin")) == str(bare / "bin/python")
+
+
+@pytest.mark.parametrize(
+    ("python", "message"),
+    [("nowhere/python", "does not exist"), (".", "has no bin/python"), ("false", "is not a working Python")],
+)
+def test_a_bad_python_is_a_usage_error(capsys, monkeypatch, python, message):
+    monkeypatch.setattr(sys, "dont_write_bytecode", sys.dont_write_bytecode)
+    assert main(["check", "--python", python]) == 4
+    assert message in capsys.readouterr().err
+
+
+def test_options_for_a_projects_tests_are_refused():
+    with pytest.raises(SystemExit, match="4"):
+        main(["check", "--leaks"])
