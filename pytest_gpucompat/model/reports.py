@@ -13,6 +13,8 @@ SCHEMA = 1
 ID_PREFIX = "gpucompat::"
 BASELINE_ID = ID_PREFIX + "baseline"
 FLOOR_PREFIX = ID_PREFIX + "floor-"
+# In a row's details: the id of the check whose failure kept this one from running.
+BLOCKED_BY = "blocked_by"
 
 
 class Measurement(TypedDict):

@@ -12,6 +12,9 @@ from .figures import SLOW_DEVICE, Figure, Quantity, amount, by_quantity, figures
 from .slowdowns import UNDER_PEERS
 from .wording import UNKNOWN_CAUSE, short, some
 
+# A smaller gap to the baseline is noise.
+_WORTH_A_REMARK = 1.05
+
 
 @dataclass
 class Summary:
@@ -38,13 +41,21 @@ class Summary:
         share = shares.get(self.quantity.name) if isinstance(shares, dict) else None
         return share if is_number(share) else None
 
+    @property
+    def baseline(self) -> float | None:
+        """Known only where it was not reached."""
+        kept = {(it["name"], it["unit"], it["card"], it["problem"]): it["value"] for it in self.median.row.best}
+        return kept.get(self.quantity[1:])
+
+    @property
+    def is_slow(self) -> bool:
+        return self.median.is_slow_against(self.baseline or 0)
+
     def remarks(self) -> Iterator[str]:
         if self.share_of_peak is not None:
             yield f"{self.share_of_peak:.0%} of peak"
-        for best in self.median.row.best:
-            is_alike = (best["name"], best["unit"], best["card"], best["problem"]) == self.quantity[1:]
-            if is_alike and 0 < best["value"] >= self.median.value * 1.01:
-                yield f"{percent_under(self.median.value, best['value'])} the baseline"
+        if self.baseline and 0 < self.baseline >= self.median.value * _WORTH_A_REMARK:
+            yield f"{percent_under(self.median.value, self.baseline)} the baseline"
         if busy := sum(each.is_busy for each in self.figures):
             yield "GPU busy" if len(self.figures) == 1 else f"{busy} busy"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Iterable, Sequence
 
-from ..model.reports import BASELINE_ID, Report, Row
+from ..model.reports import BASELINE_ID, BLOCKED_BY, Report, Row
 from ..model.words import Kind, Outcome, Verdict, Word
 from .diff import Change, changes, outcomes
 from .figures import Figure, Quantity, References, amount, figures_of, percent_under
@@ -42,6 +42,8 @@ class Episode:
     # The name of the figure that slowed.
     measurement: str | None
     detail: str
+    # How many it reached on its first night.
+    devices: int
     first_bad: Night
     # None if no earlier night had it well.
     last_good: Night | None
@@ -103,7 +105,7 @@ class History:
         groups: dict[object, list[Episode]] = {}
         for each in self.episodes:
             groups.setdefault((each.trouble, each.first_bad, each.last_good, each.recovered), []).append(each)
-        return sorted([*groups.values()][::-1], key=lambda group: group[0].recovered is not None)
+        return sorted(groups.values(), key=lambda group: group[0].recovered is None)[::-1]
 
 
 def history_of(reports: Iterable[tuple[str, Report]]) -> History:
@@ -126,8 +128,9 @@ class _Tracker:
         self._references = References()
         self._series: dict[Quantity, Series] = {}
         # Both by a check's id, and the name of a measurement or None for the check itself.
-        self._open: dict[tuple[str, str | None], Episode] = {}
+        self._open: dict[tuple[str, str | None], list[Episode]] = {}
         self._last_good: dict[tuple[str, str | None], int] = {}
+        self._requirements: set[str] = set()
         self._beginning: list[tuple[Episode, int]] = []
 
     def add(self, name: str, report: Report) -> None:
@@ -154,22 +157,23 @@ class _Tracker:
         rows: dict[str, list[Row]] = {}
         for row in report.checks:
             rows.setdefault(row.id, []).append(row)
+        self._requirements.update(name for name, own in rows.items() if own[0].kind == Kind.REQUIREMENT)
         for name, outcome in outcomes(report).items():
             if name == BASELINE_ID:
                 continue  # It fails for lost coverage, which is listed under its own name.
             if outcome == Outcome.FAILED:
-                self._bad(name, None, Trouble.BROKE, _failure(rows[name], len(report.hosts)))
+                failed = [row for row in rows[name] if row.outcome == Outcome.FAILED]
+                self._bad(name, None, Trouble.BROKE, _failure(failed, len(report.hosts)), len(failed))
             elif any(row.outcome in (Outcome.PASSED, Outcome.XPASSED) for row in rows[name]):
                 self._good(name, None)
-            elif outcome == Outcome.SKIPPED and "blocked_by" not in rows[name][0].details:
+            elif outcome == Outcome.SKIPPED and BLOCKED_BY not in rows[name][0].details:
                 self._lost(name, f"skipped: {rows[name][0].reason or 'no reason given'}")
         if report.interrupted or not any(row.verified for row in report.checks):
             return  # What such a night lacks says nothing of the checks.
         present = {*rows, *report.deselected}
-        requirements = {row.id for each in self._reports[-2:] for row in each.checks if row.kind == Kind.REQUIREMENT}
         for name, measurement in {**self._last_good, **self._open}:
             if measurement is None and name not in present:
-                if name in requirements:  # Some, such as that of a lost host, have a row only while they fail.
+                if name in self._requirements:  # Some, such as that of a lost host, have a row only while they fail.
                     self._good(name, None)
                     del self._last_good[name, None]
                 else:
@@ -182,7 +186,7 @@ class _Tracker:
             slow[each.id, each.name].append(each)
         for (name, measurement), group in slow.items():
             if group:
-                self._bad(name, measurement, Trouble.SLOWED, worst_of(group))
+                self._bad(name, measurement, Trouble.SLOWED, worst_of(group), len(group))
             else:
                 self._good(name, measurement)
         for summary in summaries(report):
@@ -199,29 +203,28 @@ class _Tracker:
 
     def _good(self, name: str, measurement: str | None) -> None:
         self._last_good[name, measurement] = len(self._reports) - 1
-        if episode := self._open.pop((name, measurement), None):
+        for episode in self._open.pop((name, measurement), ()):
             episode.recovered = self._history.nights[-1]
 
     def _lost(self, name: str, detail: str) -> None:
-        if (name, None) in self._last_good:
-            self._bad(name, None, Trouble.LOST, detail)
+        if (name, None) in self._last_good and (name, None) not in self._open:
+            self._bad(name, None, Trouble.LOST, detail, devices=0)
 
-    def _bad(self, name: str, measurement: str | None, trouble: Trouble, detail: str) -> None:
-        earlier = self._open.get((name, measurement))
-        if earlier and not (earlier.trouble == Trouble.LOST and trouble == Trouble.BROKE):
+    def _bad(self, name: str, measurement: str | None, trouble: Trouble, detail: str, devices: int) -> None:
+        """Trouble that reaches more devices than before begins anew, or one bad host would hide the next."""
+        earlier = self._open.setdefault((name, measurement), [])
+        if earlier and devices <= earlier[-1].devices:
             return
-        nights, last_good = self._history.nights, self._last_good.get((name, measurement))
-        episode = Episode(name, trouble, measurement, detail, nights[-1], None, [])
-        if earlier:
-            earlier.recovered = nights[-1]
+        nights = self._history.nights
+        episode = Episode(name, trouble, measurement, detail, devices, nights[-1], None, [])
+        last_good = len(nights) - 2 if earlier else self._last_good.get((name, measurement))
         if last_good is not None:
             episode.last_good = nights[last_good]
             self._beginning.append((episode, last_good))
-        self._open[name, measurement] = episode
+        earlier.append(episode)
         self._history.episodes.append(episode)
 
 
-def _failure(rows: Sequence[Row], host_count: int) -> str:
-    failed = [row for row in rows if row.outcome == Outcome.FAILED]
+def _failure(failed: Sequence[Row], host_count: int) -> str:
     cause = next((cause_words(each) for each in failed[0].findings if each.is_error), UNKNOWN_CAUSE)
     return f"{cause} on {some(dict.fromkeys(row.host for row in failed))}" if host_count > 1 else cause

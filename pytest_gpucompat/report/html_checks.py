@@ -7,7 +7,7 @@ from typing import Hashable, Iterable, NamedTuple, Sequence
 
 from ..model.reports import Report, Row
 from ..model.words import Outcome, Word
-from .wording import INTERMITTENT, cause_words, family_of, operator_coverage, short, some
+from .wording import INTERMITTENT, UNKNOWN_CAUSE, cause_words, family_of, operator_coverage, short, some
 
 _MOST_EXPLANATIONS_OF_A_CHECK = 8
 # In a larger fleet, hosts that look the same share a line once there are more than a few.
@@ -133,7 +133,8 @@ def _explanation(alike: Sequence[Row]) -> Explanation:
         if row.outcome == Outcome.XFAILED:  # Its cause is not among those at the top.
             fields += [("fix", finding.fix), ("commands", "\n".join(finding.commands))]
     fields.append(("reproduce", row.reproduce))
-    title = f"on {some(f'{each.host} {each.device}' for each in alike)}"
+    what = row.findings[0].cause if row.findings else UNKNOWN_CAUSE
+    title = f"{what} on {some(f'{each.host} {each.device}' for each in alike)}"
     return Explanation(title, [(label, text) for label, text in fields if text], row.error)
 
 

@@ -136,7 +136,7 @@ def judge_against_peers(figures: Sequence[Figure], may_fail: bool) -> None:
 
 def _under_peers(figure: Figure, median: float, count: int) -> str:
     peers = "hosts" if figure.row.device == DeviceKind.CPU else "GPUs"
-    return f"{figure} is {percent_under(figure.value, median)} the median of {count} like {peers}, {amount(median)}"
+    return f"{figure} is {percent_under(figure.value, median)} like {peers} (median of {count:,}: {amount(median)})"
 
 
 def _forget_peers(row: Row) -> None:

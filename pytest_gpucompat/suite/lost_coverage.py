@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import Mapping, Sequence
 
-from ..model.reports import BASELINE_ID, ID_PREFIX, Row, overall_outcome
+from ..model.reports import BASELINE_ID, BLOCKED_BY, ID_PREFIX, Row, overall_outcome
 from ..model.words import DeviceKind, Kind, Outcome
 from .plan import Case
-from .rows import BLOCKED_BY
 
 BASELINE = Case(BASELINE_ID[len(ID_PREFIX) :], DeviceKind.CPU, required=True)
 _MOST_LISTED = 12

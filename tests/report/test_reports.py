@@ -91,10 +91,17 @@ def test_hostile_text_stays_text(tmp_path):
     hostile = report(NASTY, NASTY, {"torch" + NASTY: NASTY}, NASTY, **{NASTY: "failed"})
     first = hostile.checks[0]
     first.reason = first.error = first.reproduce = f"error: {NASTY}"
-    first.findings = [Finding(NASTY, culprit=NASTY, evidence=[NASTY, "1. x", "- y"], fix=NASTY)]
+    first.findings = [
+        Finding(NASTY, culprit=NASTY, evidence=[NASTY, "1. x", "- y"], fix=NASTY, commands=[NASTY, "```"])
+    ]
+    first.measurements, hostile.hosts[NASTY]["labels"] = {NASTY: {"value": 1, "unit": NASTY}}, {NASTY: NASTY}
+    first.details = {"operators": {"unverified": {NASTY: NASTY}}}
     tame = report("a", "1", {"torchx": "1"}, x="failed")
     tame.checks[0].error = tame.checks[0].reproduce = "e"
     tame.checks[0].findings[0].evidence = ["a", "b", "c"]
+    tame.checks[0].findings[0].commands = ["ls"]
+    tame.checks[0].measurements, tame.hosts["a"]["labels"] = {"m": {"value": 1, "unit": "u"}}, {"k": "v"}
+    tame.checks[0].details = {"operators": {"unverified": {"o": "why"}}}
     markdown = MarkdownIt().enable(["table", "strikethrough"])
     for render in (render_html, lambda each: markdown.render(render_markdown(each))):
         page = Page(render(hostile))
@@ -103,6 +110,15 @@ def test_hostile_text_stays_text(tmp_path):
     for suffix in ("md", "html", "json"):
         write_report(hostile, tmp_path / f"report.{suffix}")
     assert read_report(tmp_path / "report.json") == hostile
+
+
+def test_a_cause_is_told_once_with_commands_that_can_be_pasted():
+    failed = report(x="failed", y="failed", z="failed")
+    for each in failed.checks:
+        each.findings[0].commands = ["pip install 'a>=1'", "unset B"]
+    markdown = MarkdownIt().render(render_markdown(failed))
+    for text in (Page(render_html(failed)).text, Page(markdown).text, "\n".join(map(str.strip, summary_lines(failed)))):
+        assert text.count("mend it") == text.count("pip install 'a>=1'\nunset B") == 1
 
 
 def test_a_failure_that_another_check_has_told_points_there():

@@ -9,6 +9,7 @@ import pytest
 from ...model.reports import Row, overall_outcome
 from ...model.words import Outcome
 from ...report.terminal import failure_text
+from ...report.text_safety import printable
 from ..messages import Introduction, RowsMessage
 from .items import CheckItem
 from .row_source import RowSource
@@ -56,7 +57,7 @@ def _junit_properties(rows: list[Row]) -> list[tuple[str, str]]:
     for row in rows:
         prefix = f"gpucompat.{row.device}" if len(rows) > 1 else "gpucompat"
         properties += [(f"{prefix}.{name}", f"{it['value']} {it['unit']}") for name, it in row.measurements.items()]
-    return properties
+    return [(printable(name), printable(value)) for name, value in properties]
 
 
 def _restore_failure(report: pytest.TestReport, rows: list[Row]) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from ...model.reports import Report
-from ...report.hosts import facts_of, is_gpu_stack
+from ...report.hosts import LABEL, facts_of, is_gpu_stack
 from ...report.text_safety import printable
 
 _MOST_HOSTS = 64
@@ -39,7 +39,8 @@ def _properties(report: Report) -> dict[str, str]:
     for name, host in list(report.hosts.items())[:_MOST_HOSTS]:
         prefix = f"gpucompat.{name}" if len(report.hosts) > 1 else "gpucompat"
         properties[f"{prefix}.host"] = name
+        properties.update((f"{prefix}.label.{key}", value) for key, value in host.get("labels", {}).items())
         for fact, value in facts_of(host).items():
-            if is_gpu_stack(fact):
+            if is_gpu_stack(fact) and not fact.startswith(LABEL):
                 properties[f"{prefix}.{fact}"] = str(value)
     return properties
