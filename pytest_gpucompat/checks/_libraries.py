@@ -14,11 +14,18 @@ def gpu_index(run: Run) -> int:
     return int(run.device.partition(":")[2])
 
 
-def as_array(tensor: Tensor) -> Any:
+def as_array(run: Run, tensor: Tensor) -> Any:
     """A float32 numpy array. It goes by way of lists, so that a torch that cannot reach numpy is not in the way."""
     import numpy
 
-    return numpy.array(tensor.tolist(), dtype="float32")
+    return numpy.array(run.put(tensor).tolist(), dtype="float32")
+
+
+def as_tensor(run: Run, array: Any) -> Tensor:
+    """For `run.verify`, which then cannot tell where the numbers were computed: the caller has to prove that."""
+    import torch
+
+    return torch.tensor(array.tolist(), device=run.device)
 
 
 def cpu_only_build(run: Run, library: str, evidence: str, fix: str) -> NoReturn:

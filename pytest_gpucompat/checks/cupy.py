@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..api import Run, check
-from ._libraries import gpu_index, needs_attribute, verify_crossing
+from ._libraries import as_tensor, gpu_index, needs_attribute, verify_crossing
 
 
 @check("cupy", params={"operator": ["elementwise", "matmul"]}, requires=["cupy"], devices=["cuda"])
@@ -15,7 +15,7 @@ def cupy(run: Run, operator: str) -> None:
         output = x * y if operator == "elementwise" else x @ y
         cupy.cuda.Device().synchronize()
     expected = left * right if operator == "elementwise" else left @ right
-    run.verify(run.put(output.tolist()), expected)
+    run.verify(as_tensor(run, output), expected)
 
 
 @check("cupy", params=[{"id": "dlpack-torch_first"}], requires=["cupy"], devices=["cuda"], level="on-demand")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..api import Run, check
-from ._libraries import as_array, cpu_only_build, gpu_index
+from ._libraries import as_array, as_tensor, cpu_only_build, gpu_index
 
 _WIDTH, _NEAREST = 32, 4
 _WORKSPACE_BYTES = 32 << 20
@@ -24,11 +24,11 @@ def faiss(run: Run) -> None:
         evidence = f"faiss {faiss.__version__} has no GPU indexes"
         cpu_only_build(run, "faiss", evidence, "uninstall faiss-cpu, then install faiss-gpu.")
     points, queries = run.randn(512, _WIDTH), run.randn(32, _WIDTH)
-    index.add(as_array(points))
-    distances, neighbours = index.search(as_array(queries), _NEAREST)
+    index.add(as_array(run, points))
+    distances, neighbours = index.search(as_array(run, queries), _NEAREST)
     squares = ((queries[:, None] - points) ** 2).sum(-1)
     nearest = squares.topk(_NEAREST, largest=False).values
-    run.verify(run.put(distances.tolist()), nearest, "distances")
+    run.verify(as_tensor(run, distances), nearest, "distances")
     # By their distances, since rounding may order two near ties either way.
-    found = squares.gather(1, run.put(neighbours.tolist(), "int64").cpu().clamp(0, len(points) - 1))
-    run.verify(run.put(found), nearest, "the distances of the neighbours that it names")
+    found = squares.gather(1, as_tensor(run, neighbours).cpu().clamp(0, len(points) - 1))
+    run.verify(found.float().to(run.device), nearest, "the distances of the neighbours that it names")

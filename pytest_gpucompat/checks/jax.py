@@ -7,7 +7,7 @@ import pkgutil
 from typing import Any
 
 from ..api import Blame, CheckFailed, Run, check
-from ._libraries import as_array, cpu_only_build, gpu_index, needs_attribute, verify_crossing
+from ._libraries import as_array, as_tensor, cpu_only_build, gpu_index, needs_attribute, verify_crossing
 
 _PLATFORM_VARIABLES = ("JAX_PLATFORMS", "JAX_PLATFORM_NAME", "JAX_DEFAULT_DEVICE")
 
@@ -23,9 +23,9 @@ def jax(run: Run) -> None:
         features = jax.lax.conv(image, weight, (1, 1), "VALID", precision=jax.lax.Precision.HIGHEST)
         return jax.numpy.matmul(abs(features).reshape(16, 64), matrix, precision=jax.lax.Precision.HIGHEST)
 
-    output = jax.jit(network)(*(jax.device_put(as_array(each), device) for each in (image, weight, matrix)))
+    output = jax.jit(network)(*(jax.device_put(as_array(run, each), device) for each in (image, weight, matrix)))
     _expect_on(run, output, device)
-    run.verify(run.put(output.tolist()), conv2d(image, weight).abs().reshape(16, 64) @ matrix)
+    run.verify(as_tensor(run, output), conv2d(image, weight).abs().reshape(16, 64) @ matrix)
 
 
 @check("jax", params=[{"id": "dlpack-torch_first"}], requires=["jax"], level="on-demand")

@@ -6,13 +6,14 @@ from importlib.util import find_spec
 from typing import Any, Callable
 
 from ..api import Blame, Run, check
-from ._libraries import as_array, cpu_only_build, gpu_index, verify_crossing
+from ._libraries import as_array, as_tensor, cpu_only_build, gpu_index, verify_crossing
 
 
 @check("numba", params=[{"id": "jit"}], requires=["numba"], level="on-demand")
 def numba(run: Run) -> None:
     matrix = run.randn(32, 32)
-    source, output = as_array(matrix), as_array(matrix * 0)
+    source = as_array(run, matrix)
+    output = source * 0
     if run.on_gpu:
         cuda, square = _open_cuda(run)
         on_the_gpu = cuda.to_device(output)
@@ -23,7 +24,7 @@ def numba(run: Run) -> None:
         _expect_unset(run, numba.config.DISABLE_JIT, "NUMBA_DISABLE_JIT")
         with run.long_deadline():  # Compiling imports most of numba.
             numba.njit(_square_on_the_cpu)(source, output)
-    run.verify(run.put(output.tolist()), matrix @ matrix)
+    run.verify(as_tensor(run, output), matrix @ matrix)
 
 
 @check("numba", params=[{"id": "interface-torch_first"}], requires=["numba"], devices=["cuda"], level="on-demand")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..api import Run, check
+from ._libraries import as_tensor
 
 
 @check("numpy", requires=["numpy"], group="core")
@@ -13,7 +14,7 @@ def numpy(run: Run) -> None:
     values = run.randn(8, 16)
     array = run.put(values).cpu().numpy()
     # Each way alone, so that two faults cannot cancel. The arithmetic shows an array of a dtype that numpy misreads.
-    run.verify(run.put((array + array).tolist()), values * 2, "tensor.numpy()")
+    run.verify(as_tensor(run, array + array), values * 2, "tensor.numpy()")
     made = numpy.array(values.tolist(), dtype="float32")
     run.verify(torch.from_numpy(made).to(run.device), values, "torch.from_numpy()")
     scalars = torch.tensor(list(made[0]))

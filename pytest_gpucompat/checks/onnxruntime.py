@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Sequence
 
 from ..api import CheckFailed, Run, check
-from ._libraries import as_array, cpu_only_build, gpu_index
+from ._libraries import as_array, as_tensor, cpu_only_build, gpu_index
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -34,14 +34,14 @@ def onnxruntime(run: Run) -> None:
     with run.long_deadline():  # It loads the provider's libraries.
         session = runtime.InferenceSession(_model(inputs), options, providers=[provider], provider_options=[settings])
     session.disable_fallback()
-    (output,) = session.run(None, {name: as_array(tensor) for name, tensor in inputs.items()})
+    (output,) = session.run(None, {name: as_array(run, tensor) for name, tensor in inputs.items()})
     events = json.loads(Path(session.end_profiling()).read_text("utf-8"))
     used = {event["args"]["provider"] for event in events if "provider" in event.get("args", ())}
     if used != {provider}:
         # With no finding, so that the diagnosis reads why from what the runtime has logged.
         raise CheckFailed(f"onnxruntime {runtime.__version__} fell back from {provider} to {', '.join(sorted(used))}")
     expected = conv2d(inputs["image"], inputs["weight"]) @ inputs["matrix"]
-    run.verify(run.put(output.tolist()), expected, precision="tf32" if run.on_gpu else "float32")
+    run.verify(as_tensor(run, output), expected, precision="tf32" if run.on_gpu else "float32")
 
 
 def _no_cuda_provider(run: Run, runtime: Any) -> None:

@@ -7,8 +7,10 @@ from ..api import Run, check
 
 @check("torch_scatter", requires=["torch_scatter"], devices=["cuda"], level="on-demand")
 def torch_scatter(run: Run) -> None:
+    import torch
+
     library = run.load("torch_scatter")
-    groups = run.put([row % 8 for row in range(64)], "int64")
+    groups = run.put(torch.arange(64) % 8, "int64")
     run.verify_with_gradients(
         lambda rows: library.scatter_max(rows, groups, dim=0)[0],
         {"rows": run.randn(64, 16)},

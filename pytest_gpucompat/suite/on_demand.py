@@ -6,7 +6,7 @@ from typing import Iterable
 
 from ..matrix.conditions import Condition
 from ..matrix.facts import Matrix
-from ..matrix.known_libraries import installed_libraries, known_library, library_behind
+from ..matrix.known_libraries import known_library, library_behind
 from ..matrix.package_names import normalise, without_build
 from ..model.words import DeviceKind, Kind
 from .plan import Case
@@ -26,10 +26,16 @@ def libraries_in(conditions: Iterable[Condition], matrix: Matrix) -> set[str]:
 
 
 class Demand:
-    def __init__(self, matrix: Matrix, required: Iterable[Condition], preloaded: Iterable[str]) -> None:
-        """`preloaded`: names of modules."""
+    def __init__(
+        self, matrix: Matrix, cases: Iterable[Case], required: Iterable[Condition], preloaded: Iterable[str]
+    ) -> None:
+        """`cases`: those of all levels. `preloaded`: names of modules."""
         self._matrix = matrix
-        self._known = installed_libraries(matrix.installed)
+        # The family `import` has found each installed library already, and requires its distribution.
+        distributions = [
+            case.conditions[0].name for case in cases if case.name.startswith("import-") and case.conditions
+        ]
+        self._known = {library_key(name, matrix): name for name in distributions}
         self._asked = libraries_in(required, matrix)
         for module in preloaded:
             parts = module.split(".")

@@ -111,8 +111,8 @@ def test_device_cuda_without_a_gpu_is_one_failure(project):
 
 def test_a_required_librarys_checks_may_not_skip(project):
     project.write("torchsparse/__init__.py", "")
-    assert project.checks("-k", "torchsparse").report["verdict"] == "incomplete"
-    result = project.checks("-k", "torchsparse", "--gpucompat-require=torchsparse")
+    assert project.checks("-k", "torchsparse and not import").report["verdict"] == "incomplete"
+    result = project.checks("-k", "torchsparse and not import", "--gpucompat-require=torchsparse")
     assert len(result.named("failed")) == 2 and "its checks may not skip" in result.out
 
 

@@ -104,9 +104,13 @@ class Collection:
         return self._demand.unchecked(wanted, [item.case for item in self._chosen])
 
     @cached_property
+    def _all_cases(self) -> list[Case]:
+        return self._state.cases(self._state.device)
+
+    @cached_property
     def _demand(self) -> Demand:
         state = self._state
-        return Demand(state.matrix, state.settings.required, state.boot().preload)
+        return Demand(state.matrix, self._all_cases, state.settings.required, state.boot().preload)
 
     def _cases(self) -> tuple[list[Case], list[Case]]:
         """Those of this level and these pasted ids, and the others."""
@@ -116,7 +120,7 @@ class Collection:
         if not self._checks_on:
             return requirements, []
         requirements += detection_cases(state.matrix, state.device)
-        cases = state.cases(state.device)
+        cases = self._all_cases
         closing = closing_cases(state.config)
         known = [case.name for case in (*requirements, *cases, *closing, BASELINE)]
         for pattern in sorted(self._pasted.difference(known)):
