@@ -12,18 +12,17 @@ from ._libraries import as_array, as_tensor, cpu_only_build, gpu_index, verify_c
 @check("numba", params=[{"id": "jit"}], requires=["numba"], level="on-demand")
 def numba(run: Run) -> None:
     matrix = run.randn(32, 32)
-    source = as_array(run, matrix)
-    output = source * 0
     if run.on_gpu:
         cuda, square = _open_cuda(run)
-        on_the_gpu = cuda.to_device(output)
-        square(cuda.to_device(source), on_the_gpu)
+        on_the_gpu = cuda.to_device(as_array(run, matrix * 0))
+        square(cuda.to_device(as_array(run, matrix)), on_the_gpu)
         output = on_the_gpu.copy_to_host()
     else:
         numba = run.load("numba")
         _expect_unset(run, numba.config.DISABLE_JIT, "NUMBA_DISABLE_JIT")
+        output = as_array(run, matrix * 0)
         with run.long_deadline():  # Compiling imports most of numba.
-            numba.njit(_square_on_the_cpu)(source, output)
+            numba.njit(_square_on_the_cpu)(as_array(run, matrix), output)
     run.verify(as_tensor(run, output), matrix @ matrix)
 
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 # In a row's details: the id of the check whose failure kept this one from running.
 BLOCKED_BY = "blocked_by"
 _FAULTS_OF_A_PACKAGE = frozenset(
-    "abi-mismatch arch-unsupported cpu-only-build missing-library numpy-abi package-mismatch stale-build".split()
+    "abi-mismatch arch-unsupported cpu-only-build missing-library numpy-abi package-mismatch stale-build unknown".split()
 )
 
 
