@@ -12,8 +12,8 @@ ROOT = Path(__file__).resolve().parents[1]
 # pip reads markers for the Python that runs it, and so would leave out what only 3.8 needs.
 # Later releases of xopen need a compiled module.
 FOR_PYTHON_3_8 = ["exceptiongroup", "tomli", "typing-extensions", "xopen==2.0.2"]
-# Compiled accelerators, whose users do without them, and scripts.
-LEFT_OUT = ["isal*", "zlib_ng*", "bin", "**/*.so", "**/__pycache__"]
+# Compiled accelerators, whose users do without them.
+LEFT_OUT = ["isal*", "zlib_ng*", "**/*.so", "**/__pycache__"]
 
 
 def remove(path: Path) -> None:
@@ -24,21 +24,26 @@ def remove(path: Path) -> None:
 
 
 def build(output: Path, folder: Path) -> None:
-    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-compile"]
-    for_3_8 = ["--python-version=3.8", "--only-binary=:all:", "--no-warn-conflicts", f"--target={folder}"]
+    # Only `download` holds each release to the Python that is asked for. Older pips' `install` goes by its own.
+    pip = [sys.executable, "-m", "pip", "download", "--quiet", "--disable-pip-version-check"]
+    for_3_8 = ["--python-version=3.8", "--only-binary=:all:", f"--dest={folder}"]
     if subprocess.run([*pip, *for_3_8, str(ROOT), *FOR_PYTHON_3_8]).returncode:
         sys.exit("pip could not fetch the dependencies; building needs pip and a package index")
+    for wheel in list(folder.glob("*.whl")):
+        shutil.unpack_archive(wheel, folder, "zip")
+        wheel.unlink()
+    shutil.copytree(ROOT / "pytest_gpucompat", folder / "pytest_gpucompat")
     for pattern in LEFT_OUT:
         for path in list(folder.glob(pattern)):
             remove(path)
     # The licences stay, but where they do not count as installed packages.
     (folder / "licences").mkdir()
     for record in list(folder.glob("*.dist-info")):
-        (record / "direct_url.json").unlink(missing_ok=True)
         record.rename(folder / "licences" / record.stem)
     shutil.copy(ROOT / "tools/pyz_main.py", folder / "__main__.py")
     output.parent.mkdir(parents=True, exist_ok=True)
     zipapp.create_archive(folder, output, interpreter="/usr/bin/env python3", compressed=True)
+    output.chmod(0o755)
 
 
 def main() -> None:

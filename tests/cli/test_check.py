@@ -1,14 +1,17 @@
 """`gpucompat check`: installed, on another Python, and as one file."""
 
 import os
+import re
 import shlex
 import subprocess
 import sys
 import sysconfig
 import venv
+import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.specifiers import SpecifierSet
 
 from pytest_gpucompat.cli.commands import main
 from pytest_gpucompat.session.other_python.interpreter import find_python
@@ -74,6 +77,10 @@ def test_another_python_sees_nothing_of_ours_and_is_left_as_it_was(project, bare
 def test_the_single_file(project, bare):
     pyz, python = project.folder / "gpucompat.pyz", bare / "bin/python"
     subprocess.run([sys.executable, ROOT / "tools/build_pyz.py", pyz], check=True)
+    with zipfile.ZipFile(pyz) as packed:
+        records = [packed.read(name).decode() for name in packed.namelist() if name.endswith("/METADATA")]
+    floors = [floor for record in records for floor in re.findall(r"^Requires-Python: (.*)", record, re.M)]
+    assert floors and all("3.8.18" in SpecifierSet(floor) for floor in floors)
     project.environ["HOME"] = "/nonexistent"
     check_the_bare_environment(project, bare, python, pyz, "check")
     explained = project.run(python, pyz, "explain", "-", input="RuntimeError: CUDA out of memory.")
