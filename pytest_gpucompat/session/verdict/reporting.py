@@ -75,7 +75,8 @@ class Reporting:
         if baseline and not objection and written == paths:
             if self._state.settings.accept:
                 self._notices.append("this run is accepted as the baseline")
-            self._remove_outdated(latest(baseline), written)
+            for name in {baseline, *filter(self._claim.is_baseline, paths)}:  # A link gives it a second one.
+                self._remove_outdated(latest(name), written)
 
     def _write(self, path: Path, session: pytest.Session) -> bool:
         try:
