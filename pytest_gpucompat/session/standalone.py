@@ -12,7 +12,7 @@ from ..report.grouping import stories
 from ..report.text_safety import printable
 from .state import MAKE_STATE, SessionState, state_of
 
-_CLEAR_LINE = "\r\x1b[K"
+_CLEAR_LINE = "\x1b[K"
 
 
 def in_own_terms(text: str) -> str:
@@ -53,7 +53,7 @@ class Standalone:
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._total = len(session.items)
-        print(f"running {self._total} checks ", end="", flush=True)
+        print(f"running {self._total} checks", flush=True)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
@@ -63,7 +63,7 @@ class Standalone:
     def pytest_runtest_logfinish(self) -> None:
         self._done += 1
         if self._live:
-            print(f"{_CLEAR_LINE}{self._done} of {self._total} checks done ", end="", flush=True)
+            print(f"{_CLEAR_LINE}{self._done} of {self._total} checks done", end="\r", flush=True)
 
     def pytest_exception_interact(self, call: pytest.CallInfo[object]) -> None:
         """Tracebacks are off, since a failed check has its cause. An error of our own has none."""
