@@ -1,0 +1,234 @@
+"""`gpucompat verify`: run a program unchanged, and compare its operators with float64 on the CPU."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import re
+import shutil
+import sys
+import time
+from dataclasses import replace
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Sequence
+
+from ..matrix.conditions import gpu_obstacle, parse_condition, unmet
+from ..matrix.facts import Matrix, host_name
+from ..model.causes import finding
+from ..model.errors import DetectionError
+from ..model.hosts import unknown_host
+from ..model.reports import Report, Row
+from ..model.variables import recorded
+from ..model.words import DeviceKind, Outcome
+from ..report.files import check_writable, discard, write_report
+from ..report.terminal import failure_text, verdict_line
+from ..suite.verification import problems
+from ..suite.verification.rows import VERIFY_PREFIX, RowMaker, tally_lines, tally_words
+from ..workload.folder import Orders, too_old
+from ..workload.launcher import Peers
+from ..workload.ledger import Ledger
+from ..workload.processes import read_stacks
+from ..workload.supervising import Ending, Supervisor
+from .output import CommandError, complain, say
+
+_LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch", "torchrun", "accelerate", "deepspeed")
+_SECONDS_BETWEEN_LINES = 5.0
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.allow_abbrev = False  # The program's own options must not be taken for short forms of these.
+    parser.usage = "%(prog)s [--device D] [--steps N] [--report PATH] [...] SCRIPT|-m MODULE [ARGS]"
+    add = parser.add_argument
+    add("--device", type=_device, default="auto", metavar="auto|cuda|cpu", help="cpu hides the GPUs (default auto)")
+    add("--steps", type=_count, metavar="N", help="stop the program after N optimizer steps")
+    add("--report", type=Path, metavar="PATH", action="append", default=[], help=".json, .md or .html; repeatable")
+    add("--timeout", type=_seconds, default=120.0, metavar="SECONDS", help="for one new operator call (default 120)")
+    add("--save-tensors", action="store_true", help="keep the inputs of a failing call beside the script that shows it")
+    add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
+    add("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the program, and then its own arguments")
+
+
+def _device(text: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text.lower()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of auto, cuda, cpu")
+    return text.lower().partition(":")[0]  # The program chooses its GPUs.
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
+    return float(text)
+
+
+def run(options: argparse.Namespace) -> int:
+    peers, matrix = Peers.of(os.environ), Matrix()
+    host = host_name() + ("" if peers.node is None else f"-node{peers.node}")
+    reports = _Reports(options.report if peers.leads else [], host, peers)
+    name, arguments = _program(options)
+    refusal = too_old(matrix.torch_build.version or "") if matrix.torch_build else None
+    if refusal:
+        raise CommandError(refusal)
+    device = options.device
+    if device == "auto":
+        device = DeviceKind.CUDA.value if matrix.hardware.expects_gpu else DeviceKind.CPU.value
+    environ = {**os.environ, "CUDA_VISIBLE_DEVICES": ""} if options.device == DeviceKind.CPU else dict(os.environ)
+    if peers.leads:
+        reports.describe_host(matrix, device)
+    no_gpu = _no_gpu(matrix, name, host) if device == DeviceKind.CUDA else None
+    if no_gpu:
+        return reports.conclude([no_gpu]) if peers.leads else 0  # The leader's exit code fails the job.
+
+    with peers.folder(Orders((device,), options.steps, options.save_tensors)) as folder:
+        ledger = Ledger(folder)
+        progress = _Progress(ledger).show if peers.leads else lambda: None
+        ending = Supervisor(ledger, peers, options.timeout, progress).run([sys.executable, *arguments], environ)
+        if not peers.leads:
+            return 128 + ending.interrupted_by if ending.interrupted_by else peers.leaders_code(folder)
+        if ledger.refusals:
+            raise CommandError(ledger.refusals[0])
+        rows = _rows(RowMaker(name, host, ledger, matrix, device, ending.seconds, reports.folder), ending)
+        for line in [*tally_lines(rows), *_step_lines(ledger, options.steps)]:
+            complain(line)
+        code = reports.conclude(rows, interrupted=bool(ending.interrupted_by))
+        peers.announce(folder, code)
+        return code
+
+
+def _program(options: argparse.Namespace) -> tuple[str, list[str]]:
+    """Its name in the report, and Python's arguments."""
+    is_module = options.module is not None
+    words = [*options.module, *options.script] if is_module else options.script
+    if not is_module and words[:1] == ["--"]:
+        words = words[1:]
+    if not words:
+        raise CommandError("verify needs a program: SCRIPT [ARGS] or -m MODULE [ARGS]")
+    first, *rest = words
+    name = os.path.basename(os.path.normpath(first))
+    if name in _LAUNCHERS:
+        name = next((os.path.basename(word) for word in rest if word.endswith(".py")), name)
+    if is_module:
+        return name, ["-m", *words]
+    if not os.path.exists(first):
+        if re.fullmatch(r"python[\d.]*", first):
+            raise CommandError(f"leave out {first!r}: the program runs in the Python that runs gpucompat")
+        if not (first in _LAUNCHERS and shutil.which(first)):
+            raise CommandError(f"cannot run {first}: no such file")
+        first = shutil.which(first)
+    return name, [first, *rest]
+
+
+def _no_gpu(matrix: Matrix, name: str, host: str) -> Row | None:
+    """Most programs would quietly fall back to the CPU."""
+    condition = parse_condition("gpus>=1", matrix)
+    try:
+        reasons = unmet([condition], matrix)
+    except DetectionError:
+        return None  # The program itself will show whether the GPU works.
+    if not reasons:
+        return None
+    obstacle = gpu_obstacle(condition, matrix)
+    cause = finding(obstacle.cause, obstacle.culprit, reasons) if obstacle else finding("no-device", None, reasons)
+    reason = f"no GPU is usable, so the program was not run: {reasons[0]}"
+    return Row(VERIFY_PREFIX + name, host, DeviceKind.CUDA, Outcome.FAILED, reason=reason, findings=[cause])
+
+
+def _rows(maker: RowMaker, ending: Ending) -> list[Row]:
+    ledger = maker.ledger
+    fatal = problems.of_the_ending(ledger, ending)
+    unfinished = fatal[0].reason if fatal else None
+    if ending.interrupted_by and not fatal:
+        inside = "".join(f", in {each.operator}" for each in ledger.unreturned()[:1])
+        unfinished = f"interrupted by {ending.interrupted_by.name}{inside}"
+    rows = maker.rows([*problems.wrong_results(ledger), *fatal], unfinished)
+    if ending.interrupted_by:
+        rows[0].error = rows[0].error or problems.stacks_text(read_stacks(ledger.folder)) or None
+    return rows
+
+
+def _step_lines(ledger: Ledger, asked: int | None) -> list[str]:
+    if asked is None:
+        return []
+    made = max(ledger.steps.values(), default=0)
+    return [f"stopped after optimizer step {made}" if made == asked else f"it made {made} of {asked} optimizer steps"]
+
+
+class _Reports:
+    """From the first moment to the result, the files say that the run has not finished."""
+
+    def __init__(self, paths: Sequence[Path], host: str, peers: Peers) -> None:
+        self._paths = [Path(str(path).replace("{host}", host)).expanduser().absolute() for path in paths]
+        self._host = host
+        created = datetime.now(timezone.utc).isoformat(timespec="seconds")
+        self._report = Report({host: unknown_host()}, interrupted=True, created=created)
+        self._write(self._report)
+        if peers.node is not None and not all("{host}" in str(path) for path in paths):
+            raise CommandError("with several hosts, --report needs {host} in its path; gpucompat merge joins the files")
+
+    @property
+    def folder(self) -> Path | None:
+        return self._paths[0].parent if self._paths else None
+
+    def describe_host(self, matrix: Matrix, device: str) -> None:
+        self._report.hosts[self._host] = {**matrix.to_dict(), "device": device, "environment": recorded(os.environ)}
+        self._write(self._report)
+
+    def conclude(self, rows: list[Row], interrupted: bool = False) -> int:
+        report = replace(self._report, checks=rows, interrupted=interrupted)
+        for row in rows:
+            if row.outcome == Outcome.FAILED:
+                # The program has printed its own traceback.
+                is_printed = (row.error or "").startswith("Traceback")
+                complain(f"FAILED {failure_text([replace(row, error=None) if is_printed else row])}")
+            elif row.outcome == Outcome.SKIPPED:
+                complain(f"{row.device}: {row.reason}")
+        self._write(report)
+        for path in self._paths:
+            complain(f"report written to {path}")
+        say(verdict_line(report))
+        return 0 if report.verdict.is_green else 1
+
+    def _write(self, report: Report) -> None:
+        failures = []
+        for path in self._paths:
+            try:
+                check_writable(path)
+                write_report(report, path)
+            except (ValueError, OSError) as error:
+                failures.append(f"cannot write {path}: {error.strerror}" if isinstance(error, OSError) else str(error))
+                discard(path)
+        if failures:
+            raise CommandError(f"--report: {'; '.join(failures)}")
+
+
+class _Progress:
+    """On standard error, since standard output is the program's."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._wrong: set[str] = set()
+        self._line = ""
+        self._shown_at = time.monotonic()
+        self._pause = _SECONDS_BETWEEN_LINES
+
+    def show(self) -> None:
+        ledger = self._ledger
+        for wrong in ledger.wrong:
+            if wrong.call.operator not in self._wrong:
+                self._wrong.add(wrong.call.operator)
+                complain(f"{wrong.call.operator} gave a wrong result; the program goes on")
+        if not ledger.devices or time.monotonic() < self._shown_at + self._pause:
+            return
+        inside = "".join(f"; now in {each.operator}" for each in ledger.unreturned()[:1])
+        line = f"so far {tally_words(ledger.tally(ledger.devices))}{inside}"
+        if line != self._line:
+            complain(line)
+            self._pause *= 1.2  # A long run's log is not flooded.
+        self._line, self._shown_at = line, time.monotonic()

@@ -1,0 +1,95 @@
+"""In the process that runs tests: verify the operators of a test's body, and put the rows on its report."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Generator
+
+import pytest
+
+from ...model.errors import CheckFailed
+from ...model.reports import ID_PREFIX, Row
+from ...model.words import DeviceKind, Outcome
+from ...report.terminal import failure_text
+from ..messages import Introduction, RowsMessage
+from ..state import UNSUPPORTED, state_of
+
+if TYPE_CHECKING:
+    from pluggy import Result
+
+MARKER = "gpucompat_verify"
+_NAME = "gpucompat-verification"
+_ROWS = pytest.StashKey["list[Row]"]()
+
+
+def register_verification(config: pytest.Config) -> None:
+    if not config.pluginmanager.hasplugin(_NAME):
+        config.pluginmanager.register(Verification(config), _NAME)
+
+
+def test_of(nodeid: str) -> str:
+    """Without the group that xdist's loadgroup appends."""
+    return nodeid.rpartition("@")[0] if nodeid.rfind("@") > max(nodeid.rfind("]"), nodeid.rfind("::")) else nodeid
+
+
+class Verification:
+    def __init__(self, config: pytest.Config) -> None:
+        self._state = state_of(config)
+        self._all_tests = config.getoption(MARKER)
+        self._introduced = False
+
+    @pytest.hookimpl(hookwrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, Result[None], None]:
+        mark = item.get_closest_marker(MARKER)
+        if item.nodeid.startswith(ID_PREFIX) or not (mark or self._all_tests):
+            yield
+            return
+        if UNSUPPORTED:
+            pytest.fail(UNSUPPORTED, pytrace=False)
+        from ...suite.verification.block import Block, is_own_bug  # Late, since it does not import on Windows.
+
+        state = self._state
+        device = "cpu" if state.settings.device == DeviceKind.CPU else "auto"
+        save_tensors = bool(mark and mark.kwargs.get("save_tensors"))
+        block = Block(test_of(item.nodeid), state.host, state.matrix, device, save_tensors)
+        try:
+            block.start()
+        except (CheckFailed, ImportError) as refusal:
+            raise pytest.fail.Exception(f"{MARKER}: {refusal}", pytrace=False) from None
+        outcome = yield
+        error = outcome.excinfo[1] if outcome.excinfo else None
+        block.stop(error)
+        if error and block.has_failed and is_own_bug(block.rows):  # That is the test's failure, or its xfail.
+            block.rows = [replace(row, outcome=Outcome.SKIPPED, findings=[]) for row in block.rows]
+        item.stash[_ROWS] = block.rows
+        if mark and not error:
+            block.insist_on_a_comparison()
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Result[pytest.TestReport], None]:
+        outcome = yield
+        if outcome.excinfo or _ROWS not in item.stash:
+            return
+        report, rows = outcome.get_result(), item.stash[_ROWS]
+        del item.stash[_ROWS]
+        if any(row.outcome == Outcome.FAILED for row in rows):
+            _fail(report, item, rows)
+        elif not any(row.details["operators"]["distinct"] or row.details["operators"]["unverified"] for row in rows):
+            return  # Most suites have tests that compute nothing.
+        message, plugins = RowsMessage(rows), item.config.pluginmanager
+        if not self._introduced and plugins.hasplugin("gpucompat-failure-causes"):  # The checks may all be left out.
+            self._introduced = True
+            message.introduction = Introduction(self._state.describe_host(), [], checks_on=True)
+        message.attach_to(report)
+
+
+def _fail(report: pytest.TestReport, item: pytest.Item, rows: list[Row]) -> None:
+    """Whatever the test caught, skipped or expected."""
+    vars(report).pop("wasxfail", None)
+    text = failure_text([replace(row, error=None) for row in rows])
+    report.longrepr = f"{text}\n\n{report.longreprtext}" if report.failed else text
+    report.outcome = "failed"
+    for each in (each for row in rows for each in row.findings):
+        for name, value in (("cause", each.cause), ("culprit", each.culprit), ("fix", each.fix)):
+            if value and (f"gpucompat.{name}", value) not in item.user_properties:
+                item.user_properties.append((f"gpucompat.{name}", value))

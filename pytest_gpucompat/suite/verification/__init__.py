@@ -1,0 +1,1 @@
+"""From what a watched program did to report rows: for `gpucompat verify`, marked tests and `verify_operators`."""

@@ -1,0 +1,161 @@
+"""What went wrong in a watched program, before any diagnosis."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Sequence
+
+from ...isolation.jobs import Failure, JobResult
+from ...isolation.journal import describe_exit
+from ...model.causes import finding
+from ...model.findings import Finding
+from ...model.words import Confidence, Outcome
+from ...workload.folder import Phase
+from ...workload.ledger import Ledger, Unreturned
+from ...workload.messages import Call, Raised, Repro, Uncaught, WrongResult
+from ...workload.processes import read_stacks
+from ...workload.supervising import Ending
+
+_CRASHED = "Fatal Python error: "
+_ANOTHER_ERROR = "During handling of the above exception"
+_REPEATS = {True: "it is wrong again when repeated", False: "it was right when repeated: the fault comes and goes"}
+_OF_THE_STACK = ("CUDA", "NCCL", "cuDNN", "torch.distributed.", "ImportError", "OSError: lib")
+_HANG_FIX = "Look at the call that is named, and at the stacks in the raw error. If it is only slow, raise --timeout."
+
+
+@dataclass
+class Problem:
+    reason: str
+    # What the diagnosis reads.
+    result: JobResult
+    operator: str | None = None
+    call: Call | None = None
+    # Put ahead of the diagnosis's own.
+    evidence: list[str] = field(default_factory=list)
+    # Unless the diagnosis finds a cause, it is a bug in the program.
+    is_likely_the_programs: bool = False
+    repeats: bool | None = None
+    repro: Repro | None = None
+
+
+def place_lines(call: Call) -> list[str]:
+    site = call.site
+    lines = [f"{call.signature} on {call.device}" + ("" if call.rank is None else f", rank {call.rank}")]
+    if site.backward:
+        lines.append(f"in the backward pass ({site.backward})")
+    if site.module:
+        lines.append(f"module {site.module}")
+    if site.source:
+        lines.append(f"at {site.source}" + (f": {site.code}" if site.code else ""))
+    return lines
+
+
+def wrong_results(ledger: Ledger) -> list[Problem]:
+    """One for each operator and device."""
+    alike: dict[tuple[str, str], list[WrongResult]] = {}
+    for wrong in ledger.wrong:
+        alike.setdefault((wrong.call.operator, wrong.call.device), []).append(wrong)
+    return [_wrong_result(first, others) for first, *others in alike.values()]
+
+
+def _wrong_result(wrong: WrongResult, others: Sequence[WrongResult]) -> Problem:
+    call = wrong.call
+    evidence = [*place_lines(call), wrong.problem]
+    evidence.append("it could not be repeated" if wrong.repeats is None else _REPEATS[wrong.repeats])
+    evidence += [f"also wrong: {place_lines(each.call)[0]}" for each in others[:3]]
+    result = _failed(wrong.problem, findings=[finding("wrong-result", call.operator, [])])
+    reason = f"{call.operator} gave a wrong result: {wrong.problem}"
+    result = replace(result, facts=wrong.facts)
+    return Problem(reason, result, call.operator, call, evidence, repeats=wrong.repeats, repro=wrong.repro)
+
+
+def unhandled_errors(ledger: Ledger, uncaught: Sequence[Uncaught], has_failed: bool = False) -> list[Problem]:
+    """The errors of operators that the program did not get over. `has_failed`: it exited with a failure."""
+    fatal: dict[int, tuple[Raised, str]] = {}
+    for raised in ledger.raised:
+        traceback = next((each.traceback for each in uncaught if _tells_of(each, raised)), "")
+        reading = ledger.readings.get(raised.pid)
+        was_its_last_call = reading is not None and sum(reading.calls.values()) == raised.calls
+        # The program caught it only to print it and exit.
+        gave_up = has_failed and was_its_last_call and all(each.source is None for each in uncaught)
+        # After an error in a kernel, each later call raises the same.
+        is_an_echo = raised.pid in fatal and "CUDA error" in raised.text and _says(fatal[raised.pid][0]) == _says(raised)
+        if (traceback or gave_up) and not is_an_echo:
+            fatal[raised.pid] = raised, traceback
+    distinct = {(raised.call.operator, _says(raised)): (raised, text) for raised, text in reversed(fatal.values())}
+    return [_operator_error(raised, traceback) for raised, traceback in reversed(distinct.values())]
+
+
+def _says(raised: Raised) -> str:
+    return raised.text.strip().partition("\n")[0] or raised.kind
+
+
+def _tells_of(uncaught: Uncaught, raised: Raised) -> bool:
+    # A bug in the handler of an expected error is not that error.
+    return _says(raised) in (uncaught.traceback.split(_ANOTHER_ERROR)[-1] if raised.bad_arguments else uncaught.traceback)
+
+
+def _operator_error(raised: Raised, traceback: str) -> Problem:
+    call, said = raised.call, f"{raised.kind}: {_says(raised)}"
+    result = replace(_failed(said, traceback or f"{raised.kind}: {raised.text}"), facts=raised.facts)
+    reason = f"{call.operator} raised {said}"
+    return Problem(reason, result, call.operator, call, place_lines(call), raised.bad_arguments, repro=raised.repro)
+
+
+def of_the_ending(ledger: Ledger, ending: Ending) -> list[Problem]:
+    stacks = read_stacks(ledger.folder)
+    if ending.hung:
+        return [_hang(ending.hung, ending.hung_seconds, stacks_text(stacks))]
+    has_failed = bool(ending.code) and not (ending.made_its_steps or ending.interrupted_by)
+    if not has_failed:
+        return unhandled_errors(ledger, [each for each in ledger.uncaught if each.in_thread])
+    crashed = [pid for pid, text in stacks.items() if _CRASHED in text]
+    errors = unhandled_errors(ledger, ledger.uncaught, has_failed=not crashed)
+    if crashed:
+        how = stacks[crashed[0]].partition(_CRASHED)[2].partition("\n")[0]
+        return [*errors, _crash(ledger, crashed[0], f"crashed ({how})", stacks[crashed[0]])]
+    if errors:
+        return errors
+    if ending.code < 0:
+        return [_crash(ledger, ending.pid, describe_exit(ending.code), "")]
+    return [_programs_error(ledger, ending.code)]
+
+
+def stacks_text(stacks: dict[int, str]) -> str:
+    return "\n".join(f"process {pid}:\n{text}" for pid, text in stacks.items())
+
+
+def _hang(stuck: Unreturned, seconds: float, stacks: str) -> Problem:
+    reason = f"{stuck.operator} hung: it had not returned after {seconds:.0f} s"
+    result = _failed(reason, stacks, [finding("hang", stuck.operator, [], _HANG_FIX)])
+    return Problem(reason, result, stuck.operator, stuck.call, place_lines(stuck.call) if stuck.call else [reason])
+
+
+def _crash(ledger: Ledger, pid: int, how: str, stacks: str) -> Problem:
+    inside = next((each for each in ledger.unreturned() if each.pid == pid), None)
+    if inside is None:
+        reason = f"the program {how}, outside any operator"
+        return Problem(reason, _failed(reason, stacks))
+    evidence = place_lines(inside.call) if inside.call else []
+    if inside.phase == Phase.COMPARING:
+        reason = f"the program {how} while the reference of {inside.operator} was computed"
+        return Problem(reason, _failed(reason, stacks), evidence=evidence)
+    reason = f"the program {how} in {inside.operator}"
+    return Problem(reason, _failed(reason, stacks), inside.operator, inside.call, evidence)
+
+
+def _programs_error(ledger: Ledger, code: int) -> Problem:
+    # The first: a rank's error comes before its launcher's.
+    uncaught = next((each for each in ledger.uncaught if not each.in_thread), None)
+    if uncaught is None:
+        reason = f"the program exited with status {code}"
+        bug = finding("not-environment", None, [reason], "Read the program's own output.", confidence=Confidence.LIKELY)
+        return Problem(reason, _failed(reason, findings=[bug]))
+    result = replace(_failed(uncaught.headline, uncaught.traceback), facts=uncaught.facts)
+    evidence = [f"at {uncaught.source}"] if uncaught.source else []
+    is_its_own = not any(word in uncaught.headline for word in _OF_THE_STACK)
+    return Problem(f"the program raised {uncaught.headline}", result, evidence=evidence, is_likely_the_programs=is_its_own)
+
+
+def _failed(message: str, traceback: str = "", findings: Sequence[Finding] = ()) -> JobResult:
+    return JobResult(Outcome.FAILED, message, Failure.ERROR, traceback, findings=list(findings))

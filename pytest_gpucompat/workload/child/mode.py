@@ -1,0 +1,141 @@
+"""The dispatch mode, which shows each operator call to the recorders and must otherwise change nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from types import ModuleType
+from typing import Any, Callable, Iterator, Sequence
+
+import torch
+from torch._C import DispatchKey
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten
+
+from .distinct import Operator, has_kernel, operator_of
+from .recorder import Recorder
+
+# One for each verification under way, in any thread.
+recorders: list[Recorder] = []
+# The ids of those that have the mode.
+threads: set[int] = set()
+
+# torch switches off all dispatch keys above a mode's. Kernels that conjugate or negate lazily go wrong without these.
+_LAZY_KEYS = [getattr(DispatchKey, name) for name in ("Conjugate", "Negative", "ZeroTensor") if hasattr(DispatchKey, name)]
+_AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA")
+_PLAIN = torch.Tensor.__torch_dispatch__
+
+
+class _Mode(TorchDispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise torch.compile would fall back to eager code."""
+        return True
+
+
+def _dispatch(mode: _Mode, overload: Any, types: Sequence[Any], args: Any = (), kwargs: Any = None) -> object:
+    __tracebackhide__ = True
+    kwargs = kwargs or {}
+    if not isinstance(overload, torch._ops.OpOverload):
+        for recorder in recorders:
+            recorder.unseen(f"higher_order.{overload.name()}", "compiled")
+        return overload(*args, **kwargs)
+    if _is_tracing():
+        return overload(*args, **kwargs)
+    if any(kind.__torch_dispatch__ is not _PLAIN for kind in types):
+        return NotImplemented  # The subclass goes first, and its calls on plain tensors come back here.
+    for key in _LAZY_KEYS:
+        torch._C._dispatch_tls_set_dispatch_key_excluded(key, False)
+    operator = operator_of(overload)
+    if operator.is_composite and _has_no_kernel_of_its_own(overload, args):
+        # In inference mode, linear and its like arrive whole. Their parts are the kernels.
+        with _as_without_a_mode(operator, "ADInplaceOrView"), _pushed(mode):
+            return overload._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    run: Callable[[], object] = functools.partial(_run, operator, args, kwargs)
+    if operator.computes:
+        for recorder in recorders:
+            run = functools.partial(recorder.observe, operator, args, kwargs, run)
+    else:
+        for recorder in recorders:
+            recorder.sites.note_new_nodes()
+    return run()
+
+
+# Set here and not in the class, where torch would wrap it in a function that imports the whole compiler.
+_Mode.__torch_dispatch__ = _dispatch
+
+
+def hide_from_compiler(dynamo: ModuleType) -> None:
+    _Mode.__torch_dispatch__ = dynamo.disable(_dispatch)
+
+
+def _run(operator: Operator, args: Any, kwargs: Any) -> object:
+    __tracebackhide__ = True
+    with torch._C.DisableTorchFunction() if operator.is_torchs else _as_without_a_mode(operator):
+        return operator.overload(*args, **kwargs)
+
+
+def _is_tracing() -> bool:
+    """Fake, functional and proxy tensors hold no values."""
+    beneath = map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
+    return any(hasattr(each, "_mode_key") for each in beneath)
+
+
+def _has_no_kernel_of_its_own(overload: Any, args: Any) -> bool:
+    tensors = [each for each in tree_flatten(args)[0] if isinstance(each, torch.Tensor)]
+    if any(each.is_nested or each.is_quantized or each.layout != torch.strided for each in tensors):
+        return False
+    backend = "CUDA" if any(each.is_cuda for each in tensors) else "CPU"
+    return not (has_kernel(overload, backend) or has_kernel(overload, "CompositeExplicitAutograd"))
+
+
+@contextlib.contextmanager
+def _as_without_a_mode(operator: Operator, *others: str) -> Iterator[None]:
+    """An operator with no autocast rule of its own leaves autocast on for the calls that it makes."""
+    names = [*others, *(name for name in _AUTOCAST_KEYS if not has_kernel(operator.overload, name))]
+    keys = [getattr(DispatchKey, name) for name in names]
+    with torch._C._RestorePythonTLSSnapshot():
+        keys = [key for key in keys if not torch._C._dispatch_tls_is_dispatch_key_excluded(key)]
+    with contextlib.ExitStack() as guards:
+        for key in keys:
+            guards.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        yield
+
+
+@contextlib.contextmanager
+def _pushed(mode: _Mode) -> Iterator[None]:
+    """Not `with mode`, which sets flags for the whole process that turn the compiler off."""
+    torch._C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        _remove(mode)
+
+
+def _remove(mode: _Mode) -> None:
+    """The program may have left a mode of its own above this one."""
+    stack = [torch._C._get_dispatch_stack_at(place) for place in range(torch._C._len_torch_dispatch_stack())]
+    if mode in stack:
+        above = stack[stack.index(mode) + 1 :]
+        for _ in (*above, mode):
+            torch._C._pop_torch_dispatch_stack(None)
+        for each in above:
+            torch._C._push_on_torch_dispatch_stack(each)
+
+
+@contextlib.contextmanager
+def in_this_thread() -> Iterator[None]:
+    """Autograd's threads take the mode over from the one that calls backward."""
+    thread = threading.get_ident()
+    if thread in threads:
+        yield
+        return
+    threads.add(thread)
+    try:
+        with _pushed(_Mode()):
+            yield
+    finally:
+        threads.discard(thread)

@@ -1,0 +1,151 @@
+"""A call in words, and as a script that needs only torch."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Callable, Mapping, Sequence
+
+import torch
+
+from .distinct import Operator, switches
+
+_MOST_LISTED = 4
+_SCRIPT = '''\
+"""{overload} against float64 on the CPU. Seen with torch {version}. Exits with 1 if they differ."""
+import os
+import sys
+
+import torch
+from torch.utils._pytree import tree_flatten, tree_map
+{setup}
+
+def tensor(shape, strides, offset, dtype, device, low, high):
+    """Random values in the layout and the range of the program's."""
+    count = offset + 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides))
+    if dtype.is_floating_point or dtype.is_complex:
+        values = low + (high - low) * torch.rand(count, dtype=torch.complex64 if dtype.is_complex else None)
+    else:
+        values = torch.randint(low, high + 1, [count])
+    return values.to(device, dtype).as_strided(shape, strides, offset)
+
+
+def wide(value):
+    if isinstance(value, torch.Tensor):
+        return value.to("cpu", wide(value.dtype), copy=True)
+    if isinstance(value, torch.dtype) and (value.is_floating_point or value.is_complex):
+        return torch.complex128 if value.is_complex else torch.float64
+    return torch.device("cpu") if isinstance(value, torch.device) else value
+
+
+torch.manual_seed(0)
+operator = torch.ops.{overload}
+args = {args}
+kwargs = {kwargs}
+saved = os.path.splitext(__file__)[0] + ".pt"
+if os.path.exists(saved):
+    args, kwargs = torch.load(saved)
+
+wide_args, wide_kwargs = tree_map(wide, (args, kwargs))
+actual = operator(*args, **kwargs)
+{reference}
+wrong = False
+for got, want in zip(tree_flatten(args if actual is None else actual)[0], tree_flatten(expected)[0]):
+    if isinstance(got, torch.Tensor) and isinstance(want, torch.Tensor) and got.numel() and got.shape == want.shape:
+        allowed = {{torch.bfloat16: 2e-2, torch.float16: 4e-3}}.get(got.dtype, {float32_error})
+        got, want = (each.to_dense().cpu().to(torch.complex128).nan_to_num() for each in (got, want))
+        error = float((got - want).abs().max() / want.abs().max().clamp_min(1e-300))
+        print(f"{{list(got.shape)}}: the largest error is {{error:.2g}} of the largest value; {{allowed}} is usual at most")
+        wrong = wrong or error > allowed
+sys.exit(wrong)
+'''
+_SAME_OPERATOR = """\
+try:
+    expected = operator(*wide_args, **wide_kwargs)
+except NotImplementedError:
+    print("It ran. torch has no float64 kernel for it on the CPU, so this script cannot judge the result.")
+    sys.exit(2)
+expected = wide_args if expected is None else expected"""
+_ATTENTION = """\
+given = {**dict(zip([each.name for each in operator._schema.arguments], wide_args)), **wide_kwargs}
+options = {"attn_mask": given.get("attn_bias"), "is_causal": given.get("is_causal", False), "scale": given.get("scale")}
+query, key, value = wide_args[:3]
+key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
+expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, **options)"""
+
+
+def signature(overload: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> str:
+    parts = [*map(_in_words, args), *(f"{name}={_in_words(value)}" for name, value in kwargs.items())]
+    return f"{overload}({', '.join(parts)})"
+
+
+def _in_words(value: object) -> str:
+    if isinstance(value, torch.Tensor):
+        dtype = str(value.dtype).replace("torch.", "")
+        if value.is_nested:
+            return f"nested {dtype}"
+        if value.layout != torch.strided:
+            return f"{dtype}{list(value.shape)} {value.layout}"
+        return f"{dtype}{list(value.shape)}" + ("" if value.is_contiguous() else f" strides {list(value.stride())}")
+    if isinstance(value, (list, tuple)):
+        is_long = len(value) > _MOST_LISTED and not isinstance(value[0], int)
+        rest = [f"and {len(value) - _MOST_LISTED} more"] if is_long else []
+        return f"[{', '.join([*map(_in_words, value[:_MOST_LISTED] if is_long else value), *rest])}]"
+    return str(value) if value is None or isinstance(value, _PRINTABLE) else type(value).__name__
+
+
+_PRINTABLE = (int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+
+
+def repro_script(operator: Operator, args: Sequence[object], kwargs: Mapping[str, object]) -> str:
+    settings = switches() if operator.reads_switches else {}
+    setup = [f"torch.backends.{name} = {value!r}" for name, value in settings.items()]
+    if not operator.is_torchs:
+        setup.append(f"# Import the package that registers {operator.name} here.")
+    is_attention = operator.name.startswith("aten._scaled_dot_product") and not operator.name.endswith("backward")
+    return _SCRIPT.format(
+        overload=operator.overload,
+        version=torch.__version__,
+        setup="".join(f"\n{line}" for line in setup) + "\n" if setup else "",
+        args=_lines("[]", args, _expression),
+        kwargs=_lines("{}", list(kwargs), lambda name: f"{name!r}: {_expression(kwargs[name])}"),
+        reference=_ATTENTION if is_attention else _SAME_OPERATOR,
+        float32_error=3e-3 if operator.reads_switches else 1e-4,  # Those may use TF32.
+    )
+
+
+def _lines(brackets: str, items: Sequence[Any], text_of: Callable[[Any], str]) -> str:
+    return "\n".join([brackets[0], *(f"    {text_of(each)}," for each in items), brackets[1]]) if items else brackets
+
+
+def _expression(value: object) -> str:
+    if isinstance(value, torch.Tensor):
+        return _tensor_expression(value)
+    if isinstance(value, (list, tuple)):
+        return f"[{', '.join(map(_expression, value))}]"
+    if isinstance(value, torch.device):
+        return f"torch.device({value.type!r})"
+    if isinstance(value, float) and not math.isfinite(value):
+        return f"float('{value}')"
+    return repr(value) if isinstance(value, _PRINTABLE) else "None"
+
+
+def _tensor_expression(tensor: torch.Tensor) -> str:
+    if tensor.is_nested:
+        return f"torch.nested.nested_tensor([{', '.join(map(_tensor_expression, tensor.unbind()))}])"
+    kind = f"{tensor.dtype}, {tensor.device.type!r}"
+    if tensor.layout != torch.strided:
+        strides = list(torch.empty(tensor.shape, device="meta").stride())
+        return f"tensor({list(tensor.shape)}, {strides}, 0, {kind}, -9, 1).relu().to_sparse(layout={tensor.layout})"
+    low, high = _range(tensor)
+    return f"tensor({list(tensor.shape)}, {list(tensor.stride())}, {tensor.storage_offset() % 16}, {kind}, {low}, {high})"
+
+
+def _range(tensor: torch.Tensor) -> tuple[float, float]:
+    """Rounded, since the script may be published."""
+    try:
+        low, high = tensor.amin().item(), tensor.amax().item()
+    except (RuntimeError, IndexError):  # It is empty or complex, or the GPU no longer answers.
+        return (-1, 1) if tensor.is_floating_point() or tensor.is_complex() else (0, 0)
+    if not tensor.is_floating_point():
+        return int(low), min(int(high), 2**62)
+    return (float(f"{low:.2g}"), float(f"{high:.2g}")) if math.isfinite(high - low) else (-1, 1)

@@ -1,0 +1,53 @@
+"""Counting optimizer steps, and stopping the program after the last that was asked for."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+import traceback
+
+import torch
+
+from ..messages import Stepped
+from .recorder import Recorder
+
+_SECONDS_FOR_OTHER_RANKS = 60
+
+
+class StepCounter:
+    """A hook for after each step of any optimizer."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._folder, self._most = recorder.folder, recorder.orders.steps
+        self._steps = 0
+
+    def __call__(self, *hook_arguments: object) -> None:
+        stepping = sys._getframe(1)
+        if any(frame.f_code is stepping.f_code for frame, _ in traceback.walk_stack(stepping.f_back)):
+            return  # One optimizer has called another.
+        self._steps += 1
+        is_last = self._most is not None and self._steps >= self._most
+        if is_last:
+            self._finish()
+        self._folder.send(Stepped(os.getpid(), min(self._steps, self._most or self._steps), is_last))
+        if is_last:
+            raise SystemExit(0)
+
+    def _finish(self) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(AttributeError, OSError, ValueError):
+                stream.flush()
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            self._wait_for_the_other_ranks()
+
+    def _wait_for_the_other_ranks(self) -> None:
+        """A rank that left first would break their connections. A barrier could be taken for another collective."""
+        (self._folder.path / f"done.{os.getpid()}").touch()
+        ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or torch.distributed.get_world_size())
+        deadline = time.monotonic() + _SECONDS_FOR_OTHER_RANKS
+        while len(list(self._folder.path.glob("done.*"))) < ranks and time.monotonic() < deadline:
+            time.sleep(0.02)

@@ -1,0 +1,83 @@
+"""Under torchrun the command runs once for each rank. Those of a host share a folder, and the first one reports."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import shutil
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Callable, Iterator, Mapping
+
+from .folder import Folder, Orders
+
+_SAME_FOR_ALL_RANKS = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_ADDR", "MASTER_PORT", "GROUP_RANK")
+_SECONDS_TO_LEAVE = 10.0
+
+
+@dataclass(frozen=True)
+class Peers:
+    """The copies of this command on this host."""
+
+    count: int = 1
+    leads: bool = True
+    # Which of the job's hosts this is, if it has several.
+    node: int | None = None
+    key: str | None = None
+
+    @classmethod
+    def of(cls, environ: Mapping[str, str]) -> Peers:
+        if "TORCHELASTIC_RUN_ID" not in environ:
+            return cls()
+        # Each rank has a folder for its error file, within one that is this launch's alone.
+        launch = os.path.dirname(os.path.dirname(environ.get("TORCHELASTIC_ERROR_FILE", ""))) or str(os.getppid())
+        identity = repr([launch, *map(environ.get, _SAME_FOR_ALL_RANKS)])
+        return cls(
+            int(environ.get("LOCAL_WORLD_SIZE", 1)),
+            int(environ.get("LOCAL_RANK", 0)) == 0,
+            int(environ.get("GROUP_RANK", 0)) if int(environ.get("GROUP_WORLD_SIZE", 1)) > 1 else None,
+            hashlib.sha256(identity.encode()).hexdigest()[:16],
+        )
+
+    @contextlib.contextmanager
+    def folder(self, orders: Orders) -> Iterator[Folder]:
+        folder = Folder(self._shared_path() if self.key else tempfile.mkdtemp(prefix="gpucompat-verify-"))
+        try:
+            folder.prepare(orders)
+            yield folder
+        finally:
+            if self.leads:
+                shutil.rmtree(folder.path, ignore_errors=True)
+
+    def _shared_path(self) -> Path:
+        path = Path(tempfile.gettempdir(), f"gpucompat-verify-{self.key}")
+        path.mkdir(mode=0o700, exist_ok=True)
+        status = path.lstat()
+        if status.st_uid != os.getuid() or status.st_mode & 0o077:
+            raise PermissionError(f"{path} is not this user's private folder")
+        return path
+
+    def announce(self, folder: Folder, code: int) -> None:
+        """The leader's exit code is everyone's."""
+        folder.write("exit-code", str(code))
+        deadline = time.monotonic() + _SECONDS_TO_LEAVE
+        _wait_until(lambda: len(list(folder.path.glob("left.*"))) >= self.count - 1 or time.monotonic() > deadline)
+
+    def leaders_code(self, folder: Folder) -> int:
+        """A rank that left sooner with a failure would make torchrun end the leader before it has reported."""
+        path = folder.path / "exit-code"
+        _wait_until(lambda: path.exists() or not folder.path.exists())
+        try:
+            code = int(path.read_text())
+            (folder.path / f"left.{os.getpid()}").touch()
+        except FileNotFoundError:
+            return 2
+        return code
+
+
+def _wait_until(condition: Callable[[], bool]) -> None:
+    while not condition():
+        time.sleep(0.02)

@@ -1,0 +1,132 @@
+"""What a watched process tells whoever verifies it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ..isolation.process_facts import EnvironChange, ProcessFacts
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where the program asked for an operator. In the backward pass, that is the forward line that led to it."""
+
+    source: str | None = None
+    code: str | None = None
+    module: str | None = None
+    # The autograd node, in the backward pass.
+    backward: str | None = None
+
+
+@dataclass(frozen=True)
+class Call:
+    # Such as aten.mm
+    operator: str
+    # With its overload, shapes, dtypes and options.
+    signature: str
+    device: str
+    site: Site
+    rank: int | None
+
+
+@dataclass(frozen=True)
+class Repro:
+    script: str
+    # The file with the program's own inputs, if they were asked for.
+    tensors: str | None = None
+
+
+@dataclass(frozen=True)
+class Message:
+    pid: int
+
+
+@dataclass(frozen=True)
+class Entered(Message):
+    """A distinct call is about to run, and may never return."""
+
+    call: Call
+
+
+@dataclass(frozen=True)
+class Judged(Message):
+    # Numbers the distinct calls of a process. One whose first values told nothing is judged again.
+    number: int
+    operator: str
+    device: str
+    rank: int | None
+    # The reason, if it was not compared.
+    unverified: str | None = None
+    sampled: bool = False
+    mismatched: bool = False
+
+
+@dataclass(frozen=True)
+class WrongResult(Message):
+    call: Call
+    problem: str
+    # None if the call could not be made again.
+    repeats: bool | None
+    repro: Repro
+    facts: ProcessFacts
+
+
+@dataclass(frozen=True)
+class Raised(Message):
+    """The program may yet handle it."""
+
+    call: Call
+    kind: str
+    text: str
+    # No device could have run it with these arguments.
+    bad_arguments: bool
+    # How many calls the process had made.
+    calls: int
+    repro: Repro
+    facts: ProcessFacts
+
+
+@dataclass(frozen=True)
+class Uncaught(Message):
+    """An exception ended the process, or one of its threads."""
+
+    headline: str
+    traceback: str
+    source: str | None
+    in_thread: bool
+    facts: ProcessFacts = field(default_factory=ProcessFacts)
+
+
+@dataclass(frozen=True)
+class Unseen(Message):
+    """Work that the dispatcher does not show."""
+
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class VariableSet(Message):
+    name: str
+    change: EnvironChange
+
+
+@dataclass(frozen=True)
+class Stepped(Message):
+    steps: int
+    # It has made all that were asked for, and stops.
+    is_last: bool
+
+
+@dataclass(frozen=True)
+class Refused(Message):
+    """This process cannot be watched."""
+
+    why: str
+
+
+@dataclass(frozen=True)
+class Exited(Message):
+    """From the command that started the program, or from each such command under torchrun."""
+
+    code: int
