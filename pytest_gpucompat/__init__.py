@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .api import Blame, CheckFailed, Finding, Run, Severity, Stack, check
     from .matrix.facts import Matrix
     from .model.errors import ConditionError, DetectionError
+    from .session.project_tests.ranks.marker import Rank
     from .suite.fixture_kernels import KernelResult
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "Finding",
     "KernelResult",
     "Matrix",
+    "Rank",
     "Run",
     "Severity",
     "Stack",
@@ -38,6 +40,7 @@ _HOMES = {
     "Finding": ".api",
     "KernelResult": ".suite.fixture_kernels",
     "Matrix": ".matrix.facts",
+    "Rank": ".session.project_tests.ranks.marker",
     "Run": ".api",
     "Severity": ".api",
     "Stack": ".api",

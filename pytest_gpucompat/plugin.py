@@ -8,14 +8,16 @@ from __future__ import annotations
 import functools
 import os
 import shlex
-from typing import TYPE_CHECKING, Callable, Literal
+from typing import TYPE_CHECKING, Callable, Generator, Literal
 
 import pytest
 
 if TYPE_CHECKING:
     from execnet import XSpec
+    from pluggy import Result
 
     from .matrix.facts import Matrix
+    from .session.project_tests.ranks.marker import Rank
     from .suite.fixture_kernels import KernelResult
 
 
@@ -93,6 +95,8 @@ _MARKERS = {
     "gpucompat_xfail": "(*conditions, gpu=None, reason=None, raises=None, strict=None, run=True): "
     "expect a failure if all conditions hold",
     "gpucompat_isolated": "(timeout=None): run the test in a process of its own, under a deadline",
+    "gpucompat_distributed": "(world_size=2, backend=None, timeout=None, fresh=False): "
+    "run the test in every rank of a process group; a list of sizes gives a test for each",
 }
 _KERNEL_FIXTURES = ("gpucompat_conv3d_ddp", "gpucompat_inverse", "gpucompat_sparse_conv", "gpucompat_dali_reader")
 _ISOLATED_CHILD = "gpucompat-isolated-child"
@@ -172,6 +176,21 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
             from .session.project_tests.kernel_fixtures import parametrize
 
             parametrize(metafunc, name)
+    if metafunc.definition.get_closest_marker("gpucompat_distributed"):
+        from .session.project_tests.ranks.marker import parametrize_sizes
+
+        parametrize_sizes(metafunc)
+
+
+@pytest.hookimpl(hookwrapper=True, trylast=True)
+def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, Result[pytest.CollectReport], None]:
+    outcome = yield
+    if isinstance(collector, pytest.Class) and outcome.excinfo is None:
+        report = outcome.get_result()
+        if any("gpucompat_distributed" in node.keywords for node in report.result):
+            from .session.project_tests.ranks.marker import copy_for_sizes
+
+            report.result = copy_for_sizes(collector, report.result)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -191,12 +210,12 @@ def _mark_applier() -> Callable[[pytest.Item, list[pytest.Mark]], None]:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
-    mark = item.get_closest_marker("gpucompat_isolated") if "gpucompat_isolated" in item.keywords else None
-    if mark is None or item.config.pluginmanager.hasplugin(_ISOLATED_CHILD) or item.get_closest_marker("skip"):
+    marked = any(mark.name in ("gpucompat_isolated", "gpucompat_distributed") for mark in item.iter_markers())
+    if not marked or item.config.pluginmanager.hasplugin(_ISOLATED_CHILD) or item.config.getoption("setupplan", False):
         return None
-    from .session.project_tests.own_process import run_isolated
+    from .session.project_tests.own_process import run_elsewhere
 
-    run_isolated(item, nextitem, mark, _SWITCHES)
+    run_elsewhere(item, nextitem, _SWITCHES)
     return True
 
 
@@ -240,6 +259,14 @@ def gpucompat_each_device(request: pytest.FixtureRequest) -> str:
     from .session.project_tests.each_device import device_for
 
     return device_for(request)
+
+
+@pytest.fixture(scope="session")
+def gpucompat_rank(pytestconfig: pytest.Config) -> Rank:
+    """In a test marked gpucompat_distributed: its rank, world_size, device and backend, and the ranks' folder."""
+    from .session.project_tests.ranks.marker import rank_of
+
+    return rank_of(pytestconfig)
 
 
 def _kernel_fixture(name: str, description: str) -> object:

@@ -133,6 +133,7 @@ READERS: dict[str, Callable[..., Decision]] = {
     "gpucompat_skipif": _skipif,
     "gpucompat_xfail": _xfail,
     "gpucompat_isolated": _nothing_to_decide,
+    "gpucompat_distributed": _nothing_to_decide,
 }
 
 
