@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import fnmatch
 import re
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Protocol, Sequence
 
@@ -15,12 +16,16 @@ from . import versions
 from .hardware import UNKNOWN_NAME, Gpu, Hardware
 from .installed import Library
 from .misspellings import FACTS, intended_name, intended_value
+from .rare_facts import RareFacts, has_submodule
 from .torch_build import TorchBuild
 
-_FIRST_CAPABILITY = {"bf16": (8, 0), "fp8": (8, 9)}
+_FIRST_CAPABILITY = {"bf16": (8, 0), "tf32": (8, 0), "fp8": (8, 9)}
+_VERSIONLESS = (*_FIRST_CAPABILITY, "nvlink", "gloo", "linux")
+# What a check's CPU variant needs just as much.
+_NOT_OF_THE_GPU = ("python", "rocm", "nvcc", "gloo", "linux")
 _NUMBERS = {"gpus": r"\d+", "gpu_memory": r"\d+(\.\d+)?"}
 _GPU_NAME = "gpu"
-_PER_GPU = ("sm", "gpu_memory", _GPU_NAME, *_FIRST_CAPABILITY)
+_PER_GPU = ("sm", "gpu_memory", _GPU_NAME, "nvlink", *_FIRST_CAPABILITY)
 _SHAPE = re.compile(r"(not\s+)?([a-z0-9](?:[\w.\s-]*[a-z0-9])?)\s*(\(?\s*[<>=!~].*)?", re.S | re.A)
 
 
@@ -39,6 +44,9 @@ class Host(Protocol):
     @property
     def usable_gpus(self) -> int: ...
 
+    @property
+    def rare(self) -> RareFacts: ...
+
     def library(self, name: str) -> Library | None: ...
 
 
@@ -47,13 +55,33 @@ class Condition:
     name: str
     clauses: tuple[tuple[str, str], ...] = ()
     negated: bool = False
+    # The name as written, if it could be a module's, such as torch.fft.
+    dotted: str | None = None
+    # For `A or B`, which has no name of its own.
+    alternatives: tuple[Condition, ...] = ()
+
+    @property
+    def names(self) -> list[str]:
+        return [each.name for each in self.alternatives or [self]]
 
     @property
     def is_library(self) -> bool:
-        return self.name not in (*FACTS, _GPU_NAME)
+        return not any(name in (*FACTS, _GPU_NAME) for name in self.names)
+
+    @property
+    def concerns_the_gpu(self) -> bool:
+        return any(name in (*FACTS, _GPU_NAME) and name not in _NOT_OF_THE_GPU for name in self.names)
+
+    @property
+    def label(self) -> str:
+        """For an id, which spells every name as a distribution's."""
+        parts = [str(replace(each, dotted=None)) for each in self.alternatives or [self]]
+        return "-or-".join(parts).replace(" ", "-")
 
     def __str__(self) -> str:
-        text = self.name + ",".join(comparison + value for comparison, value in self.clauses)
+        if self.alternatives:
+            return " or ".join(map(str, self.alternatives))
+        text = (self.dotted or self.name) + ",".join(comparison + value for comparison, value in self.clauses)
         return f"not {text}" if self.negated else text
 
 
@@ -90,8 +118,13 @@ def parse_condition(text: str, matrix: Host) -> Condition:
     """`matrix` only settles whether a name that looks like a slip is an installed library."""
     if not isinstance(text, str):
         raise ConditionError(f"a condition is a string such as 'gpus>=1', not {text!r}")
+    first, *others = (_parse_one(part, matrix) for part in re.split(r"(?<=\S)\s+or\s+(?=\S)", text, flags=re.I))
+    return Condition("", alternatives=(first, *others)) if others else first
+
+
+def _parse_one(text: str, matrix: Host) -> Condition:
     shape = _SHAPE.fullmatch(text.strip().lower())
-    if not shape or shape[2] == "not":
+    if not shape or shape[2] in ("not", "or"):
         raise _error(text, "write a name and optional versions, such as 'gpus>=2' or 'not spconv'")
     name = re.sub(r"[-_.\s]+", "_", shape[2])
     rest = re.sub(r"\s", "", shape[3] or "")
@@ -99,9 +132,12 @@ def parse_condition(text: str, matrix: Host) -> Condition:
         rest = rest[1:-1]
     negation = "not " if shape[1] else ""
 
+    dotted = None
     if name not in FACTS:
+        if "." in shape[2] and all(map(str.isidentifier, shape[2].split("."))):
+            dotted = text.strip()[shape.start(2) : shape.end(2)]
         meant = intended_name(name)
-        if meant and matrix.library(name) is None:
+        if meant and _library(Condition(name, dotted=dotted), matrix) is None:
             problem = f"{shape[2]!r} is not a fact (the facts are {', '.join(FACTS)})"
             raise _error(text, problem, negation + meant + ("" if "=" in meant else _respell(meant, rest)))
         if re.search(r"\s", shape[2]):
@@ -109,13 +145,13 @@ def parse_condition(text: str, matrix: Host) -> Condition:
         name = name.replace("_", "-")
     if rest and negation:
         raise _error(text, "'not' tests absence and takes no version; turn the comparison round")
-    if rest and name in _FIRST_CAPABILITY:
+    if rest and name in _VERSIONLESS:
         raise _error(text, f"{name} has no version", name)
     respelt = _respell(name, rest)
     if respelt != rest:
         raise _error(text, f"{rest!r} is not how {name} is compared", name + respelt)
     clauses = tuple(_clause(text, name, part) for part in rest.split(",")) if rest else ()
-    return Condition(name, clauses, bool(negation))
+    return Condition(name, clauses, bool(negation), dotted)
 
 
 def _respell(name: str, rest: str) -> str:
@@ -164,12 +200,30 @@ def met_on_any_gpu(conditions: Sequence[Condition], matrix: Host) -> str | None:
 
 
 def _gpus_for(conditions: Sequence[Condition], matrix: Host) -> Sequence[Gpu | None]:
-    if any(condition.name in _PER_GPU for condition in conditions) and matrix.gpus:
-        return matrix.gpus
-    return [None]
+    per_gpu = any(name in _PER_GPU for condition in conditions for name in condition.names)
+    return matrix.hardware.gpus if per_gpu and matrix.hardware.gpus else [None]
+
+
+def _evaluate_alternatives(alternatives: Sequence[Condition], matrix: Host, gpu: Gpu | None) -> tuple[bool, str]:
+    """One that cannot be decided matters only if no other holds."""
+    findings, undecided = [], None
+    for alternative in alternatives:
+        try:
+            holds, found = _evaluate(alternative, matrix, gpu)
+        except DetectionError as error:
+            undecided = error
+            continue
+        if holds:
+            return True, found
+        findings.append(found)
+    if undecided:
+        raise undecided
+    return False, " and ".join(dict.fromkeys(findings))
 
 
 def _evaluate(condition: Condition, matrix: Host, gpu: Gpu | None) -> tuple[bool, str]:
+    if condition.alternatives:
+        return _evaluate_alternatives(condition.alternatives, matrix, gpu)
     value, found = _look_up(condition, matrix, gpu)
     if not condition.clauses:
         return bool(value) != condition.negated, found
@@ -193,22 +247,44 @@ def _look_up(condition: Condition, matrix: Host, gpu: Gpu | None) -> tuple[str |
         count = matrix.usable_gpus
         return count, f"gpus={count}" if count else f"gpus=0 ({why_no_gpu(matrix).words})"
     if name in _PER_GPU:
-        return _look_up_on_gpu(name, gpu) if gpu else (None, f"no NVIDIA GPU ({_why_none_is_visible(matrix)})")
+        # Reading `gpus` raises if they are unknown.
+        gpu = gpu or next(iter(matrix.gpus), None)
+        return _look_up_on_gpu(name, gpu, matrix) if gpu else (None, f"no NVIDIA GPU ({_why_none_is_visible(matrix)})")
+    if name == "linux":
+        return sys.platform == "linux", sys.platform
+    if name == "gloo":
+        built = matrix.torch_build is not None and matrix.rare.gloo
+        return built, "gloo in torch" if built else "no gloo in torch"
+    if name == "nvcc":
+        return matrix.rare.nvcc, f"nvcc {matrix.rare.nvcc}" if matrix.rare.nvcc else "no nvcc in CUDA_HOME or on PATH"
     if name in FACTS:
         value = getattr(matrix, name)
         if value:
             return value, f"{name} {value}"
         return None, "no driver" if name == "driver" else f"no {name} in torch"
-    library = matrix.library(name)
+    library = _library(condition, matrix)
     if library is None:
-        return None, f"{name} not installed"
+        return None, f"{condition.dotted or name} not installed"
     if condition.clauses and not versions.release(library.version or ""):
         raise DetectionError(f"{condition}: {library.name} is importable but has no version on record")
     return library.version or "unknown", f"{library.name} {library.version or '(no version)'}"
 
 
-def _look_up_on_gpu(name: str, gpu: Gpu) -> tuple[str | int | None, str]:
+def _library(condition: Condition, matrix: Host) -> Library | None:
+    """A submodule has the version of the library that it is part of."""
+    library = matrix.library(condition.name)
+    if library is None and condition.dotted and has_submodule(condition.dotted):
+        parts = condition.dotted.split(".")
+        owners = (matrix.library("-".join(parts[:length])) for length in range(len(parts) - 1, 0, -1))
+        return next(filter(None, owners), Library(condition.dotted, None))
+    return library
+
+
+def _look_up_on_gpu(name: str, gpu: Gpu, matrix: Host) -> tuple[str | int | None, str]:
     where = f"on cuda:{gpu.index} ({gpu.name})"
+    if name == "nvlink":
+        links = 0 if gpu.mig else matrix.rare.nvlinks(gpu.uuid)
+        return links, f"{links} active NVLinks {where}"
     if name == _GPU_NAME:
         if gpu.name == UNKNOWN_NAME:
             raise DetectionError(f"neither NVML nor CUDA gives the name of cuda:{gpu.index}")

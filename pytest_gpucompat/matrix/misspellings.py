@@ -5,7 +5,9 @@ from __future__ import annotations
 import difflib
 import re
 
-FACTS = ("gpus", "sm", "gpu_memory", "driver", "cuda", "cudnn", "nccl", "bf16", "fp8", "python")
+FACTS = tuple("gpus sm gpu_memory driver cuda cudnn nccl bf16 fp8 python tf32 nvlink rocm nvcc gloo linux".split())
+# Too many packages are one letter from these: glom, nvcv, rock.
+_CROWDED = ("sm", "rocm", "nvcc", "gloo")
 
 _OTHER_WORDS = {
     "gpus": "gpu ngpu ngpus n_gpu n_gpus num_gpu num_gpus gpu_count device_count devices cuda_devices "
@@ -19,6 +21,7 @@ _OTHER_WORDS = {
     "nccl": "nccl_version",
     "bf16": "bfloat16 fp16 float16",
     "fp8": "float8 f8",
+    "tf32": "tensorfloat32 tfloat32",
     "python": "python3 python_version",
     "torch": "pytorch",
 }
@@ -26,7 +29,7 @@ _MEANINGS = {word: fact for fact, words in _OTHER_WORDS.items() for word in word
 # Packages on PyPI that are one letter from a fact, or start like one.
 _REAL_PACKAGES = frozenset(
     "cudf cuga cython ipython bpython vpython jython pythonz river drivers cunn cupa opus gpss gps "
-    "gpu_tracker ncls oneccl rccl".split()
+    "gpu_tracker ncls oneccl rccl tf2".split()
 )
 _ARCHITECTURE = re.compile(r"(?:sm|compute)_?(\d{1,2})_?(\d)[af]?")
 _FACT_THEN_NUMBER = re.compile(r"(gpus?|cuda|cudnn|nccl|driver|python)_?(\d[\d_]*)")
@@ -45,7 +48,7 @@ def intended_name(name: str) -> str | None:
     if glued:
         return f"{_MEANINGS.get(glued[1], glued[1])}>={glued[2].replace('_', '.')}"
     for fact in sorted(FACTS, key=lambda fact: not fact.startswith(name)):
-        if len(fact) > 2 and _one_edit_apart(name, fact):
+        if fact not in _CROWDED and _one_edit_apart(name, fact):
             return fact
     if name.startswith(("gpu_", "gpus_", "gpumem")):
         word = difflib.get_close_matches(name, [*FACTS, *_MEANINGS], n=1, cutoff=0)[0]
