@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 from typing import Iterable, Sequence
 
@@ -60,7 +59,7 @@ def case_for(check: Check, variant: Variant, device: DeviceKind, matrix: Matrix)
     except ConditionError as error:
         raise ConditionError(f"check {name}: {error}") from None
     if device == DeviceKind.CPU:
-        conditions = [condition for condition in conditions if condition.is_library or condition.name == "python"]
+        conditions = [condition for condition in conditions if not condition.concerns_the_gpu]
     return Case(name, device, check, variant, tuple(conditions))
 
 
@@ -69,6 +68,6 @@ def requirement_cases(conditions: Iterable[Condition], needs_gpu: bool) -> list[
     if needs_gpu:
         cases["device"] = Case("require-device-cuda", DeviceKind.CUDA, usable, usable.variants[0], required=True)
     for condition in conditions:
-        name = "require-" + re.sub(r"\s", "-", str(condition))
+        name = f"require-{condition.label}"
         cases[name] = Case(name, DeviceKind.CPU, conditions=(condition,), required=True)
     return list(cases.values())

@@ -11,7 +11,7 @@ from ..matrix.conditions import Condition, gpu_obstacle, unmet
 from ..matrix.facts import Matrix
 from ..model.errors import DetectionError
 from ..model.findings import Finding
-from ..model.reports import Row
+from ..model.reports import BLOCKED_BY, Row
 from ..model.words import Outcome, Severity
 from .accepted_failures import Accepted
 from .on_demand import libraries_in, library_key
@@ -21,8 +21,6 @@ from .plan import Case
 if TYPE_CHECKING:
     from ..diagnosis.failed_jobs import Diagnosis
 
-# In a row's details: the id of the check whose failure kept this one from running.
-BLOCKED_BY = "blocked_by"
 _FAULTS_OF_A_PACKAGE = frozenset(
     "abi-mismatch arch-unsupported cpu-only-build missing-library numpy-abi package-mismatch stale-build unknown".split()
 )
