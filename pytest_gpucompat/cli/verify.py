@@ -25,7 +25,8 @@ from ..model.words import DeviceKind, Outcome
 from ..report.files import check_writable, discard, write_report
 from ..report.terminal import failure_text, verdict_line
 from ..suite.verification import problems
-from ..suite.verification.rows import VERIFY_PREFIX, RowMaker, tally_lines, tally_words
+from ..suite.verification.rows import RowMaker
+from ..suite.verification.tallies import VERIFY_PREFIX, tally_lines, tally_words
 from ..workload.folder import Orders, too_old
 from ..workload.launcher import Peers
 from ..workload.ledger import Ledger

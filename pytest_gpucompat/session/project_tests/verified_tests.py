@@ -6,15 +6,13 @@ from typing import TYPE_CHECKING, Generator, Iterable
 
 import pytest
 
-from ...model.causes import finding
 from ...model.findings import Finding
 from ...model.reports import ID_PREFIX, Row
 from ...model.words import Blame, DeviceKind, Kind, Outcome
 from ...report.diff import covered_everywhere
 from ...report.terminal import failure_text
 from ...report.text_safety import printable
-from ...suite.verification.rows import VERIFY_PREFIX, tally_lines
-from ...workload.ledger import Tally
+from ...suite.verification.tallies import VERIFY_PREFIX, tally_lines
 from ..baseline import baseline_of
 from ..early_arguments import ISOLATED_CHILD, only_lists
 from ..messages import RowsMessage, in_xdist_worker
@@ -23,6 +21,8 @@ from .verification import MARKER, register_verification, test_of
 
 if TYPE_CHECKING:
     from pluggy import Result
+
+    from ...workload.ledger import Tally
 
 _SELECTORS = ("keyword", "markexpr", "deselect", "lf", "gpucompat_only")
 _MOST_LISTED = 12
@@ -80,6 +80,8 @@ class VerifiedTests:
         gathering.leave_out(name for name in missing if name not in lost)
         if not lost:
             return None
+        from ...model.causes import finding  # A green run does not load the causes.
+
         reason = f"lost coverage: {len(lost)} of the baseline's tests are no longer verified"
         return self._failed("baseline", reason, finding("coverage-lost", None, lost[:_MOST_LISTED]))
 

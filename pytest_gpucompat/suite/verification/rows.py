@@ -16,12 +16,12 @@ from ...isolation.jobs import Boot, Job
 from ...matrix.facts import Matrix
 from ...model.causes import finding
 from ...model.findings import Finding
-from ...model.reports import ID_PREFIX, Row
+from ...model.reports import Row
 from ...model.words import Confidence, Outcome
 from ...workload.ledger import Ledger, Tally
 from .problems import Problem
+from .tallies import VERIFY_PREFIX
 
-VERIFY_PREFIX = ID_PREFIX + "verify-"
 _PROGRAMS_FIX = "Look in your own code, at the line that is named. The error would be the same on any stack."
 
 
@@ -131,20 +131,3 @@ def _placed(problem: Problem, findings: list[Finding]) -> list[Finding]:
     first.evidence[:0] = problem.evidence
     first.culprit = first.culprit or problem.operator
     return findings
-
-
-def tally_lines(rows: Sequence[Row]) -> list[str]:
-    lines = []
-    unverified: dict[str, dict[str, None]] = {}
-    for row in rows:
-        tally: Tally = row.details["operators"]
-        lines.append(f"{row.device}: {tally_words(tally)}")
-        for name, reason in tally["unverified"].items():
-            unverified.setdefault(reason, {})[name] = None
-    return lines + [f"not verified ({reason}): {', '.join(names)}" for reason, names in unverified.items()]
-
-
-def tally_words(tally: Tally) -> str:
-    notes = [f"{count} {word}" for word, count in (("sampled", tally["sampled"]), ("wrong", tally["mismatched"])) if count]
-    counts = f"compared {tally['compared']:,} of {tally['distinct']:,} distinct calls, out of {tally['calls']:,} made"
-    return f"{counts} ({', '.join(notes)})" if notes else counts
