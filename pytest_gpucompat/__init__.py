@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .model.errors import ConditionError, DetectionError
     from .session.project_tests.ranks.marker import Rank
     from .suite.fixture_kernels import KernelResult
+    from .suite.verification.block import verify_operators
 
 __all__ = [
     "Blame",
@@ -28,6 +29,7 @@ __all__ = [
     "Severity",
     "Stack",
     "check",
+    "verify_operators",
 ]
 __version__ = "0.1.0"
 
@@ -45,6 +47,7 @@ _HOMES = {
     "Severity": ".api",
     "Stack": ".api",
     "check": ".api",
+    "verify_operators": ".suite.verification.block",
 }
 
 

@@ -84,6 +84,7 @@ _OPTIONS = (
         many=True,
         switch=True,
     ),
+    _Option("--gpucompat-verify", None, "compare the operators of each of the project's tests with float64 on the CPU"),
     _Option("--gpucompat-leaks", None, "fail a test that keeps GPU memory after its teardown", ini=True),
     _Option("--gpucompat-skips", "allow|fail", "fail: a marked test that would skip fails instead (default allow)"),
 )
@@ -94,6 +95,7 @@ _MARKERS = {
     "gpucompat_skipif": "(*conditions, gpu=None, reason=None): skip if all conditions hold",
     "gpucompat_xfail": "(*conditions, gpu=None, reason=None, raises=None, strict=None, run=True): "
     "expect a failure if all conditions hold",
+    "gpucompat_verify": "(save_tensors=False): compare the test's operators with float64 on the CPU",
     "gpucompat_isolated": "(timeout=None): run the test in a process of its own, under a deadline",
     "gpucompat_distributed": "(world_size=2, backend=None, timeout=None, fresh=False): "
     "run the test in every rank of a process group; a list of sizes gives a test for each",
@@ -153,6 +155,10 @@ def pytest_configure(config: pytest.Config) -> None:
         from .session.project_tests.watchers import register_watchers
 
         register_watchers(config)
+    if config.getoption("gpucompat_verify") or config.pluginmanager.hasplugin("gpucompat-gathering"):
+        from .session.project_tests.verified_tests import start_verifying
+
+        start_verifying(config)
 
 
 def _in_ini(config: pytest.Config, name: str) -> bool:
@@ -220,10 +226,14 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
+    reports = [report for group in terminalreporter.stats.values() for report in group]
+    if any(hasattr(report, "gpucompat") and not report.nodeid.startswith("gpucompat::") for report in reports):
+        from .session.project_tests.verified_tests import print_verified_tests
+
+        print_verified_tests(terminalreporter, reports)
     if config.pluginmanager.hasplugin("gpucompat-reporting"):
         return
     names = set(_MARKERS)
-    reports = (report for group in terminalreporter.stats.values() for report in group)
     if any(isinstance(report, pytest.TestReport) and not names.isdisjoint(report.keywords) for report in reports):
         from .session.project_tests.marked_count import print_marked_tests
 

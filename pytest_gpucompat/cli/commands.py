@@ -16,6 +16,7 @@ from .output import CommandError, complain
 # `check` has `main(arguments)` instead, since its exit codes are pytest's, for bad options too.
 COMMANDS = {
     "check": "check this machine's GPU stack, and name the cause and the fix of each failure",
+    "verify": "run your own program, and compare each of its operators with float64 on the CPU",
     "matrix": "show the GPUs, driver and libraries that conditions see",
     "explain": "name the cause of the errors in a log",
     "diff": "what changed between two JSON reports; exits 1 on a regression",

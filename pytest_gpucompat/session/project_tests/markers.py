@@ -19,6 +19,7 @@ from ...suite.plan import Case
 from ..skipping import skip_at_the_test
 from ..stash import once_per_session
 from ..state import UNSUPPORTED, SessionState, state_of
+from .verification import register_verification
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,11 @@ def _xfail(
     return Decision(xfail=pytest.mark.xfail(**options))
 
 
+def _verify(state: SessionState, /, *, save_tensors: bool = False) -> Decision:
+    register_verification(state.config)
+    return Decision()
+
+
 def _nothing_to_decide(*arguments: object, **options: object) -> Decision:
     return Decision()
 
@@ -132,6 +138,7 @@ READERS: dict[str, Callable[..., Decision]] = {
     "gpucompat_requires": _requires,
     "gpucompat_skipif": _skipif,
     "gpucompat_xfail": _xfail,
+    "gpucompat_verify": _verify,
     "gpucompat_isolated": _nothing_to_decide,
     "gpucompat_distributed": _nothing_to_decide,
 }
