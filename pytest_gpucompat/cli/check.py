@@ -8,6 +8,7 @@ import io
 import os
 import shutil
 import sys
+import warnings
 import zipfile
 from functools import partial
 from typing import Iterator, Mapping, NoReturn, Sequence, TextIO
@@ -58,6 +59,8 @@ def main(arguments: Sequence[str]) -> int:
         except (ValueError, OSError, Ended) as error:
             complain(f"cannot check {options.python or sys.executable}: {error}")
             return pytest.ExitCode.USAGE_ERROR
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")  # They would be about pytest and its hooks, never about the stack.
         stack.enter_context(_variables(_PYTESTS_VARIABLES))
         stack.enter_context(contextlib.redirect_stdout(stack.enter_context(_translated(sys.stdout))))
         stack.enter_context(contextlib.redirect_stderr(stack.enter_context(_translated(sys.stderr))))

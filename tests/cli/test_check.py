@@ -1,6 +1,7 @@
 """`gpucompat check`: installed, on another Python, and as one file."""
 
 import os
+import platform
 import re
 import shlex
 import subprocess
@@ -12,9 +13,11 @@ from pathlib import Path
 
 import pytest
 from packaging.specifiers import SpecifierSet
+from support.project import H100
 
 from pytest_gpucompat.cli.commands import main
 from pytest_gpucompat.session.other_python.interpreter import find_python
+from pytest_gpucompat.session.other_python.kit import build_kit
 
 ROOT = Path(__file__).parents[2]
 INVERSE = "inverse-cpu-float32-single"
@@ -102,5 +105,29 @@ def test_a_bad_python_is_a_usage_error(capsys, monkeypatch, python, message):
 
 
 def test_options_for_a_projects_tests_are_refused():
-    with pytest.raises(SystemExit, match="4"):
+    with pytest.raises(SystemExit) as ended:
         main(["check", "--leaks"])
+    assert ended.value.code == 4
+
+
+def test_another_python_reads_nvml_with_our_bindings(project, bare):
+    project.fake_gpus(H100)
+    result = project.cli(
+        "check", "--python", bare, "--device=cuda", "--diagnose=0", "nvml_health", "--report=report.json"
+    )
+    assert result.rows["nvml_health-cuda"]["outcome"] == "passed"
+
+
+@pytest.mark.slow
+def test_all_that_runs_in_another_python_imports_there(tmp_path, bare):
+    kit = tmp_path / "kit"
+    build_kit(kit, platform.python_version(), [])
+    modules = [
+        "suite.runner",
+        "suite.investigation",
+        "diagnosis.failed_jobs",
+        "binaries.audit",
+        "session.other_python.server",
+    ]
+    source = "\n".join(f"import pytest_gpucompat.{module}" for module in modules)
+    subprocess.run([bare / "bin/python", "-B", "-c", source], cwd=kit, check=True)
