@@ -39,13 +39,16 @@ def examples(texts):
 
 
 def section(cause):
-    own = sorted((each for each in signatures() if each.cause == cause.id), key=lambda each: each.rank)
+    own = [
+        (meaning, each.phrase.text) for each in signatures() for meaning in each.meanings if meaning.cause == cause.id
+    ]
+    own.sort(key=lambda pair: pair[0].rank)
     fields = {
         "Fix": cause.fix,
         "Blame": WHO_ACTS.get(cause.blame),
-        "Errors that show it": examples([each.phrase.text for each in own if each.confidence != Confidence.POSSIBLE]),
+        "Errors that show it": examples([text for meaning, text in own if meaning.confidence != Confidence.POSSIBLE]),
         "Errors that may mean it": examples(
-            [each.phrase.text for each in own if each.confidence == Confidence.POSSIBLE]
+            [text for meaning, text in own if meaning.confidence == Confidence.POSSIBLE]
         ),
         "To tell it from other causes": cause.test,
         "Facts that confirm it": as_code(cause.confirmed_by),

@@ -6,8 +6,8 @@ import argparse
 from dataclasses import asdict
 
 from ..diagnosis.clues import Host
-from ..diagnosis.reasoning import explain
-from ..diagnosis.text.logs import hits_in_log
+from ..diagnosis.explaining import explain_log
+from ..diagnosis.text.logs import read_log
 from ..matrix.facts import Matrix
 from ..report.terminal import finding_lines
 from ..report.text_safety import printable_json
@@ -22,10 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     try:
-        hits = hits_in_log(options.file)
+        reading = read_log(options.file)
     except OSError as error:
         raise CommandError(f"cannot read {options.file}: {error.strerror or error}") from None
-    findings = explain(hits, Host(Matrix()).facts() if options.here else None)
+    findings = explain_log(reading, Host(Matrix()).facts() if options.here else None)
     if options.json:
         say(printable_json({"findings": [asdict(finding) for finding in findings]}))
     elif findings:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Iterator, Mapping
 
 from ..binaries.architectures import cuda_that_dropped, first_cuda_if_newer
@@ -17,11 +17,15 @@ from ..binaries.packages import installed_packages
 from ..isolation.process_facts import EnvironChange, ProcessFacts
 from ..matrix.facts import Matrix
 from ..matrix.hardware import Gpu
+from ..matrix.package_names import without_build
 from ..matrix.versions import release
 from ..model.variables import is_recorded
+from .text.machine import LoggedMachine, cuda_of_build
 
 _LOW_MIB, _PLENTY_MIB = 1024, 4096
 _SMALL_SHM_MIB, _LARGE_SHM_MIB = 64, 1024
+_FIRST_TORCH_FOR_NUMPY_2 = (2, 3)
+_CULPRITS_IN_A_LOG = dict.fromkeys(["torch_cpu_only", "cuda_predates_gpu", "cuda_dropped_gpu"], "torch")
 
 
 @dataclass
@@ -35,6 +39,8 @@ class Facts:
     torch_kernel_ran: bool | None = None
     # The files that the evidence points at.
     suspects: list[str] = field(default_factory=list)
+    # All that holds was read in a log, and not measured.
+    pasted: bool = False
 
     def lines(self) -> list[str]:
         return [*(line for lines in self.holding.values() for line in lines), *self.context]
@@ -56,10 +62,13 @@ class Host:
         """`process`: what the failing child recorded. `preload`: its LD_PRELOAD."""
         process = process or ProcessFacts()
         facts = Facts(torch_kernel_ran=process.torch_kernel_ran)
-        gpu = next((gpu for gpu in self._matrix.hardware.gpus if f"cuda:{gpu.index}" == device), None)
+        hardware, torch = self._matrix.hardware, self._matrix.torch_build
+        gpu = next((gpu for gpu in hardware.gpus if f"cuda:{gpu.index}" == device), None)
         found = [
             *self._of_the_device(gpu, device),
-            *self._of_the_versions(gpu),
+            *_of_the_versions(
+                gpu.sm if gpu else None, torch.cuda if torch else None, hardware.driver, hardware.driver_cuda
+            ),
             *_of_memory(gpu, process),
             *self._of_libraries(process, preload, facts),
         ]
@@ -80,25 +89,6 @@ class Host:
         if gpu and gpu.exclusive:
             yield "exclusive", f"{gpu.name} is in exclusive-process mode"
 
-    def _of_the_versions(self, gpu: Gpu | None) -> Iterator[tuple[str, str]]:
-        hardware, torch = self._matrix.hardware, self._matrix.torch_build
-        if gpu and torch and torch.cuda:
-            first = first_cuda_if_newer(gpu.sm, torch.cuda)
-            pair = f"torch has CUDA {torch.cuda}, and the GPU is sm {gpu.sm}"
-            if first:
-                yield "cuda_predates_gpu", f"{pair}, which came with CUDA {first}"
-            elif dropped := cuda_that_dropped(gpu.sm, torch.cuda):
-                yield "cuda_dropped_gpu", f"{pair}, which CUDA {dropped} dropped"
-            else:
-                yield "cuda_knows_gpu", pair
-        if torch and torch.cuda and hardware.driver_cuda:
-            pair = f"driver {hardware.driver} is for CUDA {hardware.driver_cuda}, and torch has CUDA {torch.cuda}"
-            # Within one major version a newer CUDA runs on an older driver, so that proves nothing either way.
-            if release(hardware.driver_cuda)[0] < release(torch.cuda)[0]:
-                yield "driver_major_behind", pair
-            elif release(hardware.driver_cuda) >= release(torch.cuda)[:2]:
-                yield "driver_current", pair
-
     def _of_libraries(self, process: ProcessFacts, preload: str, facts: Facts) -> Iterator[tuple[str, str]]:
         stray = strays(process.loaded, self._pinned)
         for path, wheel in stray.items():
@@ -111,6 +101,61 @@ class Host:
             yield "shadowed", f"LD_PRELOAD has {path}, which replaces {', '.join(names[:4])}"
         if self._pinned and process.loaded and not stray and not replaced:
             yield "all_libraries_pinned", "every CUDA library came from the wheel that torch pins"
+
+
+def with_facts_of_the_log(measured: Facts, machine: LoggedMachine) -> Facts:
+    """What was measured of the GPU and the driver overrules what the log says of them."""
+    found = list(_of_the_packages(machine))
+    if not measured.holding:
+        found += _of_the_versions(machine.capability, machine.torch_cuda, machine.driver, machine.driver_cuda)
+        if machine.torch_cpu_only:
+            found.append(("torch_cpu_only", f"torch {machine.torch or 'itself'} was built without CUDA"))
+        if machine.free_mib is not None and machine.free_mib < _LOW_MIB:
+            found.append(("memory_low", f"{machine.free_mib} MiB of GPU memory was free"))
+    holding = {name: [f"by the log, {evidence}"] for name, evidence in found}
+    culprits = {name: culprit for name, culprit in _CULPRITS_IN_A_LOG.items() if name in holding}
+    return replace(
+        measured,
+        holding={**holding, **measured.holding},
+        culprits={**culprits, **measured.culprits},
+        pasted=not measured.holding,
+    )
+
+
+def _of_the_packages(machine: LoggedMachine) -> Iterator[tuple[str, str]]:
+    packages, torch = machine.packages, release(machine.torch or "")[:2]
+    if torch and torch < _FIRST_TORCH_FOR_NUMPY_2 and release(packages.get("numpy", "")) >= (2,):
+        yield "numpy_too_new", f"torch {machine.torch} was built for numpy 1, and numpy is {packages['numpy']}"
+    for companion in ("torchvision", "torchaudio"):
+        cuda = cuda_of_build(packages.get(companion, ""))
+        if cuda and machine.torch_cuda and release(cuda)[0] != release(machine.torch_cuda)[0]:
+            yield "cuda_builds_mixed", f"{companion} is for CUDA {cuda}, and torch for CUDA {machine.torch_cuda}"
+    for library in ("nvidia-cudnn", "nvidia-nccl"):
+        twins = [name for name in packages if without_build(name) == library]
+        if len(twins) > 1:
+            yield "twin_wheels", f"{' and '.join(twins)} are both installed, and own the same files"
+
+
+def _of_the_versions(
+    sm: str | None, cuda: str | None, driver: str | None, driver_cuda: str | None
+) -> Iterator[tuple[str, str]]:
+    """`cuda` is the version that torch was built with."""
+    if sm and cuda:
+        first = first_cuda_if_newer(sm, cuda)
+        pair = f"torch has CUDA {cuda}, and the GPU is sm {sm}"
+        if first:
+            yield "cuda_predates_gpu", f"{pair}, which came with CUDA {first}"
+        elif dropped := cuda_that_dropped(sm, cuda):
+            yield "cuda_dropped_gpu", f"{pair}, which CUDA {dropped} dropped"
+        else:
+            yield "cuda_knows_gpu", pair
+    if cuda and driver_cuda:
+        pair = f"driver {driver} is for CUDA {driver_cuda}, and torch has CUDA {cuda}"
+        # Within one major version a newer CUDA runs on an older driver, so that proves nothing either way.
+        if release(driver_cuda)[0] < release(cuda)[0]:
+            yield "driver_major_behind", pair
+        elif release(driver_cuda) >= release(cuda)[:2]:
+            yield "driver_current", pair
 
 
 def _of_memory(gpu: Gpu | None, process: ProcessFacts) -> Iterator[tuple[str, str]]:

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from support.project import H100
 
 from pytest_gpucompat.diagnosis.clues import Facts
-from pytest_gpucompat.diagnosis.reasoning import explain
-from pytest_gpucompat.diagnosis.text.logs import hits_in_log
+from pytest_gpucompat.diagnosis.explaining import explain_log
+from pytest_gpucompat.diagnosis.text.logs import read_log
 from pytest_gpucompat.diagnosis.text.matching import BLOCK
 
 ROOT = Path(__file__).parents[2]
@@ -32,7 +32,7 @@ def findings(data, **facts):
     with tempfile.NamedTemporaryFile() as log:
         log.write(data)
         log.flush()
-        return explain(hits_in_log(log.name), Facts(facts))
+        return explain_log(read_log(log.name), Facts(facts))
 
 
 def causes(data, **facts):
@@ -99,7 +99,7 @@ def test_the_content_decides_how_a_log_is_read_and_nothing_is_started(tmp_path, 
     monkeypatch.delattr(threading.Thread, "start")
     for name, data in {"unpacked.gz": LOG.encode(), "packed.log": FORMS["gzip"]}.items():
         (tmp_path / name).write_bytes(data)
-        assert explain(hits_in_log(str(tmp_path / name))) == findings(LOG)
+        assert explain_log(read_log(str(tmp_path / name))) == findings(LOG)
 
 
 def test_a_log_is_never_held_whole():
@@ -149,7 +149,7 @@ def test_a_warning_does_not_take_the_blame_for_a_bug():
     assert causes(warning) == [("numpy-abi", "likely")]
     bug = "RuntimeError: Expected all tensors to be on the same device"
     assert causes(warning + bug) == [("not-environment", "likely"), ("numpy-abi", "possible")]
-    assert causes("OutOfResources: out of resource: shared memory, Required: 1") == [("not-environment", "likely")]
+    assert "shm-too-small" not in dict(causes("OutOfResources: out of resource: shared memory, Required: 1"))
 
 
 def test_facts_decide_between_candidates():

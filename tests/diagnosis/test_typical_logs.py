@@ -2,9 +2,9 @@
 
 import pytest
 
-from pytest_gpucompat.diagnosis.reasoning import explain
-from pytest_gpucompat.diagnosis.text.matching import hits_in_text
+from pytest_gpucompat.diagnosis.explaining import explain_log
 from pytest_gpucompat.diagnosis.text.phrases import Phrase
+from pytest_gpucompat.diagnosis.text.reading import read_text
 from pytest_gpucompat.model.causes import causes
 
 LOGS = {
@@ -71,6 +71,20 @@ LOGS = {
     "bad-input": """
         Error in CPU operator `nvidia.dali.fn.readers.numpy`:
         [/opt/dali/util/std_file.cc:33] Assert on "fp_ != nullptr" failed: Could not open file /data/7: No such file""",
+    "package-mismatch": """
+        RuntimeError: jaxlib is version 0.4.20, but this version of jax requires version >= 0.4.27.""",
+    "missing-package": """
+        ImportError: This reader needs h5py, which is not installed. Run pip install h5py""",
+    "gpu-lacks-feature": """
+        ptxas /tmp/k.ptx, line 88; error : Feature 'cp.async' requires .target sm_80 or higher""",
+    "stale-build": """
+        ImportError: /home/me/.cache/torch_extensions/py311_cu121/pool/pool.so: undefined symbol: _ZN3c105ErrorC2Ev""",
+    "memlock-limit": """
+        node1:7:9 [0] NCCL WARN Call to ibv_reg_mr failed with error Cannot allocate memory
+        ncclSystemError: System call (e.g. socket, malloc) or external library call failed""",
+    "driver-state": """
+        $ nvidia-smi
+        Failed to initialize NVML: Unknown Error""",
     "not-environment": """
         Loss.cu:250: block: [0,0,0], thread: [3,0,0] Assertion `t >= 0 && t < n_classes` failed.
         RuntimeError: cuDNN error: CUDNN_STATUS_EXECUTION_FAILED""",
@@ -78,7 +92,7 @@ LOGS = {
 
 
 def blamed(log):
-    return [(finding.cause, finding.confidence) for finding in explain(hits_in_text(log))]
+    return [(finding.cause, finding.confidence) for finding in explain_log(read_text(log))]
 
 
 @pytest.mark.parametrize("cause", [cause.id for cause in causes().values() if cause.errors])

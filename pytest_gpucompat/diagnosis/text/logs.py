@@ -9,23 +9,25 @@ from typing import Iterator, cast
 import webencodings
 import xopen
 
-from .matching import BLOCK, Hit, Search
+from .matching import BLOCK
+from .reading import Reader, Reading
 
 # These optional accelerators drop the last block of an archive that is cut short, which is where the error is.
 xopen.igzip = xopen.gzip_ng = None
 
 
-def hits_in_log(path: str) -> list[Hit]:
-    """The known error texts in a file, or in standard input for "-". Raises OSError if it cannot be read."""
+def read_log(path: str) -> Reading:
+    """Reads a file, or standard input for "-". Raises OSError if it cannot be read."""
     decoder = webencodings.IncrementalDecoder("utf-8")
-    as_decoded, as_utf8 = Search(), Search()
+    as_decoded, as_utf8 = Reader(), Reader()
     with sys.stdin.buffer if path == "-" else open(path, "rb") as file:
         for piece in _unpacked(file.fileno()):
             as_decoded.feed(decoder.decode(piece))
             # A log that PowerShell began in UTF-16 may have been continued by a program that writes UTF-8.
             if decoder.encoding is not webencodings.UTF8:
                 as_utf8.feed(piece.decode(errors="replace"))
-    return as_decoded.finish() or as_utf8.finish()
+    decoded, continued = as_decoded.finish(), as_utf8.finish()
+    return continued if (continued.hits or continued.chain) and not decoded.hits else decoded
 
 
 def _unpacked(descriptor: int) -> Iterator[bytes]:

@@ -28,6 +28,9 @@ class ErrorTexts:
     """Texts that point to a cause, in the pattern language of diagnosis/text/phrases.py."""
 
     texts: tuple[str, ...]
+    # In place of texts, a family of messages: regular expressions that must all be found in an exception's message, in
+    # lower case. They are tried only if no text is found in it.
+    all_of: tuple[str, ...]
     # Left out, it is "likely", or "possible" where there are other candidates.
     confidence: Confidence
     # An ambiguous text stands with its most common cause, and names the others here, most common first.
@@ -38,6 +41,8 @@ class ErrorTexts:
     culprit: str | None
     # In place of the cause's own fix.
     fix: str | None
+    # Programs print these texts and carry on, so they count as warnings.
+    survivable: bool
 
 
 @dataclass(frozen=True)
@@ -120,16 +125,18 @@ def _error_texts(table: _Table) -> ErrorTexts:
     usual_confidence = Confidence.POSSIBLE if others else Confidence.LIKELY
     errors = ErrorTexts(
         texts=table.texts("texts"),
+        all_of=table.texts("all_of"),
         confidence=Confidence(table.optional_text("confidence") or usual_confidence),
         other_candidates=others,
         unless=table.texts("unless"),
         unless_after=table.texts("unless_after"),
         culprit=table.optional_text("culprit"),
         fix=table.optional_text("fix"),
+        survivable=table.flag("survivable"),
     )
     table.refuse_other_keys()
-    if not errors.texts:
-        raise ValueError("each [[errors]] table needs texts")
+    if bool(errors.texts) == bool(errors.all_of):
+        raise ValueError("each [[errors]] table needs texts or all_of, and not both")
     return errors
 
 
@@ -150,6 +157,12 @@ class _Table:
         if value is None or isinstance(value, str):
             return value
         raise ValueError(f"{key} must be a string")
+
+    def flag(self, key: str) -> bool:
+        value = self._left.pop(key, False)
+        if isinstance(value, bool):
+            return value
+        raise ValueError(f"{key} must be true or false")
 
     def texts(self, key: str) -> tuple[str, ...]:
         values = self._left.pop(key, [])

@@ -1,0 +1,127 @@
+"""From the reading of a log to findings: which of its errors ended the program, and which it survived."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Sequence
+
+from ..model.causes import cause_named, finding
+from ..model.findings import Finding
+from ..model.words import Confidence
+from .clues import Facts, with_facts_of_the_log
+from .reasoning import explain, side_findings
+from .text.inferences import (
+    complaints_in,
+    hit_of_a_plain_error,
+    hits_of_interfaces,
+    hits_of_wordings,
+    mentions_the_stack,
+)
+from .text.matching import Hit, hits_in_text
+from .text.reading import Reading, read_text
+from .text.tracebacks import Raised
+
+_THE_PROGRAMS_OWN = ("not-environment", "bad-input")
+# Programs try optional imports, report the failure and go on.
+_OF_LOADING = (
+    *("abi-mismatch", "corrupt-binary", "cpu-only-build", "missing-library"),
+    *("numpy-abi", "package-mismatch", "system-abi"),
+)
+_GPU_ERROR_FIX = "Read the raw error, and repeat it with the command given. CUDA_LAUNCH_BLOCKING=1 and NCCL_DEBUG=INFO often say more."
+
+
+def explain_log(reading: Reading, facts: Facts | None = None) -> list[Finding]:
+    """For a person who asks, so a guess is better than nothing. `facts` overrule what the log says of its machine."""
+    return _explain(reading, with_facts_of_the_log(facts or Facts(), reading.machine), guess=True)
+
+
+def explain_failure_text(text: str, facts: Facts | None = None, printed: str = "") -> list[Finding]:
+    """For a failed check or test, whose traceback is shown anyway, so guesses are left out.
+
+    What was `printed` can choose among the causes that the text suggests, but is never blamed on its own.
+    """
+    reading = read_text(text)
+    suggested = {hit.signature.cause for hit in reading.hits}
+    chosen = [hit for hit in hits_in_text(printed) if hit.signature.cause in suggested] if suggested else []
+    return _explain(replace(reading, hits=[*reading.hits, *chosen]), facts or Facts(), guess=False)
+
+
+def unexplained(message: str) -> Finding:
+    """Only an error that speaks of the GPU gets advice about it."""
+    fix = _GPU_ERROR_FIX if mentions_the_stack(Raised("", message)) else None
+    return finding("unknown", None, [message], fix, confidence=Confidence.POSSIBLE)
+
+
+def _explain(reading: Reading, facts: Facts, guess: bool) -> list[Finding]:
+    everywhere = _admissible(reading.hits, facts)
+    in_messages = {hit.signature for hit in hits_in_text("\n".join(f"{e.kind}: {e.message}" for e in reading.chain))}
+    # Whatever else it may be, a text in the exception that ended the program is no warning.
+    final = [
+        replace(hit, warning=False) for hit in everywhere if hit.signature in in_messages and _raised(hit, reading)
+    ]
+    earlier = [hit for hit in everywhere if hit.signature not in {each.signature for each in final}]
+    if _any_decisive(final):
+        agreeing = {hit.signature.cause for hit in final}
+        return _led_by([*final, *(hit for hit in earlier if hit.signature.cause in agreeing)], earlier, facts)
+
+    errors = reading.chain or ([] if everywhere else complaints_in(reading.last_lines))
+    inferred = _admissible(hits_of_interfaces(errors, reading.machine), facts)
+    if _any_decisive(inferred) or (inferred and guess and not final):
+        return _led_by(inferred, earlier, facts)
+    worded = [] if final else _admissible(hits_of_wordings(errors), facts)
+    if not reading.chain:
+        return explain([*everywhere, *map(_as_a_guess, worded if guess else [])], facts)
+    if worded and worded[0].signature.cause in _THE_PROGRAMS_OWN:
+        return _led_by(worded, earlier, facts)
+    if final or worded or any(map(mentions_the_stack, reading.chain)):
+        return explain([*final, *worded, *earlier], facts)
+    return _after_an_unrelated_error(reading.chain[-1], earlier, facts, guess)
+
+
+def _after_an_unrelated_error(error: Raised, earlier: Sequence[Hit], facts: Facts, guess: bool) -> list[Finding]:
+    """The last exception says nothing of the stack, so a warning about the stack is no reason to blame it."""
+    plain = hit_of_a_plain_error(error)
+    errors = [hit for hit in earlier if not hit.warning]
+    if plain is None or not _admissible([plain], facts):
+        fatal = [hit for hit in errors if hit.signature.cause not in _OF_LOADING or not _any_decisive([hit])]
+        return explain(earlier, facts) if fatal else side_findings(earlier, facts)
+    own = side_findings([plain], facts, plain.signature.confidence) if guess else []
+    if _any_decisive([plain]):
+        return own + side_findings([hit for hit in errors if hit.signature.cause not in _OF_LOADING], facts)
+    if "NoneType" in error.first_line or _any_decisive(errors):
+        return side_findings([*errors, *earlier], facts) + own
+    return own
+
+
+def _led_by(leading: Sequence[Hit], earlier: Sequence[Hit], facts: Facts) -> list[Finding]:
+    """An earlier error may be the root of the last, as on another rank. One that was survived is only mentioned."""
+    sure = [hit.signature.cause for hit in leading if hit.signature.confidence != Confidence.POSSIBLE]
+    its_own_bug = bool(sure) and all(cause in _THE_PROGRAMS_OWN for cause in sure)
+
+    def survived(hit: Hit) -> bool:
+        return hit.warning or its_own_bug or hit.signature.cause in _OF_LOADING
+
+    roots = [hit for hit in earlier if not survived(hit) and _any_decisive([hit])]
+    findings = explain([*leading, *roots], facts)
+    named = {each.cause for each in findings}
+    return findings + side_findings([hit for hit in earlier if hit.signature.cause not in named], facts)
+
+
+def _raised(hit: Hit, reading: Reading) -> bool:
+    """A message has no sure end, so a warning that follows it would otherwise count as a part of it."""
+    return not hit.warning or any(hit.text in error.first_line for error in reading.chain)
+
+
+def _any_decisive(hits: Sequence[Hit]) -> bool:
+    return any(hit.signature.confidence != Confidence.POSSIBLE for hit in hits)
+
+
+def _as_a_guess(hit: Hit) -> Hit:
+    return replace(hit, signature=replace(hit.signature, confidence=Confidence.POSSIBLE))
+
+
+def _admissible(hits: Sequence[Hit], facts: Facts) -> list[Hit]:
+    """In a built-in check none of the project's code ran, whatever the text suggests."""
+    if "built_in_check" not in facts.holding:
+        return list(hits)
+    return [hit for hit in hits if "built_in_check" not in cause_named(hit.signature.cause).ruled_out_by]

@@ -1,0 +1,168 @@
+"""What an exception's structure says where no known text does: which import or call failed, and in whose code."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from typing import Sequence
+
+from ...model.words import Confidence
+from .machine import LoggedMachine
+from .matching import Hit
+from .packages import installed_package_of, is_well_known, looks_compiled, package_of_module
+from .signatures import Meaning, wordings
+from .tracebacks import Raised
+
+_NO_MODULE = re.compile(r"No module named ([A-Za-z_][\w.]*\w)")
+_NO_NAME = re.compile(
+    r"cannot import name (?P<name>\w+)(?: from (?P<partial>partially initialized module )?(?P<module>[A-Za-z_][\w.]*\w))?"
+)
+_NO_ATTRIBUTE = re.compile(
+    r"(?P<partial>partially initialized )?module (?P<module>[A-Za-z_][\w.]*) has no attribute (?P<name>\w+)"
+)
+_OTHER_SIGNATURE = re.compile(
+    r"[\w.]{1,80}\(\)(?: got an unexpected keyword argument \w+|: incompatible (?:function|constructor) arguments)"
+)
+_OTHER_INTERFACE = re.compile(
+    r"[\w.]{1,80}\(\) (?:missing \d+ required|takes (?:from )?\d+|got multiple values)[\w :-]{0,60}"
+    r"|(?:type object [A-Z]\w+|(?!NoneType|Tensor|Namespace)[A-Z]\w+ object) has no attribute \w+"
+)
+# Parts of Python that later releases dropped or changed.
+_OF_PYTHON = ("asyncio", "collections", "distutils", "imp", "importlib", "inspect", "pkgutil", "typing")
+# These are gone for good, so it is the package that still imports them that has to change.
+_REMOVED = ("torch._six", "torchvision.transforms.functional_tensor", "torchvision.models.utils", *_OF_PYTHON)
+_PLAIN_ERRORS = re.compile(
+    r"(?:Assertion|Attribute|FileNotFound|Indentation|Index|IsADirectory|JSONDecode|Key|Name|NotADirectory|Recursion"
+    r"|Syntax|Type|UnboundLocal|UnicodeDecode|Value|ZeroDivision)Error"
+)
+_OF_THE_STACK = re.compile(
+    r"cuda|gpu|cudnn|cublas|nccl|nvcc|nvml|nvrtc|nvidia|triton|driver|\.so\b|\.dll|\bsm_?\d|compil|install|version"
+    r"|flash.?att|xformers|bf16|bfloat16|backend|extension",
+    re.IGNORECASE,
+)
+_COMPLAINT = re.compile(r"error|fail|unable|cannot|unexpected|requires|\b(?:no|not|only|\w+[^e]nt)\b", re.IGNORECASE)
+_CHATTER = re.compile(r"\b(?:INFO|DEBUG|dlerror)\b")
+_UNBUILT_FIX = (
+    "Its compiled part is missing. Install a wheel that has it, or build it with pip's --no-build-isolation, and do "
+    "not run from inside its source folder."
+)
+_PLAIN_FIX = "Read the traceback from its end: this is an ordinary error in the program or in what it was given."
+_NO_FILE_FIX = "Check the path, and the folder that the program was started in."
+_WORDING_WITHIN = 400
+
+
+def complaints_in(lines: Sequence[str]) -> list[Raised]:
+    """The lines that read like an error, last first."""
+    return [Raised("", line) for line in reversed(lines) if _COMPLAINT.search(line) and not _CHATTER.search(line)]
+
+
+def mentions_the_stack(error: Raised) -> bool:
+    return bool(_OF_THE_STACK.search(f"{error.kind} {error.first_line}"))
+
+
+def hits_of_interfaces(errors: Sequence[Raised], machine: LoggedMachine) -> list[Hit]:
+    """For the first error in which a module, a name or a parameter is not there."""
+    for error in errors:
+        message = " ".join(error.message[:_WORDING_WITHIN].split())
+        if found := _NO_NAME.search(message) or _NO_ATTRIBUTE.search(message):
+            meanings = _of_a_missing_name(found, error, machine)
+        elif found := _NO_MODULE.search(message):
+            meanings = _of_a_missing_module(found[1], error, machine)
+        elif found := _OTHER_SIGNATURE.search(message) or (
+            error.raised_by_package and _OTHER_INTERFACE.search(message)
+        ):
+            meanings = _of_a_refused_call(found[0], error)
+        else:
+            continue
+        if meanings:
+            return [Hit(meaning, found[0], notes=_who_asked(error, meaning, machine)) for meaning in meanings]
+    return []
+
+
+def hits_of_wordings(errors: Sequence[Raised]) -> list[Hit]:
+    """For the first error that is worded like a family of messages, whichever library wrote it."""
+    for error in errors:
+        message = " ".join(error.message[:_WORDING_WITHIN].split())
+        frames = "".join(f"File {frame.path}, line 1 " for frame in error.frames[-8:])
+        for wording in wordings():
+            if wording.fits(message):
+                quote = error.first_line if wording.fits(error.first_line) else message
+                return [Hit(each, quote, before=f"{frames}{error.kind}: ") for each in wording.meanings]
+    return []
+
+
+def hit_of_a_plain_error(error: Raised) -> Hit | None:
+    """One of Python's everyday exceptions, with a traceback, that says nothing of the stack."""
+    if not (error.frames and _PLAIN_ERRORS.fullmatch(error.kind)) or mentions_the_stack(error):
+        return None
+    # A library that could not load a part of itself goes on with None, and fails later.
+    sure = error.raised_by_own_code and "NoneType" not in error.first_line
+    cause, fix = ("bad-input", _NO_FILE_FIX) if error.kind == "FileNotFoundError" else ("not-environment", _PLAIN_FIX)
+    meaning = Meaning(cause, Confidence.LIKELY if sure else Confidence.POSSIBLE, fix=fix)
+    return Hit(meaning, f"{error.kind}: {error.first_line}", notes=(f"it was raised in {error.frames[-1].path}",))
+
+
+def _of_a_missing_module(module: str, error: Raised, machine: LoggedMachine) -> list[Meaning]:
+    package = package_of_module(module)
+    if looks_compiled(module):
+        owner = package if "." in module or is_well_known(module) else error.raised_by_package or package
+        return [Meaning("missing-library", Confidence.LIKELY, culprit=owner, fix=_UNBUILT_FIX)]
+    if module.startswith(_REMOVED) and (module in _REMOVED or "." in module):
+        return [_mismatch(error.raised_by_package or (package if is_well_known(module) else None), error)]
+    if not _is_a_package(module, error, machine):
+        # It may as well be a module of the program's own that is not on the path.
+        return [Meaning("missing-package", Confidence.POSSIBLE, culprit=package)]
+    # Python names the first part that it cannot find, so with a dot the package itself is there.
+    return [
+        _mismatch(package, error) if "." in module else Meaning("missing-package", Confidence.LIKELY, culprit=package)
+    ]
+
+
+def _of_a_missing_name(found: re.Match[str], error: Raised, machine: LoggedMachine) -> list[Meaning]:
+    name, module = found["name"], found["module"] or ""
+    package = package_of_module(module) if module else error.frames[-1].package if error.frames else None
+    if looks_compiled(name) and not looks_compiled(module) and package != "torch":
+        return [Meaning("missing-library", Confidence.LIKELY, culprit=package, fix=_UNBUILT_FIX)]
+    from_a_package = _is_a_package(module, error, machine)
+    if package != "torch" and (from_a_package or looks_compiled(module)) and re.search(r"(?i)cuda|gpu", name):
+        if looks_compiled(module) or package in ("faiss", "opencv-python"):
+            return [Meaning("cpu-only-build", Confidence.LIKELY, culprit=package)]
+    if looks_compiled(module) and package != "torch":
+        return [Meaning("stale-build", Confidence.POSSIBLE, culprit=package), _mismatch(package, error, rank=1)]
+    if module.partition(".")[0] in _OF_PYTHON:
+        return [_mismatch(error.raised_by_package, error)] if error.raised_by_package else []
+    if not from_a_package or (error.raised_by_own_code and _is_a_slip(name, error.message)):
+        return [Meaning("not-environment", Confidence.POSSIBLE, fix=_PLAIN_FIX)] if module else []
+    return [_mismatch(package, error)]
+
+
+def _of_a_refused_call(call: str, error: Raised) -> list[Meaning]:
+    """A caller and a callee disagree. The traceback ends in the caller, and only a class's name can give the callee."""
+    callee = "accelerate" if call.startswith("Accelerator.") else None
+    return [
+        Meaning("package-mismatch", Confidence.POSSIBLE, culprit=callee or error.raised_by_package),
+        Meaning("not-environment", Confidence.POSSIBLE, rank=1, fix=_PLAIN_FIX),
+    ]
+
+
+def _mismatch(package: str | None, error: Raised, rank: int = 0) -> Meaning:
+    """A released package does not misspell what it asks of another, but a program may."""
+    sure = error.raised_by_package and not rank
+    return Meaning("package-mismatch", Confidence.LIKELY if sure else Confidence.POSSIBLE, rank, package)
+
+
+def _is_a_package(module: str, error: Raised, machine: LoggedMachine) -> bool:
+    package = package_of_module(module)
+    installed = {installed_package_of(error.message), *(frame.package for frame in error.frames), *machine.packages}
+    return bool(module) and (is_well_known(module) or package in installed or bool(error.raised_by_package))
+
+
+def _is_a_slip(name: str, message: str) -> bool:
+    suggestion = re.search(r"Did you mean: (\w+)", message)
+    return bool(suggestion and difflib.SequenceMatcher(None, name.lower(), suggestion[1].lower()).ratio() >= 0.8)
+
+
+def _who_asked(error: Raised, meaning: Meaning, machine: LoggedMachine) -> tuple[str, ...]:
+    asker, version = error.raised_by_package, machine.packages.get(meaning.culprit or "")
+    notes = [f"it is {asker} that asks for this"] if asker and asker != meaning.culprit else []
+    return (*notes, f"the log lists {meaning.culprit} {version}") if version else tuple(notes)

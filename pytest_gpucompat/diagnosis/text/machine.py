@@ -1,0 +1,127 @@
+"""What a log says of its own machine, in a pasted collect_env, nvidia-smi, pip list, pip freeze or conda list."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+
+from ...matrix.package_names import normalise
+
+# A part of a long log is read for this only if it has one of these.
+MARKERS = (b"NVIDIA-SMI ", b"Torch version", b"[pip3] ", b"# Name  ", b"Package  ", b"\ntorch==", b"capability sm_")
+
+_VERSION = r"(\d{1,4}\.\d{1,4}[\w.+]{0,40})"
+_NUMBERS = r"(\d{1,4}(?:\.\d{1,4}){1,2})"
+_LIST_HEADER = re.compile(r"Package Version|# Name Version")
+_LISTED = re.compile(rf"(?<!\S)([A-Za-z][\w.-]{{0,60}})(?:==| ){_VERSION}(?!\S)")
+_MOST_PACKAGES = 2000
+_GPU_NAME = re.compile(
+    r"(?:GPU \d{1,2}: |GPU type: |\| \d{1,2} )((?:NVIDIA|Tesla|GeForce|Quadro|TITAN|A\d)[\w .-]{1,40}?)"
+    r"(?= O(?:n|ff)\b| WDDM| TCC| \(| GPU \d| Nvidia driver|\n|$)"
+)
+# By a pattern of the name. The first that fits counts.
+_CAPABILITIES = {
+    r"GB10\b": "12.1",
+    r"RTX 50[5-9]0|RTX PRO": "12.0",
+    r"G?B300": "10.3",
+    r"G?B[12]00": "10.0",
+    r"G?H[128]00|H20\b": "9.0",
+    r"RTX 40[5-9]0|L4\b|L40|L20\b|RTX \d+ Ada": "8.9",
+    r"A[18]00\b|A30\b": "8.0",
+    r"RTX 30[5-9]0|RTX A\d|A10G?\b|A16\b|A40\b|A2\b": "8.6",
+    r"RTX 20[6-8]0|GTX 16|T4\b|TITAN RTX|Quadro RTX": "7.5",
+    r"V100|TITAN V\b": "7.0",
+    r"GTX 10[5-8]0|P40?\b|TITAN Xp": "6.1",
+    r"P100": "6.0",
+    r"GTX 9[5-8]0|M[46]0\b": "5.2",
+    r"K80": "3.7",
+}
+# The first driver branch for each CUDA, from the toolkit's release notes.
+_CUDA_OF_DRIVER = {
+    **{410: "10.0", 418: "10.1", 440: "10.2", 450: "11.0", 455: "11.1", 460: "11.2", 465: "11.3", 470: "11.4"},
+    **{495: "11.5", 510: "11.6", 515: "11.7", 520: "11.8", 525: "12.0", 530: "12.1", 535: "12.2", 545: "12.3"},
+    **{550: "12.4", 555: "12.5", 560: "12.6", 570: "12.8", 575: "12.9", 580: "13.0"},
+}
+
+
+@dataclass(frozen=True)
+class LoggedMachine:
+    """All of it comes from the log, so none of it is to be trusted. What the log does not say is None."""
+
+    # "2.5.1+cu121", and "12.1".
+    torch: str | None = None
+    torch_cuda: str | None = None
+    torch_cpu_only: bool = False
+    python: str | None = None
+    driver: str | None = None
+    # The newest CUDA that the driver runs.
+    driver_cuda: str | None = None
+    # The first GPU: its name, and its compute capability, such as "8.9".
+    gpu: str | None = None
+    capability: str | None = None
+    # On the fullest GPU.
+    free_mib: int | None = None
+    # Versions by normalised name.
+    packages: dict[str, str] = field(default_factory=dict)
+
+
+def machine_in(text: str) -> LoggedMachine:
+    """`text` is cleaned, with single spaces and line breaks."""
+
+    def first(pattern: str) -> str | None:
+        found = re.search(pattern, text)
+        return found[1] if found else None
+
+    packages = _packages(text)
+    torch = first(rf"(?:PyTorch|[Tt]orch) version(?: \(GPU\?\))?: {_VERSION}") or packages.get("torch")
+    torch = torch or packages.get("pytorch")
+    driver = first(rf"(?:Driver Version|Nvidia driver version): {_NUMBERS}")
+    gpu = first(_GPU_NAME.pattern) or first(r"((?:NVIDIA|Tesla|GeForce) [\w -]{1,40}?) with CUDA capability")
+    sm = first(r"with CUDA capability sm_(\d{2,3})\b")
+    return LoggedMachine(
+        torch=torch,
+        torch_cuda=first(rf"CUDA used to build PyTorch: {_NUMBERS}") or cuda_of_build(torch or ""),
+        torch_cpu_only="+cpu" in (torch or "") or "CUDA used to build PyTorch: None" in text,
+        python=first(rf"Python version: {_NUMBERS}") or first(r"/python(3\.\d{1,2})/(?:site|dist)-packages"),
+        driver=driver,
+        driver_cuda=first(rf"Driver Version: [\d.]{{1,20}} CUDA Version: {_NUMBERS}") or _cuda_of_driver(driver),
+        gpu=gpu,
+        capability=f"{sm[:-1]}.{sm[-1]}" if sm else _capability_of(gpu or ""),
+        free_mib=_least_free_mib(text),
+        packages=packages,
+    )
+
+
+def cuda_of_build(version: str) -> str | None:
+    """12.1 for a version that ends in +cu121."""
+    build = re.search(r"\+cu(\d{1,2})(\d)$", version)
+    return f"{build[1]}.{build[2]}" if build else None
+
+
+def _packages(text: str) -> dict[str, str]:
+    """Outside a list, `torch==2.1` is a wish and not a fact, unless it has a line to itself."""
+    header = _LIST_HEADER.search(text)
+    packages: dict[str, str] = {}
+    for entry in _LISTED.finditer(text):
+        starts_a_line = entry.start() == 0 or text.endswith(("\n", "[pip3] ", "[pip] ", "[conda] "), 0, entry.start())
+        in_a_table = header and header.start() < entry.start() and "==" not in entry[0]
+        if (starts_a_line or in_a_table) and len(packages) < _MOST_PACKAGES:
+            packages.setdefault(normalise(entry[1]), entry[2])
+    return packages
+
+
+def _capability_of(name: str) -> str | None:
+    return next((sm for pattern, sm in _CAPABILITIES.items() if re.search(rf"\b(?:{pattern})", name)), None)
+
+
+def _cuda_of_driver(driver: str | None) -> str | None:
+    """None for a driver that is newer than the table, since it may run a newer CUDA."""
+    branch = int(driver.partition(".")[0]) if driver else 0
+    known = [cuda for first, cuda in _CUDA_OF_DRIVER.items() if first <= branch]
+    return known[-1] if known and branch <= max(_CUDA_OF_DRIVER) else None
+
+
+def _least_free_mib(text: str) -> int | None:
+    free = [int(total) - int(used) for used, total in re.findall(r"\| (\d{1,7})MiB / (\d{1,7})MiB \|", text)]
+    free += [int(each) >> 20 for each in re.findall(r"Memory usage: (\d{1,15}) bytes free", text)]  # XLA's words.
+    return min(free, default=None)

@@ -1,0 +1,106 @@
+"""From a module or a file in a log to the package that installs it."""
+
+from __future__ import annotations
+
+import functools
+import re
+
+from ...matrix.known_libraries import known_libraries
+
+# Where the name to install is not the module's name with hyphens.
+_INSTALLED_AS = {
+    "amp_c": "apex",
+    "causal_conv1d_cuda": "causal-conv1d",
+    "cupy_backends": "cupy",
+    "cv2": "opencv-python",
+    "flash_attn_2_cuda": "flash-attn",
+    "flash_attn_cuda": "flash-attn",
+    "flashattention": "flash-attn",
+    "fused_layer_norm_cuda": "apex",
+    "google": "protobuf",
+    "graphbolt": "dgl",
+    "jax_plugins": "jax",
+    "llama_cpp": "llama-cpp-python",
+    "minkowskienginebackend": "MinkowskiEngine",
+    "minkowskiengine": "MinkowskiEngine",
+    "multiscaledeformableattention": "MultiScaleDeformableAttention",
+    "opencv": "opencv-python",
+    "paddle": "paddlepaddle",
+    "pil": "pillow",
+    "pkg_resources": "setuptools",
+    "pytorch": "torch",
+    "selective_scan_cuda": "mamba-ssm",
+    "skimage": "scikit-image",
+    "sklearn": "scikit-learn",
+    "tinycudann_bindings": "tinycudann",
+    "transformer_engine_extensions": "transformer-engine",
+    "transformer_engine_torch": "transformer-engine",
+    "yaml": "pyyaml",
+}
+# These run torch's kernels and have none of their own.
+_WITHOUT_KERNELS = """accelerate basicsr diffusers gradio huggingface_hub keras lightning mmdet mmengine mmseg peft
+    pytorch_lightning sentence_transformers timm torch_geometric torchdata torchmetrics transformers trl ultralytics
+    unsloth"""
+_OTHERS = """auto_gptq ctranslate2 cudf cuml dgl exllamav2 faiss flashinfer flax gsplat jaxlib librosa lightgbm llvmlite
+    mamba_ssm matplotlib natten nvdiffrast onnx open3d optax pandas protobuf pyarrow pycuda pydantic safetensors
+    sageattention scipy setuptools sgl_kernel sglang tensorboard tinycudann tokenizers torchao torchcodec torchtext
+    xgboost"""
+_IN_SITE = re.compile(r"(?:site|dist)-packages/(?:([A-Za-z_]\w*)-[^/\s]*\.egg/|([A-Za-z_]\w*))(/dali\b)?")
+_COMPILED = re.compile(
+    r"_(?:C|C\w{0,20}_ext|\w*_C|ext|backend|cuda\w*|kernels?)|\w+_(?:C|cuda|cuda_\w+|ext|cpp|gpu|kernels|extensions?)"
+    r"|\w+(?:CUDA|Backend)|MultiScaleDeformableAttention|chamfer_?\dD"
+)
+
+
+@functools.lru_cache(maxsize=None)
+def _well_known() -> frozenset[str]:
+    gpu_libraries = [library.import_name.lower() for library in known_libraries()]
+    return frozenset([*_INSTALLED_AS, *_WITHOUT_KERNELS.split(), *_OTHERS.split(), *gpu_libraries]) - {"google"}
+
+
+def _top(module: str) -> str:
+    return module.partition(".")[0].lower().replace("-", "_")
+
+
+def is_well_known(module: str) -> bool:
+    """Whether a module is some package's for sure, and so not the program's own."""
+    return _top(module) in _well_known() or module.startswith(("google.protobuf", "nvidia.dali"))
+
+
+def has_no_kernels(package: str) -> bool:
+    return _top(package) in _WITHOUT_KERNELS.split()
+
+
+def looks_compiled(module: str) -> bool:
+    """Whether the last part of its name is one that compiled extensions go by."""
+    return bool(_COMPILED.fullmatch(module.rpartition(".")[2]))
+
+
+def package_of_module(module: str) -> str:
+    """The name to install. For a module that is not known, it is a guess from its name."""
+    if module.startswith("nvidia.dali"):
+        return "nvidia-dali"
+    top = module.partition(".")[0]
+    top = top.lower() if is_well_known(top) else top
+    return _INSTALLED_AS.get(_top(top)) or (top if looks_compiled(top) else top.replace("_", "-"))
+
+
+def installed_package_of(path: str) -> str | None:
+    matches = _IN_SITE.findall(path)
+    if not matches:
+        return None
+    egg, module, dali = matches[-1]
+    return "nvidia-dali" if dali else package_of_module(egg or module)
+
+
+def checked_out_package_of(path: str) -> str | None:
+    """The well-known package whose source tree a file is in."""
+    folders = [folder for folder in path.split("/")[:-1] if folder.isidentifier() and is_well_known(folder)]
+    return package_of_module(folders[-1]) if folders else None
+
+
+def packages_named_in(text: str) -> list[str]:
+    """The well-known packages, in the order of their first mention."""
+    words = re.findall(r"[A-Za-z]\w*(?:-[A-Za-z]\w*)*", text)
+    named = [next((each for each in (word, word.partition("-")[0]) if is_well_known(each)), "") for word in words]
+    return list(dict.fromkeys(package_of_module(name) for name in named if name))

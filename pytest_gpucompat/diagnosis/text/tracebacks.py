@@ -1,0 +1,103 @@
+"""The exceptions in a cleaned text with their frames, and the chain of them that ended the program.
+
+Nothing here needs a line to start or end anywhere, since logs come with prefixes, wrapped, or all on one line.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from .packages import checked_out_package_of, installed_package_of
+
+# A part of a long log is read for this only if it has such an ending of an exception's name.
+NAME_ENDING = re.compile(rb"E(?:rror|xception)(?<=\w{7})[:(]|Error(?<=\wError):")
+
+_HEAD = re.compile(
+    r"(?<![\w.])(?:\w{1,60}\.){0,8}((?:[A-Z]\w{0,60}(?:Error|Exception|Failed|NotFound|Conflict)|Exception)):(?:\s|$)"
+)
+_FRAME = re.compile(
+    r"(?<![^\s|])(?:([^\s|]{1,400}\.pyx?)(?:, line \d|:\d{1,6}[:,]? in | in \S{1,80}\(|:\d{1,6}\n)"
+    r"|(<stdin>|<string>|<ipython-input|Cell In ?\[))"
+)
+_STANDARD_LIBRARY = re.compile(r"/[Ll]ib(?:64)?/(?:python[23]\.\d+/|ctypes/|importlib/|runpy)")
+# Files through which torch only hands a call or a load on.
+_HANDS_ON = ("torch/nn/modules/module.py", "torch/_ops.py", "torch/utils/_contextlib.py", "torch/autograd/function.py")
+_AFTER_THE_MESSAGE = re.compile(
+    r"Traceback \(most|During handling of|The above exception|Exception ignored|Error in atexit| ?\bFile \S+, line \d"
+    r"|Collecting environment|PyTorch version: |Package Version|# packages in|\+-----"
+)
+_LINK = re.compile(r"During handling of|The above exception was|Original Traceback|with the following error")
+_SURVIVED = re.compile(r"Exception ignored|Error in atexit|--- Logging error")
+# What a launcher or a peer says once the process that matters has died.
+_AFTERMATH = re.compile(
+    r"(?:ChildFailed|BrokenPipe|EOF|ConnectionReset|Cancelled|EngineDead)Error|CalledProcessError: Command \[?\S*python"
+    r"|RuntimeError: (?:Engine (?:core|process)|Worker|DataLoader worker .{0,40}exited)"
+)
+_LONGEST_MESSAGE, _LONGEST_LINE, _NESTED_WITHIN, _MOST_ERRORS = 2000, 240, 300, 40
+
+
+@dataclass(frozen=True)
+class Frame:
+    path: str
+    # The package that the file is part of, installed or checked out.
+    package: str | None
+    installed: bool
+
+
+@dataclass(frozen=True)
+class Raised:
+    # The class's name, or nothing for a line that only reads like an error.
+    kind: str
+    message: str
+    # Outermost first, without those that only hand a call on.
+    frames: tuple[Frame, ...] = ()
+
+    @property
+    def first_line(self) -> str:
+        return self.message.partition("\n")[0][:_LONGEST_LINE]
+
+    @property
+    def raised_by_package(self) -> str | None:
+        return self.frames[-1].package if self.frames and self.frames[-1].installed else None
+
+    @property
+    def raised_by_own_code(self) -> bool:
+        return bool(self.frames) and not self.frames[-1].installed
+
+
+def frames_in(text: str) -> tuple[Frame, ...]:
+    """The frames of the last traceback in the text."""
+    frames = []
+    for match in _FRAME.finditer(text, max(text.rfind("Traceback (most"), 0)):
+        path = match[1] or match[2]
+        package = installed_package_of(path)
+        if not path.endswith(_HANDS_ON) and (package or not _STANDARD_LIBRARY.search(path)):
+            frames.append(Frame(path, package or checked_out_package_of(path), installed=bool(package)))
+    return tuple(frames)
+
+
+def final_chain(text: str) -> list[Raised]:
+    """The last exception that matters, after those that it was raised from."""
+    heads = [head for head in _HEAD.finditer(text) if not _quoted_in_a_warning(text, head.start())][-_MOST_ERRORS:]
+    chains: list[list[Raised]] = []
+    for place, head in enumerate(heads):
+        lead_in = text[heads[place - 1].end() if place else 0 : head.start()]
+        if _SURVIVED.search(lead_in):
+            continue
+        end = heads[place + 1].start() if place + 1 < len(heads) else len(text)
+        message = _AFTER_THE_MESSAGE.split(text[head.end() : min(end, head.end() + _LONGEST_MESSAGE)], maxsplit=1)[0]
+        frames = frames_in(lead_in)
+        nested = len(lead_in) < _NESTED_WITHIN and not frames and lead_in.rstrip()[-1:] in (":", "")
+        if not (chains and (nested or _LINK.search(lead_in))):
+            chains.append([])
+        elif nested:
+            frames = chains[-1][-1].frames
+        chains[-1].append(Raised(head[1], message.strip(), frames))
+    mattering = [chain for chain in chains if not _AFTERMATH.match(f"{chain[-1].kind}: {chain[-1].message}")]
+    return (mattering or chains or [[]])[-1]
+
+
+def _quoted_in_a_warning(text: str, start: int) -> bool:
+    line = text[max(start - _LONGEST_LINE, 0) : start].rpartition("\n")[2]
+    return bool(re.search(r"(?i:warn)", line)) and not frames_in(line)
