@@ -41,7 +41,7 @@ def main():
     parser.add_argument("--misses", action="store_true", help="list the reports that came out badly")
     options = parser.parse_args()
     with LABELS.open(newline="") as file:
-        reports = [row for row in csv.DictReader(file, delimiter="\t")]
+        reports = list(csv.DictReader(file, delimiter="\t"))
     for name, group in itertools.groupby(reports, key=lambda report: report["set"]):
         present = [report for report in group if (options.folder / file_name(report["address"])).exists()]
         results = {}

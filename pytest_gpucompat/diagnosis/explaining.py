@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Sequence
 
@@ -19,6 +20,7 @@ from .text.inferences import (
 )
 from .text.matching import Hit, hits_in_text
 from .text.reading import Reading, read_text
+from .text.signatures import Meaning
 from .text.tracebacks import Raised
 
 _THE_PROGRAMS_OWN = ("not-environment", "bad-input")
@@ -27,7 +29,10 @@ _OF_LOADING = (
     *("abi-mismatch", "corrupt-binary", "cpu-only-build", "missing-library"),
     *("numpy-abi", "package-mismatch", "system-abi"),
 )
-_GPU_ERROR_FIX = "Read the raw error, and repeat it with the command given. CUDA_LAUNCH_BLOCKING=1 and NCCL_DEBUG=INFO often say more."
+_GPU_ERROR_FIX = (
+    "Read the raw error, and repeat it with the command given. CUDA_LAUNCH_BLOCKING=1 and NCCL_DEBUG=INFO often say "
+    "more."
+)
 
 
 def explain_log(reading: Reading, facts: Facts | None = None) -> list[Finding]:
@@ -54,15 +59,12 @@ def unexplained(message: str) -> Finding:
 
 def _explain(reading: Reading, facts: Facts, guess: bool) -> list[Finding]:
     everywhere = _admissible(reading.hits, facts)
-    in_messages = {hit.signature for hit in hits_in_text("\n".join(f"{e.kind}: {e.message}" for e in reading.chain))}
-    # Whatever else it may be, a text in the exception that ended the program is no warning.
-    final = [
-        replace(hit, warning=False) for hit in everywhere if hit.signature in in_messages and _raised(hit, reading)
-    ]
-    earlier = [hit for hit in everywhere if hit.signature not in {each.signature for each in final}]
+    final = _admissible(_hits_in_the_chain(reading), facts)
+    earlier = [hit for hit in everywhere if _identity(hit) not in map(_identity, final)]
     if _any_decisive(final):
         agreeing = {hit.signature.cause for hit in final}
-        return _led_by([*final, *(hit for hit in earlier if hit.signature.cause in agreeing)], earlier, facts)
+        support = [replace(hit, warning=True) for hit in earlier if hit.signature.cause in agreeing]
+        return _led_by([*final, *support], earlier, facts)
 
     errors = reading.chain or ([] if everywhere else complaints_in(reading.last_lines))
     inferred = _admissible(hits_of_interfaces(errors, reading.machine), facts)
@@ -95,7 +97,7 @@ def _after_an_unrelated_error(error: Raised, earlier: Sequence[Hit], facts: Fact
 
 def _led_by(leading: Sequence[Hit], earlier: Sequence[Hit], facts: Facts) -> list[Finding]:
     """An earlier error may be the root of the last, as on another rank. One that was survived is only mentioned."""
-    sure = [hit.signature.cause for hit in leading if hit.signature.confidence != Confidence.POSSIBLE]
+    sure = [hit.signature.cause for hit in leading if _any_decisive([hit]) and not hit.warning]
     its_own_bug = bool(sure) and all(cause in _THE_PROGRAMS_OWN for cause in sure)
 
     def survived(hit: Hit) -> bool:
@@ -107,9 +109,19 @@ def _led_by(leading: Sequence[Hit], earlier: Sequence[Hit], facts: Facts) -> lis
     return findings + side_findings([hit for hit in earlier if hit.signature.cause not in named], facts)
 
 
-def _raised(hit: Hit, reading: Reading) -> bool:
-    """A message has no sure end, so a warning that follows it would otherwise count as a part of it."""
-    return not hit.warning or any(hit.text in error.first_line for error in reading.chain)
+def _hits_in_the_chain(reading: Reading) -> list[Hit]:
+    """Whatever else it may be, a text in the exception that ended the program is no warning."""
+    as_written = {_identity(hit): hit.text for hit in reading.hits}
+    return [
+        replace(hit, text=as_written.get(_identity(hit), hit.text), position=(math.inf, hit.position[1]), warning=False)
+        for hit in hits_in_text("\n".join(error.lead_in + error.message for error in reading.chain))
+        # A message has no sure end, so a warning that follows it is in it too.
+        if not hit.warning or any(hit.text in error.first_line for error in reading.chain)
+    ]
+
+
+def _identity(hit: Hit) -> tuple[Meaning, bytes]:
+    return hit.signature, hit.text.encode("ascii", "ignore")
 
 
 def _any_decisive(hits: Sequence[Hit]) -> bool:

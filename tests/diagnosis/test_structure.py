@@ -50,9 +50,9 @@ CASES = [
     ("RuntimeError: pooling needs a GPU of sm_90 or later", "voxel_ops/a.py", "gpu-lacks-feature", None),
     ("RuntimeError: no cubin for compute capability 12.0", "voxel_ops/a.py", "arch-unsupported", "voxel-ops"),
     ("RuntimeError: CUDA error: no kernel image is available", "transformers/a.py", "arch-unsupported", "torch"),
-    (f"OSError: libm.so.6: version `GLIBC_2.38' not found (required by {SITE}/cv2/x.so)", OWN, "system-abi", "opencv-python"),
+    (f"OSError: version `GLIBC_2.38' not found (required by {SITE}/cv2/x.so)", OWN, "system-abi", "opencv-python"),
     (f"ImportError: {SITE}/torch/lib/libshm.so: undefined symbol: _ZN3c105ErrorC2Ev", OWN, "library-shadowed", None),
-]  # fmt: skip
+]
 FORMS = {
     "plain": str,
     "ranks": lambda log: "".join(f"[rank3]: {line}\n" for line in log.splitlines()),
@@ -113,6 +113,13 @@ def test_the_root_of_a_chain_counts_and_its_aftermath_does_not():
     cleanup = "Exception ignored in: <function close>\n" + raised("KeyError: 3")
     launcher = raised("torch.distributed.elastic.multiprocessing.errors.ChildFailedError: ", "torch/run.py")
     assert diagnosed(root + wrapped + cleanup + launcher) == [("package-mismatch", "likely", "torch")]
+
+
+def test_the_error_that_ended_the_program_is_the_one_quoted():
+    survived = raised("OSError: libnvinfer.so.7: cannot open shared object file", "rt/a.py")
+    error = "OSError: libcudart.so.11.0: cannot open shared object file"
+    (found,) = explain_log(read_text(survived + raised(error, "voxel_ops/a.py") + f"FAILED test_a.py - {error}"))
+    assert found.culprit == "voxel-ops" and "libcudart" in found.evidence[0]
 
 
 def test_a_source_line_that_quotes_an_error_is_not_that_error():

@@ -33,7 +33,7 @@ _WRONG_VERSION = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
         rf"(?:but|however),? (?:you have|youll have|found|got) {_VERSIONED}",
-        r"(?:upgrade|update|downgrade|newer version of|latest version of|install -U) (?:your |the |to )?([A-Za-z][\w-]*)",
+        r"(?:upgrade|update|downgrade|(?:newer|latest) version of|install -U) (?:your |the |to )?([A-Za-z][\w-]*)",
         rf"(?:requires?|needs?|install) {_VERSIONED}",
         _VERSIONED,
     )

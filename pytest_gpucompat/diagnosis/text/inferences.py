@@ -15,11 +15,9 @@ from .tracebacks import Raised
 
 _NO_MODULE = re.compile(r"No module named ([A-Za-z_][\w.]*\w)")
 _NO_NAME = re.compile(
-    r"cannot import name (?P<name>\w+)(?: from (?P<partial>partially initialized module )?(?P<module>[A-Za-z_][\w.]*\w))?"
+    r"cannot import name (?P<name>\w+)(?: from (?:partially initialized module )?(?P<module>[A-Za-z_][\w.]*\w))?"
 )
-_NO_ATTRIBUTE = re.compile(
-    r"(?P<partial>partially initialized )?module (?P<module>[A-Za-z_][\w.]*) has no attribute (?P<name>\w+)"
-)
+_NO_ATTRIBUTE = re.compile(r"module (?P<module>[A-Za-z_][\w.]*) has no attribute (?P<name>\w+)")
 _OTHER_SIGNATURE = re.compile(
     r"[\w.]{1,80}\(\)(?: got an unexpected keyword argument \w+|: incompatible (?:function|constructor) arguments)"
 )
@@ -83,11 +81,10 @@ def hits_of_wordings(errors: Sequence[Raised]) -> list[Hit]:
     """For the first error that is worded like a family of messages, whichever library wrote it."""
     for error in errors:
         message = " ".join(error.message[:_WORDING_WITHIN].split())
-        frames = "".join(f"File {frame.path}, line 1 " for frame in error.frames[-8:])
         for wording in wordings():
             if wording.fits(message):
                 quote = error.first_line if wording.fits(error.first_line) else message
-                return [Hit(each, quote, before=f"{frames}{error.kind}: ") for each in wording.meanings]
+                return [Hit(each, quote, before=error.lead_in) for each in wording.meanings]
     return []
 
 
@@ -124,10 +121,10 @@ def _of_a_missing_name(found: re.Match[str], error: Raised, machine: LoggedMachi
     if looks_compiled(name) and not looks_compiled(module) and package != "torch":
         return [Meaning("missing-library", Confidence.LIKELY, culprit=package, fix=_UNBUILT_FIX)]
     from_a_package = _is_a_package(module, error, machine)
-    if package != "torch" and (from_a_package or looks_compiled(module)) and re.search(r"(?i)cuda|gpu", name):
-        if looks_compiled(module) or package in ("faiss", "opencv-python"):
-            return [Meaning("cpu-only-build", Confidence.LIKELY, culprit=package)]
-    if looks_compiled(module) and package != "torch":
+    extension = looks_compiled(module) and package != "torch"
+    if (extension or package in ("faiss", "opencv-python")) and re.search(r"(?i)cuda|gpu", name):
+        return [Meaning("cpu-only-build", Confidence.LIKELY, culprit=package)]
+    if extension:
         return [Meaning("stale-build", Confidence.POSSIBLE, culprit=package), _mismatch(package, error, rank=1)]
     if module.partition(".")[0] in _OF_PYTHON:
         return [_mismatch(error.raised_by_package, error)] if error.raised_by_package else []

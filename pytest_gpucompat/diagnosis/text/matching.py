@@ -22,7 +22,7 @@ _WORTH_A_FINER_SIEVE = 40
 class Hit:
     signature: Meaning
     text: str
-    # What is inferred from the last exception comes after every text.
+    # What is in the last exception, or inferred from it, comes after every other text.
     position: tuple[float, int] = (math.inf, 0)
     # Part of a warning, which a program survives.
     warning: bool = False

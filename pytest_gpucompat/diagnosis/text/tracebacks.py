@@ -11,11 +11,9 @@ from dataclasses import dataclass
 from .packages import checked_out_package_of, installed_package_of
 
 # A part of a long log is read for this only if it has such an ending of an exception's name.
-NAME_ENDING = re.compile(rb"E(?:rror|xception)(?<=\w{7})[:(]|Error(?<=\wError):")
+NAME_ENDING = re.compile(rb"[EF](?:rror|xception|ailed)(?<=\w{7}):")
 
-_HEAD = re.compile(
-    r"(?<![\w.])(?:\w{1,60}\.){0,8}((?:[A-Z]\w{0,60}(?:Error|Exception|Failed|NotFound|Conflict)|Exception)):(?:\s|$)"
-)
+_HEAD = re.compile(r"(?<![\w.])(?:\w{1,60}\.){0,8}((?:[A-Z]\w{0,60}(?:Error|Exception|Failed)|Exception)):(?:\s|$)")
 _FRAME = re.compile(
     r"(?<![^\s|])(?:([^\s|]{1,400}\.pyx?)(?:, line \d|:\d{1,6}[:,]? in | in \S{1,80}\(|:\d{1,6}\n)"
     r"|(<stdin>|<string>|<ipython-input|Cell In ?\[))"
@@ -58,6 +56,11 @@ class Raised:
         return self.message.partition("\n")[0][:_LONGEST_LINE]
 
     @property
+    def lead_in(self) -> str:
+        """What stands before the message in a traceback, without the source lines."""
+        return "".join(f"File {frame.path}, line 1\n" for frame in self.frames) + f"{self.kind}: "
+
+    @property
     def raised_by_package(self) -> str | None:
         return self.frames[-1].package if self.frames and self.frames[-1].installed else None
 
@@ -88,6 +91,8 @@ def final_chain(text: str) -> list[Raised]:
         end = heads[place + 1].start() if place + 1 < len(heads) else len(text)
         message = _AFTER_THE_MESSAGE.split(text[head.end() : min(end, head.end() + _LONGEST_MESSAGE)], maxsplit=1)[0]
         frames = frames_in(lead_in)
+        if not frames and chains and chains[-1][-1].kind == head[1] and _repeats(message, chains[-1][-1]):
+            continue
         nested = len(lead_in) < _NESTED_WITHIN and not frames and lead_in.rstrip()[-1:] in (":", "")
         if not (chains and (nested or _LINK.search(lead_in))):
             chains.append([])
@@ -96,6 +101,11 @@ def final_chain(text: str) -> list[Raised]:
         chains[-1].append(Raised(head[1], message.strip(), frames))
     mattering = [chain for chain in chains if not _AFTERMATH.match(f"{chain[-1].kind}: {chain[-1].message}")]
     return (mattering or chains or [[]])[-1]
+
+
+def _repeats(message: str, earlier: Raised) -> bool:
+    """A summary gives the exception once more, without its frames."""
+    return message.strip()[:40] == earlier.message[: len(message.strip())][:40]
 
 
 def _quoted_in_a_warning(text: str, start: int) -> bool:
