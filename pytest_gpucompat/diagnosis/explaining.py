@@ -37,7 +37,9 @@ _GPU_ERROR_FIX = (
 
 def explain_log(reading: Reading, facts: Facts | None = None) -> list[Finding]:
     """For a person who asks, so a guess is better than nothing. `facts` overrule what the log says of its machine."""
-    return _explain(reading, with_facts_of_the_log(facts or Facts(), reading.machine), guess=True)
+    findings = _explain(reading, with_facts_of_the_log(facts or Facts(), reading.machine), guess=True)
+    # A check knows which import failed. A log often shows only the first of many that one numpy would cure.
+    return [replace(each, culprit="numpy") if each.cause == "numpy-abi" else each for each in findings]
 
 
 def explain_failure_text(text: str, facts: Facts | None = None, printed: str = "") -> list[Finding]:

@@ -45,8 +45,6 @@ def culprit_of(hit: Hit) -> str | None:
     cause = hit.signature.cause
     if hit.signature.culprit:
         return hit.signature.culprit
-    if cause == "numpy-abi":
-        return "numpy"
     if cause == "library-shadowed":
         library = _CUDA_LIBRARY.search(hit.text + hit.after[:_NEAR])
         return (library[1] or f"lib{library[2]}.so") if library else None

@@ -67,7 +67,7 @@ def hits_of_interfaces(errors: Sequence[Raised], machine: LoggedMachine) -> list
         elif found := _NO_MODULE.search(message):
             meanings = _of_a_missing_module(found[1], error, machine)
         elif found := _OTHER_SIGNATURE.search(message) or (
-            error.raised_by_package and _OTHER_INTERFACE.search(message)
+            _OTHER_INTERFACE.search(message) if error.raised_by_package else None
         ):
             meanings = _of_a_refused_call(found[0], error)
         else:

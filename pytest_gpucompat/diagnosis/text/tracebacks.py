@@ -50,6 +50,8 @@ class Raised:
     message: str
     # Outermost first, without those that only hand a call on.
     frames: tuple[Frame, ...] = ()
+    # The class's module, and the words that introduce it, as in "CuPy failed to load it: OSError".
+    prefix: str = ""
 
     @property
     def first_line(self) -> str:
@@ -58,7 +60,7 @@ class Raised:
     @property
     def lead_in(self) -> str:
         """What stands before the message in a traceback, without the source lines."""
-        return "".join(f"File {frame.path}, line 1\n" for frame in self.frames) + f"{self.kind}: "
+        return "".join(f"File {frame.path}, line 1\n" for frame in self.frames) + f"{self.prefix}{self.kind}: "
 
     @property
     def raised_by_package(self) -> str | None:
@@ -98,7 +100,9 @@ def final_chain(text: str) -> list[Raised]:
             chains.append([])
         elif nested:
             frames = chains[-1][-1].frames
-        chains[-1].append(Raised(head[1], message.strip(), frames))
+        line = lead_in[-_LONGEST_LINE:].rpartition("\n")[2]
+        prefix = (line if line.endswith(": ") and not nested else "") + text[head.start() : head.start(1)]
+        chains[-1].append(Raised(head[1], message.strip(), frames, prefix))
     mattering = [chain for chain in chains if not _AFTERMATH.match(f"{chain[-1].kind}: {chain[-1].message}")]
     return (mattering or chains or [[]])[-1]
 
