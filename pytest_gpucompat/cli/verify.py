@@ -23,7 +23,7 @@ from ..model.reports import Report, Row
 from ..model.variables import recorded
 from ..model.words import DeviceKind, Outcome
 from ..report.files import check_writable, discard, write_report
-from ..report.terminal import failure_text, verdict_line
+from ..report.terminal import failure_text, finding_lines, verdict_line
 from ..suite.verification import problems
 from ..suite.verification.rows import RowMaker
 from ..suite.verification.tallies import VERIFY_PREFIX, tally_lines, tally_words
@@ -42,19 +42,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.allow_abbrev = False  # The program's own options must not be taken for short forms of these.
     parser.usage = "%(prog)s [--device D] [--steps N] [--report PATH] [...] SCRIPT|-m MODULE [ARGS]"
     add = parser.add_argument
-    add("--device", type=_device, default="auto", metavar="auto|cuda|cpu", help="cpu hides the GPUs (default auto)")
+    add("--device", type=str.lower, choices=["auto", *DeviceKind], default="auto", help="cpu hides the GPUs (default auto)")
     add("--steps", type=_count, metavar="N", help="stop the program after N optimizer steps")
     add("--report", type=Path, metavar="PATH", action="append", default=[], help=".json, .md or .html; repeatable")
     add("--timeout", type=_seconds, default=120.0, metavar="SECONDS", help="for one new operator call (default 120)")
     add("--save-tensors", action="store_true", help="keep the inputs of a failing call beside the script that shows it")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     add("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the program, and then its own arguments")
-
-
-def _device(text: str) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text.lower()):
-        raise argparse.ArgumentTypeError(f"{text!r} is not one of auto, cuda, cpu")
-    return text.lower().partition(":")[0]  # The program chooses its GPUs.
 
 
 def _count(text: str) -> int:
@@ -149,6 +143,8 @@ def _rows(maker: RowMaker, ending: Ending) -> list[Row]:
         inside = "".join(f", in {each.operator}" for each in ledger.unreturned()[:1])
         unfinished = f"interrupted by {ending.interrupted_by.name}{inside}"
     rows = maker.rows([*problems.wrong_results(ledger), *fatal], unfinished)
+    if not unfinished:
+        rows[0].findings += problems.lost_work(ledger)
     if ending.interrupted_by:
         rows[0].error = rows[0].error or problems.stacks_text(read_stacks(ledger.folder)) or None
     return rows
@@ -190,6 +186,8 @@ class _Reports:
                 complain(f"FAILED {failure_text([replace(row, error=None) if is_printed else row])}")
             elif row.outcome == Outcome.SKIPPED:
                 complain(f"{row.device}: {row.reason}")
+            elif row.findings:
+                complain("\n".join(["WARNING", *finding_lines(row.findings[0])]))
         self._write(report)
         for path in self._paths:
             complain(f"report written to {path}")

@@ -48,6 +48,8 @@ class Ledger:
         # By process id.
         self.steps: dict[int, int] = {}
         self.finished: set[int] = set()
+        self.launchers: set[int] = set()
+        self.failed_workers: dict[int, str] = {}
         self._entered: dict[int, Call] = {}
         self._judged: dict[tuple[int, int], Judged] = {}
         self._unseen: dict[str, str] = {}
@@ -78,6 +80,9 @@ class Ledger:
             self.steps[message.pid] = message.steps
             if message.is_last:
                 self.finished.add(message.pid)
+                self.launchers |= message.launchers
+        elif isinstance(message, messages.WorkerFailed):
+            self.failed_workers[message.pid] = message.name
         elif isinstance(message, messages.Refused):
             self.refusals.append(message.why)
         elif isinstance(message, messages.Exited):

@@ -67,7 +67,7 @@ class WrongResult(Message):
     problem: str
     # None if the call could not be made again.
     repeats: bool | None
-    repro: Repro
+    repro: Repro | None
     facts: ProcessFacts
 
 
@@ -82,7 +82,7 @@ class Raised(Message):
     bad_arguments: bool
     # How many calls the process had made.
     calls: int
-    repro: Repro
+    repro: Repro | None
     facts: ProcessFacts
 
 
@@ -116,6 +116,15 @@ class Stepped(Message):
     steps: int
     # It has made all that were asked for, and stops.
     is_last: bool
+    # With the last: the processes above this one, which may go on or fail without it.
+    launchers: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class WorkerFailed(Message):
+    """A process of multiprocessing is ending with a failure, which its parent may never look at."""
+
+    name: str
 
 
 @dataclass(frozen=True)

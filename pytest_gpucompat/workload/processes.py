@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import re
 import signal
 import time
 from pathlib import Path
@@ -50,6 +51,12 @@ def send_to(pids: Iterable[int], number: int) -> None:
 def dump_stacks(folder: Folder, pids: Iterable[int]) -> None:
     send_to([pid for pid in watched_processes(folder) if pid in pids], DUMP_SIGNAL)
     time.sleep(_SECONDS_TO_DUMP)
+
+
+def crashes(folder: Folder) -> dict[int, str]:
+    """By process id, how it crashed, such as "Segmentation fault"."""
+    found = {pid: re.search("Fatal Python error: (.*)", text) for pid, text in read_stacks(folder).items()}
+    return {pid: match[1] for pid, match in found.items() if match}
 
 
 def read_stacks(folder: Folder) -> dict[int, str]:

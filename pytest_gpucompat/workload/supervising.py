@@ -44,7 +44,7 @@ class Supervisor:
         # By process id: its latest reading, and since when that has stood.
         self._still: dict[int, tuple[Reading, float]] = {}
         self._since: dict[str, float] = {}
-        self._launchers: set[int] = set()
+        self._looked_at = time.monotonic()
 
     def run(self, command: Sequence[str], environ: dict[str, str]) -> Ending:
         folder, ending, started = self._ledger.folder, self._ending, time.monotonic()
@@ -55,20 +55,26 @@ class Supervisor:
             try:
                 self._wait(child)
             finally:
-                if child.poll() is None or self._peers.leads and self._ends_early:
-                    processes.send_to([child.pid] if child.returncode is None else [], signal.SIGKILL)
-                    processes.send_to(processes.watched_processes(folder) if self._peers.leads else [], signal.SIGKILL)
+                child.kill()
+                if self._peers.leads and self._ends_early:
+                    processes.send_to(processes.watched_processes(folder), signal.SIGKILL)
                 child.wait()
         self._ledger.read()
-        ending.code = next(filter(None, self._ledger.exits), 0)
+        ending.code = next(filter(None, [*self._ledger.exits, child.returncode]), 0)
         ending.seconds = time.monotonic() - started
-        ending.made_its_steps = bool(self._ledger.finished) and self._ledger.finished.issuperset(self._ledger.steps)
+        ending.made_its_steps = self._made_its_steps()
         return ending
+
+    def _made_its_steps(self) -> bool:
+        ledger = self._ledger
+        failed = {*ledger.failed_workers, *processes.crashes(ledger.folder)}
+        failed.update(each.pid for each in ledger.uncaught if not each.in_thread)
+        return bool(ledger.finished) and not {*ledger.steps, *failed} - ledger.finished - ledger.launchers
 
     @property
     def _ends_early(self) -> bool:
-        ledger = self._ledger
-        return bool(self._ending.interrupted_by or self._ending.hung or ledger.refusals or any(ledger.exits))
+        """What a program that succeeded has left running is its own affair."""
+        return bool(self._ending.interrupted_by) or self._ledger.exits != [0] * self._peers.count
 
     def _wait(self, child: subprocess.Popen[bytes]) -> None:
         ledger, has_exited = self._ledger, False
@@ -100,15 +106,17 @@ class Supervisor:
     def _all_have_finished(self) -> bool:
         """A process that spawned the workers does not count, and may go on for ever."""
         ledger = self._ledger
-        self._launchers.update(*map(processes.ancestors, ledger.finished))
         working = set(processes.watched_processes(ledger.folder)).intersection(ledger.readings)
-        late = working - ledger.finished - self._launchers
+        late = working - ledger.finished - ledger.launchers
         return not late or (late.isdisjoint(ledger.steps) and self._seconds_since("first") > _SECONDS_FOR_LATE_WORKERS)
 
     def _seconds_since(self, event: str) -> float:
         return time.monotonic() - self._since.setdefault(event, time.monotonic())
 
     def _note_stillness(self) -> None:
+        if time.monotonic() - self._looked_at > _STUCK_SECONDS:  # The job was suspended.
+            self._still.clear()
+        self._looked_at = time.monotonic()
         for pid, reading in self._ledger.readings.items():
             if pid not in self._still or self._still[pid][0] != reading:
                 self._still[pid] = reading, time.monotonic()

@@ -9,14 +9,13 @@ from ...isolation.jobs import Failure, JobResult
 from ...isolation.journal import describe_exit
 from ...model.causes import finding
 from ...model.findings import Finding
-from ...model.words import Confidence, Outcome
+from ...model.words import Confidence, Outcome, Severity
 from ...workload.folder import Phase
 from ...workload.ledger import Ledger, Unreturned
 from ...workload.messages import Call, Raised, Repro, Uncaught, WrongResult
-from ...workload.processes import read_stacks
+from ...workload.processes import crashes, read_stacks
 from ...workload.supervising import Ending
 
-_CRASHED = "Fatal Python error: "
 _ANOTHER_ERROR = "During handling of the above exception"
 _REPEATS = {True: "it is wrong again when repeated", False: "it was right when repeated: the fault comes and goes"}
 _OF_THE_STACK = ("CUDA", "NCCL", "cuDNN", "torch.distributed.", "ImportError", "OSError: lib")
@@ -77,7 +76,8 @@ def unhandled_errors(ledger: Ledger, uncaught: Sequence[Uncaught], has_failed: b
         reading = ledger.readings.get(raised.pid)
         was_its_last_call = reading is not None and sum(reading.calls.values()) == raised.calls
         # The program caught it only to print it and exit.
-        gave_up = has_failed and was_its_last_call and all(each.source is None for each in uncaught)
+        exited = raised.pid in ledger.failed_workers or (has_failed and all(each.source is None for each in uncaught))
+        gave_up = was_its_last_call and exited and not (raised.bad_arguments and uncaught)
         # After an error in a kernel, each later call raises the same.
         is_an_echo = raised.pid in fatal and "CUDA error" in raised.text and _says(fatal[raised.pid][0]) == _says(raised)
         if (traceback or gave_up) and not is_an_echo:
@@ -107,18 +107,24 @@ def of_the_ending(ledger: Ledger, ending: Ending) -> list[Problem]:
     if ending.hung:
         return [_hang(ending.hung, ending.hung_seconds, stacks_text(stacks))]
     has_failed = bool(ending.code) and not (ending.made_its_steps or ending.interrupted_by)
-    if not has_failed:
-        return unhandled_errors(ledger, [each for each in ledger.uncaught if each.in_thread])
-    crashed = [pid for pid, text in stacks.items() if _CRASHED in text]
-    errors = unhandled_errors(ledger, ledger.uncaught, has_failed=not crashed)
-    if crashed:
-        how = stacks[crashed[0]].partition(_CRASHED)[2].partition("\n")[0]
-        return [*errors, _crash(ledger, crashed[0], f"crashed ({how})", stacks[crashed[0]])]
-    if errors:
-        return errors
+    crashed = [_crash(ledger, pid, f"crashed ({how})", stacks[pid]) for pid, how in crashes(ledger.folder).items()]
+    if not has_failed:  # A parent may never look at how its workers ended.
+        in_threads = [each for each in ledger.uncaught if each.in_thread]
+        return [*unhandled_errors(ledger, in_threads), *(each for each in crashed[:1] if each.operator)]
+    found = [*unhandled_errors(ledger, ledger.uncaught, has_failed=not crashed), *crashed[:1]]
+    if found:
+        return found
     if ending.code < 0:
         return [_crash(ledger, ending.pid, describe_exit(ending.code), "")]
     return [_programs_error(ledger, ending.code)]
+
+
+def lost_work(ledger: Ledger) -> list[Finding]:
+    """Warnings for a program that went on without some of its threads or workers."""
+    lines = [f"a thread ended with {each.headline}" for each in ledger.uncaught if each.in_thread]
+    lines += [f"the process {name} ended with a failure" for name in ledger.failed_workers.values()]
+    fix = "Read the program's own output. What that part would have computed was not verified."
+    return [finding("not-environment", None, lines[:5], fix, Severity.WARNING, Confidence.POSSIBLE)] if lines else []
 
 
 def stacks_text(stacks: dict[int, str]) -> str:

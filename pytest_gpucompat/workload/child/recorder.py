@@ -7,12 +7,13 @@ import os
 from typing import Any, Callable, Iterator
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_map
+from torch.utils._pytree import tree_map
 
 from ..folder import Folder, Phase, Pulse
 from ..messages import Call, Entered, Judged, Raised, Repro, Unseen, WrongResult
-from ..operators.judgements import Judgement, Mismatched, Unverified
+from ..operators.judgements import ILL_CONDITIONED, REFERENCE_FAILED, Judgement, Matched, Mismatched, Unverified
 from ..operators.judging import Captured, capture
+from . import probes
 from .distinct import Distinct, Key, Operator, Seen
 from .errors import process_facts
 from .repro import repro_script, signature
@@ -57,17 +58,17 @@ class Recorder:
         self.sites.note_new_nodes()
         with torch._C.DisableTorchFunction():
             key = Key(operator, args, kwargs)
-            device = _device_of(key, kwargs)
+            device = probes.device_of(key, kwargs)
         if device is None:
             return run()
         self.pulse.count(device.index if device.type == "cuda" else None, operator.padded_name)
         distinct = self._seen.due(key) if device.type in self.orders.devices else None
         try:
-            if distinct and device.type == "cuda" and torch.cuda.is_initialized() and _is_capturing():
+            self.pulse.enter(Phase.REPEATED_CALL)
+            if distinct and probes.is_capturing(device):
                 self._tell(distinct, operator, device, Unverified(CAPTURED))
             elif distinct:
                 return self._first_call(distinct, operator, args, kwargs, device, run)
-            self.pulse.enter(Phase.REPEATED_CALL)
             return run()
         except Exception as error:
             self._raised(operator, args, kwargs, device, error)
@@ -82,26 +83,33 @@ class Recorder:
         self, distinct: Distinct, operator: Operator, args: Any, kwargs: Any, device: Any, run: Callable[[], object]
     ) -> object:
         __tracebackhide__ = True
-        if _pending_error(device):  # That is an earlier kernel's, and the program will meet it by itself.
+        if probes.pending_error(device):  # That is an earlier kernel's, and the program will meet it by itself.
             return run()
+        captured = None
         with self._comparing():
             call = self._call(operator, args, kwargs, device)
             self.folder.send(Entered(self._pid, call))
-            captured = capture(operator.overload, args, kwargs)
-        self.pulse.enter(Phase.FIRST_CALL)
+            with contextlib.suppress(Exception):  # No trouble of ours may reach the program.
+                captured = capture(operator.overload, args, kwargs)
+        # A collective may wait for long, and waiting for its end would change the order in which the ranks meet.
+        is_collective = "c10d" in operator.name
+        self.pulse.enter(Phase.REPEATED_CALL if is_collective else Phase.FIRST_CALL)
         result = run()
-        # Waiting for a collective would change the order in which the ranks meet.
-        error = None if "c10d" in operator.name else _pending_error(device)
+        error = None if is_collective else probes.pending_error(device)
         if error:
             self._raised(operator, args, kwargs, device, error)
             self._tell(distinct, operator, device, Unverified(f"it raised {type(error).__name__}"))
             return result
         with self._comparing():
-            judgement = captured.judge(result)
+            judgement: Judgement = Unverified(REFERENCE_FAILED)
+            distinct.is_settled = True
+            with contextlib.suppress(Exception):
+                judgement = captured.judge(result) if captured else judgement
+                if isinstance(judgement, Matched) or getattr(judgement, "reason", None) == ILL_CONDITIONED:
+                    distinct.is_settled = not probes.told_nothing(args, result)
             self._tell(distinct, operator, device, judgement)
-            if isinstance(judgement, Mismatched):
+            if captured and isinstance(judgement, Mismatched):
                 self._describe(call, operator, captured, judgement)
-            distinct.is_settled = isinstance(judgement, Mismatched) or not _told_nothing(args, result)
         return result
 
     @contextlib.contextmanager
@@ -112,10 +120,10 @@ class Recorder:
             yield
 
     def _call(self, operator: Operator, args: Any, kwargs: Any, device: Any) -> Call:
-        return Call(operator.name, signature(operator.overload, args, kwargs), str(device), self.sites.current(), _rank())
+        return Call(operator.name, signature(operator.overload, args, kwargs), str(device), self.sites.current(), probes.rank())
 
     def _tell(self, distinct: Distinct, operator: Operator, device: Any, judgement: Judgement) -> None:
-        about = self._pid, distinct.number, operator.name, str(device), _rank()
+        about = self._pid, distinct.number, operator.name, str(device), probes.rank()
         if isinstance(judgement, Unverified):
             self.folder.send(Judged(*about, unverified=judgement.reason))
         else:
@@ -125,8 +133,10 @@ class Recorder:
         if self._described.count(operator.name) >= _MOST_DESCRIBED:
             return
         self._described.append(operator.name)
-        repro = self._repro(operator, *captured.inputs())
-        again = captured.repeat()
+        repro = again = None
+        with contextlib.suppress(Exception):
+            repro = self._repro(operator, *captured.inputs())
+            again = captured.repeat()
         repeats = None if again is None or isinstance(again, Unverified) else isinstance(again, Mismatched)
         self.folder.send(WrongResult(self._pid, call, mismatch.describe(), repeats, repro, process_facts(call.device)))
 
@@ -139,14 +149,17 @@ class Recorder:
             if earlier:
                 bad_arguments, repro, facts = earlier.bad_arguments, earlier.repro, earlier.facts
             else:
-                facts, bad_arguments = process_facts(call.device), _has_bad_arguments(operator, args, kwargs, error)
+                facts, bad_arguments = process_facts(call.device), probes.has_bad_arguments(operator, args, kwargs, error)
                 repro = self._repro(operator, args, kwargs)
         raised = Raised(self._pid, call, type(error).__name__, text, bad_arguments, self.pulse.calls, repro, facts)
         self._errors[call.signature, text] = raised
         self.folder.send(raised)
 
-    def _repro(self, operator: Operator, args: Any, kwargs: Any) -> Repro:
-        script = repro_script(operator, args, kwargs)
+    def _repro(self, operator: Operator, args: Any, kwargs: Any) -> Repro | None:
+        try:
+            script = repro_script(operator, args, kwargs)
+        except Exception:  # Some kinds of tensor cannot be written down.
+            return None
         if self.orders.save_tensors:
             path = self.folder.path / f"tensors-{self._pid}-{len(self._described)}-{len(self._errors)}.pt"
             with contextlib.suppress(Exception):  # The GPU may no longer answer. The report then names no such file.
@@ -157,81 +170,3 @@ class Recorder:
 
 def _detached(value: object) -> object:
     return value.detach() if isinstance(value, torch.Tensor) else value
-
-
-def _device_of(key: Key, kwargs: Any) -> Any:
-    """The GPU that takes part, or else the CPU. None for any other device."""
-    devices = [each.device for each in key.tensors]
-    if kwargs.get("device") is not None:
-        devices.append(torch.device(kwargs["device"]))
-    if any(each.type not in ("cpu", "cuda") for each in devices):
-        return None
-    gpu = next((each for each in devices if each.type == "cuda"), None)
-    if gpu is None or gpu.index is not None:
-        return gpu or torch.device("cpu")
-    return torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
-
-
-def _is_capturing() -> bool:
-    try:
-        return torch.cuda.is_current_stream_capturing()
-    except RuntimeError:  # The context is poisoned.
-        return False
-
-
-def _pending_error(device: Any) -> Exception | None:
-    """A kernel's error shows only when it is waited for."""
-    if device.type == "cuda" and torch.cuda.is_initialized():
-        try:
-            torch.cuda.current_stream(device).synchronize()
-        except RuntimeError as error:
-            return error.with_traceback(None)
-    return None
-
-
-def _rank() -> int | None:
-    return torch.distributed.get_rank() if torch.distributed.is_available() and torch.distributed.is_initialized() else None
-
-
-def _told_nothing(args: Any, result: object) -> bool:
-    """Zeros from a layer that starts at zero, or overflows from a loss scale that is still too high."""
-    if not any(map(_has_plain_floats, args)):
-        return False
-    output = next(filter(_has_plain_floats, tree_flatten(result)[0]), None)
-    if output is None:
-        return False
-    least, most = float(output.amin()), float(output.amax())
-    return least == most == 0 or least != least or most == float("inf")
-
-
-def _has_plain_floats(value: Any) -> bool:
-    if not isinstance(value, torch.Tensor) or value.is_nested or value.layout != torch.strided:
-        return False
-    return value.dtype in (torch.float32, torch.float16, torch.bfloat16) and value.numel() > 1
-
-
-def _has_bad_arguments(operator: Operator, args: Any, kwargs: Any, error: Exception) -> bool:
-    """Whether torch refuses the call even on the meta device, where no kernel runs."""
-    if not operator.is_torchs:
-        return False
-    if isinstance(error, (IndexError, ValueError, TypeError, NotImplementedError, torch.linalg.LinAlgError)):
-        return True
-    if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.intersection(operator.overload.tags):
-        return False
-    try:
-        args, kwargs = tree_map(_on_meta, (args, kwargs))
-    except RuntimeError:
-        return False
-    try:
-        operator.overload(*args, **kwargs)
-    except Exception as refusal:
-        return not isinstance(refusal, NotImplementedError)
-    return False
-
-
-def _on_meta(value: object) -> object:
-    if isinstance(value, torch.Tensor):
-        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
-    if isinstance(value, torch.Generator):
-        return None
-    return torch.device("meta") if isinstance(value, torch.device) else value

@@ -10,8 +10,9 @@ import traceback
 
 import torch
 
+from ..folder import Folder
 from ..messages import Stepped
-from .recorder import Recorder
+from ..processes import ancestors
 
 _SECONDS_FOR_OTHER_RANKS = 60
 
@@ -19,8 +20,8 @@ _SECONDS_FOR_OTHER_RANKS = 60
 class StepCounter:
     """A hook for after each step of any optimizer."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._folder, self._most = recorder.folder, recorder.orders.steps
+    def __init__(self, folder: Folder, most: int) -> None:
+        self._folder, self._most = folder, most
         self._steps = 0
 
     def __call__(self, *hook_arguments: object) -> None:
@@ -28,12 +29,13 @@ class StepCounter:
         if any(frame.f_code is stepping.f_code for frame, _ in traceback.walk_stack(stepping.f_back)):
             return  # One optimizer has called another.
         self._steps += 1
-        is_last = self._most is not None and self._steps >= self._most
-        if is_last:
-            self._finish()
-        self._folder.send(Stepped(os.getpid(), min(self._steps, self._most or self._steps), is_last))
-        if is_last:
-            raise SystemExit(0)
+        is_last = self._steps >= self._most
+        if not is_last:
+            self._folder.send(Stepped(os.getpid(), self._steps, is_last))
+            return
+        self._finish()
+        self._folder.send(Stepped(os.getpid(), self._most, is_last, frozenset(ancestors(os.getpid()))))
+        raise SystemExit(0)
 
     def _finish(self) -> None:
         if torch.cuda.is_initialized():

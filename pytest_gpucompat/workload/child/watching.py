@@ -12,6 +12,7 @@ from typing import Any, Callable
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..folder import Folder
+from ..messages import WorkerFailed
 from . import mode, unseen
 from .imports import after_import
 from .recorder import Recorder
@@ -32,8 +33,8 @@ class Watch:
         self._undo.callback(mode.recorders.remove, self._recorder)
         self._undo.callback(unseen.name_loaded_extensions)
         self._undo.enter_context(mode.in_this_thread())
-        if self._recorder.orders.steps:
-            self._undo.callback(register_optimizer_step_post_hook(StepCounter(self._recorder)).remove)
+        if steps := self._recorder.orders.steps:
+            self._undo.callback(register_optimizer_step_post_hook(StepCounter(self._recorder.folder, steps)).remove)
 
     def stop(self) -> None:
         self._undo.close()
@@ -52,7 +53,7 @@ def _prepare_process() -> None:
     _watch_calls_of(threading.Thread, "_bootstrap_inner")
     after_import(_CALLS_WORK_ITEMS, lambda pools: _watch_calls_of(pools._WorkItem, "run"))
     after_import("torch._dynamo", mode.hide_from_compiler)
-    after_import("multiprocessing.process", _name_extensions_at_the_end)
+    after_import("multiprocessing.process", _watch_the_end_of_workers)
     unseen.name_unseen_work()
     os.register_at_fork(after_in_child=_start_afresh)
 
@@ -68,17 +69,18 @@ def _watch_calls_of(owner: Any, method: str) -> None:
     setattr(owner, method, watched)
 
 
-def _name_extensions_at_the_end(process: ModuleType) -> None:
-    """A forked process of multiprocessing ends without running atexit's functions."""
+def _watch_the_end_of_workers(process: ModuleType) -> None:
+    """They call no excepthook, and forked ones run none of atexit's functions."""
     usual = process.BaseProcess._bootstrap
 
     @functools.wraps(usual)
-    def bootstrap(*args: object, **kwargs: object) -> object:
-        try:
-            return usual(*args, **kwargs)
-        finally:
-            if mode.recorders:
-                unseen.name_loaded_extensions()
+    def bootstrap(worker: Any, *args: object, **kwargs: object) -> int:
+        code = usual(worker, *args, **kwargs)
+        for recorder in mode.recorders:
+            unseen.name_loaded_extensions()
+            if code:
+                recorder.folder.send(WorkerFailed(os.getpid(), worker.name))
+        return code
 
     process.BaseProcess._bootstrap = bootstrap
 
