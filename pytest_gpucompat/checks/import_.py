@@ -21,7 +21,7 @@ from ..matrix.loaded_libraries import loaded_libraries
 
 # Where a package that is not in the table keeps its operators, if it follows torch's example.
 _USUAL_BINARIES = ("_C", "_ext")
-_IMPORTS_A_BINARY = re.compile(rb"^from (\.\w*|(?!torch\b)\w+)( import |\.)(_C|_ext)\b", re.M)
+_IMPORTS_A_BINARY = re.compile(rb"^from (\.|\. import |(?!torch\b)\w+(\.| import ))(_C|_ext)\b", re.M)
 _REQUIRES_TORCH = re.compile(r"^Requires-Dist: torch(?![\w.-])(?!.*extra)", re.M)
 # How torch, Triton, CuPy, numba and the loader say that this machine has no GPU or no driver.
 _NO_DRIVER = re.compile(
