@@ -55,7 +55,8 @@ def read_health(run: Run) -> None:
     gpu = gpus.get(run.device, {})
     if "nvml_index" not in gpu:
         run.skip(f"NVML lists no GPU as {run.device}")
-    nvml = run.load("pynvml")
+    import pynvml as nvml  # Ours, which survey() started. Under `check --python`, run.load would find the other.
+
     # For a MIG slice this is the whole GPU, which is what has the error state.
     handle = nvml.nvmlDeviceGetHandleByIndex(gpu["nvml_index"])
     name = gpu["name"] or "GPU"
