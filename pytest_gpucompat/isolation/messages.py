@@ -48,6 +48,15 @@ def read_batch(journal: Journal) -> list[Job]:
     return jobs
 
 
+def order_head_start(journal: Journal) -> None:
+    """The batch's worker is to spawn its ranks at once, without importing torch itself."""
+    (journal.folder / "head-start").touch()
+
+
+def has_head_start(journal: Journal) -> bool:
+    return (journal.folder / "head-start").exists()
+
+
 # From a fork server, in its own journal.
 
 
@@ -62,6 +71,8 @@ class Imported:
     has_torch: bool
     facts: ProcessFacts
     failure: JobResult | None
+    # Ranks that were spawned before these imports are as good as ranks that are spawned after them.
+    head_start_holds: bool = False
 
 
 # From a worker and its ranks, in their batch's journal. A `slot` is a rank's place on this host, and 0 for a
