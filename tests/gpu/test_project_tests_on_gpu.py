@@ -37,5 +37,5 @@ def test_leaks_peaks_and_each_device(project):
     project.write("test_it.py", f"DEVICE = 'cuda'\n{SUITE}{LIBRARIES}")
     result = project.pytest("--gpucompat-leaks", "--gpucompat-skips=fail", "-n", "1", "-v")
     assert leaks_in(result.out) == {**LEAKS, "test_leak_of_a_graph": "60.0 MiB", "test_leak_in_isolation": "4.0 MiB"}
-    assert re.search(r"MiB  test_it.py::test_peak", result.out)
+    assert re.search(r"MiB  test_it.py::test_peak", result.out) and "MiB  test_it.py::test_each[cpu]" not in result.out
     assert "PASSED test_it.py::test_each[cuda]" in result.out and " failed" not in result.tally
