@@ -76,7 +76,9 @@ def _explain(reading: Reading, facts: Facts, guess: bool) -> list[Finding]:
     if not reading.chain:
         return explain([*everywhere, *map(_as_a_guess, worded if guess else [])], facts)
     if worded and worded[0].signature.cause in _THE_PROGRAMS_OWN:
-        return _led_by(worded, earlier, facts)
+        if _any_decisive(worded) or (guess and not hit_of_a_plain_error(reading.chain[-1])):
+            return _led_by(worded, earlier, facts)
+        worded = []
     if final or worded or any(map(mentions_the_stack, reading.chain)):
         return explain([*final, *worded, *earlier], facts)
     return _after_an_unrelated_error(reading.chain[-1], earlier, facts, guess)

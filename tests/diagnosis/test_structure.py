@@ -45,6 +45,9 @@ CASES = [
     ("ImportError: cannot import name '_C' from 'voxel_ops'", "voxel_ops/a.py", "missing-library", "voxel-ops"),
     ("AttributeError: module 'voxel_ops._C' has no attribute 'pool_cuda'", OWN, "cpu-only-build", "voxel-ops"),
     ("OSError: libcudart.so.11.0: cannot open shared object file", "voxel_ops/a.py", "missing-library", "voxel-ops"),
+    ("ModuleNotFoundError: No module named 'voxel_ops.pool_cpu'", OWN, "missing-library", "voxel-ops"),
+    ("ImportError: this needs mesh_kit. Run `pip install mesh_kit`", OWN, "missing-package", "mesh-kit"),
+    (f"ImportError: {SITE}/_vox.so: undefined symbol: _ZN2at5zerosEv", "voxel_ops/a.py", "abi-mismatch", "voxel-ops"),
     ("RuntimeError: this copy hasn't been built with GPU kernels", "voxel_ops/a.py", "cpu-only-build", "voxel-ops"),
     ("RuntimeError: voxel_ops needs meshkit>=2.1 to run", "voxel_ops/a.py", "package-mismatch", "meshkit"),
     ("RuntimeError: pooling needs a GPU of sm_90 or later", "voxel_ops/a.py", "gpu-lacks-feature", None),
@@ -67,6 +70,11 @@ def test_structure_gives_the_cause_and_the_culprit(form):
     for error, path, cause, culprit in CASES:
         first, confidence, blamed = diagnosed(FORMS[form](raised(error, path)))[0]
         assert (first, blamed) == (cause, culprit) and confidence != "possible", error
+
+
+def test_an_operator_that_is_not_registered_names_its_package():
+    log = raised("RuntimeError: No such operator voxel_ops::pool", "voxel_ops/a.py", "torch/_ops.py")
+    assert diagnosed(log)[0] == ("abi-mismatch", "possible", "voxel-ops")
 
 
 def test_a_windows_path_names_its_package():

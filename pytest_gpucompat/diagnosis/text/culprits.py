@@ -19,7 +19,7 @@ from .tracebacks import frames_in
 # The causes that another build or version of one package cures.
 _OF_A_PACKAGE = (
     *("abi-mismatch", "arch-unsupported", "corrupt-binary", "cpu-only-build", "missing-library"),
-    *("package-mismatch", "stale-build", "system-abi"),
+    *("missing-package", "package-mismatch", "stale-build", "system-abi"),
 )
 _BINARY = re.compile(r"(?<![^\s(\[])[^\s(\[]{1,400}?\.(?:so|dll|pyd)\b")
 _MESSAGE_START = re.compile(r"(?:Error|Exception|Warning|WARNING|Failed)\]?: ")
@@ -38,6 +38,7 @@ _WRONG_VERSION = [
         _VERSIONED,
     )
 ]
+_NO_PACKAGES = ("cuda", "python", "version")
 _NEAR = 300
 
 
@@ -48,12 +49,17 @@ def culprit_of(hit: Hit) -> str | None:
     if cause == "library-shadowed":
         library = _CUDA_LIBRARY.search(hit.text + hit.after[:_NEAR])
         return (library[1] or f"lib{library[2]}.so") if library else None
+    if cause == "toolchain":
+        return _of_the_build(hit)
     if cause not in _OF_A_PACKAGE:
         return None
     message = f"{_MESSAGE_START.split(hit.before[-_NEAR:])[-1]}{hit.text}{hit.after[:_NEAR]}"
     message = re.sub(r"https?://\S+|\S+\.pyx?\b\S*", "", re.split(r"Traceback \(most", message)[0])
     if cause == "package-mismatch":
         return _with_the_wrong_version(message) or _named(message) or _innermost(hit)
+    if cause == "missing-package":
+        asked_for = re.search(r"(?:pip3?|conda) install (?:-\S+ )*([A-Za-z][\w.-]*\w)", message)
+        return package_of_module(asked_for[1]) if asked_for else _named(message)
     if cause == "arch-unsupported":
         return _with_the_kernel(hit, message)
     nearest = _owning_the_binary(hit, message) or _named(message) or _innermost(hit)
@@ -66,6 +72,8 @@ def _owning_the_binary(hit: Hit, message: str) -> str | None:
         package = installed_package_of(path)
         if "onnxruntime_providers_" in path:
             return "onnxruntime-gpu"
+        if package and package.startswith("_"):  # A private module beside its package, which the frames name.
+            return _innermost(hit) or package
         if package and package != "nvidia":
             return package
         module = path.rpartition("/")[2].partition(".")[0]
@@ -101,9 +109,17 @@ def _only_torch(hit: Hit, message: str) -> str | None:
 def _with_the_wrong_version(message: str) -> str | None:
     for pattern in _WRONG_VERSION:
         for match in pattern.finditer(message):
-            if is_well_known(match[1]) or re.search(r"[=<>]", match[0]):
+            if is_well_known(match[1]) or (re.search(r"[=<>]", match[0]) and match[1].lower() not in _NO_PACKAGES):
                 return package_of_module(match[1])
     return None
+
+
+def _of_the_build(hit: Hit) -> str | None:
+    """The package that would not build, or Triton, which brings its own assembler."""
+    wheel = re.search(r"Failed building wheel for ([A-Za-z][\w-]*)", hit.text + hit.after)
+    if wheel:
+        return package_of_module(wheel[1])
+    return "triton" if "ptxas" in hit.before[-_NEAR:] and "/triton/" in hit.before else None
 
 
 def _with_the_kernel(hit: Hit, message: str) -> str | None:

@@ -13,7 +13,7 @@ from .packages import installed_package_of, is_well_known, looks_compiled, packa
 from .signatures import Meaning, wordings
 from .tracebacks import Raised
 
-_NO_MODULE = re.compile(r"No module named ([A-Za-z_][\w.]*\w)")
+_NO_MODULE = re.compile(r"[Nn]o module named ([A-Za-z_][\w.]*\w)")
 _NO_NAME = re.compile(
     r"cannot import name (?P<name>\w+)(?: from (?:partially initialized module )?(?P<module>[A-Za-z_][\w.]*\w))?"
 )
@@ -34,11 +34,13 @@ _PLAIN_ERRORS = re.compile(
     r"|Syntax|Type|UnboundLocal|UnicodeDecode|Value|ZeroDivision)Error"
 )
 _OF_THE_STACK = re.compile(
-    r"cuda|gpu|cudnn|cublas|nccl|nvcc|nvml|nvrtc|nvidia|triton|driver|\.so\b|\.dll|\bsm_?\d|compil|install|version"
+    r"cuda|(?<!_)gpu|cudnn|cublas|nccl|nvcc|nvml|nvrtc|nvidia|triton|driver|\.so\b|\.dll|\bsm_?\d|compil|install|version"
     r"|flash.?att|xformers|bf16|bfloat16|backend|extension",
     re.IGNORECASE,
 )
-_COMPLAINT = re.compile(r"error|fail|unable|cannot|unexpected|requires|\b(?:no|not|only|\w+[^e]nt)\b", re.IGNORECASE)
+_COMPLAINT = re.compile(
+    r"error|fail|please|unable|cannot|unexpected|requires|\b(?:no|not|only|\w+[^e]nt)\b", re.IGNORECASE
+)
 _CHATTER = re.compile(r"\b(?:INFO|DEBUG|dlerror)\b")
 _UNBUILT_FIX = (
     "Its compiled part is missing. Install a wheel that has it, or build it with pip's --no-build-isolation, and do "
@@ -89,14 +91,17 @@ def hits_of_wordings(errors: Sequence[Raised]) -> list[Hit]:
 
 
 def hit_of_a_plain_error(error: Raised) -> Hit | None:
-    """One of Python's everyday exceptions, with a traceback, that says nothing of the stack."""
-    if not (error.frames and _PLAIN_ERRORS.fullmatch(error.kind)) or mentions_the_stack(error):
+    """One of Python's everyday exceptions that says nothing of the stack. One word and no frame is too little."""
+    if not _PLAIN_ERRORS.fullmatch(error.kind) or mentions_the_stack(error):
+        return None
+    if not error.frames and " " not in error.first_line:
         return None
     # A library that could not load a part of itself goes on with None, and fails later.
     sure = error.raised_by_own_code and "NoneType" not in error.first_line
     cause, fix = ("bad-input", _NO_FILE_FIX) if error.kind == "FileNotFoundError" else ("not-environment", _PLAIN_FIX)
     meaning = Meaning(cause, Confidence.LIKELY if sure else Confidence.POSSIBLE, fix=fix)
-    return Hit(meaning, f"{error.kind}: {error.first_line}", notes=(f"it was raised in {error.frames[-1].path}",))
+    where = f"it was raised in {error.frames[-1].path}" if error.frames else "it says nothing of the stack"
+    return Hit(meaning, f"{error.kind}: {error.first_line}", notes=(where,))
 
 
 def _of_a_missing_module(module: str, error: Raised, machine: LoggedMachine) -> list[Meaning]:

@@ -47,7 +47,7 @@ _OTHERS = """auto_gptq ctranslate2 cudf cuml dgl exllamav2 faiss flashinfer flax
     xgboost"""
 _IN_SITE = re.compile(r"(?:site|dist)-packages/(?:([A-Za-z_]\w*)-[^/\s]*\.egg/|([A-Za-z_]\w*))(/dali\b)?")
 _COMPILED = re.compile(
-    r"_(?:C|C\w{0,20}_ext|\w*_C|ext|backend|cuda\w*|kernels?)|\w+_(?:C|cuda|cuda_\w+|ext|cpp|gpu|kernels|extensions?)"
+    r"_(?:C|C\w{0,20}_ext|\w*_C|ext|backend|cuda\w*|kernels?)|\w+_(?:C|cuda|cuda_\w+|ext|cpp|cpu|gpu|kernels|extensions?)"
     r"|\w+(?:CUDA|Backend)|MultiScaleDeformableAttention|chamfer_?\dD"
 )
 
@@ -73,7 +73,7 @@ def has_no_kernels(package: str) -> bool:
 
 def looks_compiled(module: str) -> bool:
     """Whether the last part of its name is one that compiled extensions go by."""
-    return bool(_COMPILED.fullmatch(module.rpartition(".")[2]))
+    return bool(_COMPILED.fullmatch(module.rpartition(".")[2]) or re.fullmatch(r"_\w+", module))
 
 
 def package_of_module(module: str) -> str:
