@@ -5,18 +5,21 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import importlib
+import itertools
 import os
+import sys
 import threading
 import time
 from dataclasses import replace
-from typing import Sequence
+from typing import Any, Sequence
 
 from ...model.words import Outcome
 from ..failures import failure_from
 from ..jobs import Job, JobResult
 from ..journal import Journal
-from ..messages import Entered, Phase, RankExited, RankStarted, read_batch
+from ..messages import Entered, Phase, RankExited, RankStarted, has_head_start, read_batch
 from . import preloading
+from .python_settings import keeping_process_state, reset_interpreter
 from .rendezvous import Team
 from .worker import Worker
 
@@ -30,10 +33,8 @@ def spawn(journal: Journal, batch: Sequence[Job]) -> None:
         return
     import multiprocessing.connection  # Like torch, not before the preloads.
 
-    import torch.distributed
-    import torch.multiprocessing
-
-    if not torch.distributed.is_available():  # As in many builds for Jetson.
+    head_start = has_head_start(journal)
+    if not head_start and not are_possible():
         reason = "this torch was built without torch.distributed"
         worker = Worker(journal, "cpu")
         for index in range(len(batch)):
@@ -42,15 +43,46 @@ def spawn(journal: Journal, batch: Sequence[Job]) -> None:
     slots = range(len(batch[0].devices))
     for slot in slots:
         journal.send(Entered(Phase.SPAWN, slot))
-    context = torch.multiprocessing.spawn(_rank, (str(journal.folder),), nprocs=len(slots), join=False)
-    running = {process.sentinel: slot for slot, process in enumerate(context.processes)}
-    for slot, process in enumerate(context.processes):
+    processes = (_spawn_without_torch if head_start else _spawn_with_torch)(str(journal.folder), len(slots))
+    running = {process.sentinel: slot for slot, process in enumerate(processes)}
+    for slot, process in enumerate(processes):
         journal.send(RankStarted(slot, process.pid))
     while running:
         for sentinel in multiprocessing.connection.wait(list(running)):
             slot = running.pop(sentinel)
-            context.processes[slot].join()
-            journal.send(RankExited(slot, context.processes[slot].exitcode))
+            processes[slot].join()
+            journal.send(RankExited(slot, processes[slot].exitcode))
+
+
+def are_possible() -> bool:
+    """Many builds for Jetson lack torch.distributed."""
+    import torch.distributed
+
+    return bool(torch.distributed.is_available())
+
+
+def inheritance() -> tuple[object, ...]:
+    """What a rank would get from this process. The variables are libc's, which has those set by native code too."""
+    entries = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.CDLL(None), "environ")
+    return set(itertools.takewhile(bool, map(entries.__getitem__, itertools.count()))), list(sys.path)
+
+
+def _spawn_with_torch(folder: str, count: int) -> list[Any]:
+    import torch.multiprocessing
+
+    return list(torch.multiprocessing.spawn(_rank, (folder,), nprocs=count, join=False).processes)
+
+
+def _spawn_without_torch(folder: str, count: int) -> list[Any]:
+    import multiprocessing
+
+    with keeping_process_state():  # For the signals, which the imports would have put in order.
+        reset_interpreter()
+    context = multiprocessing.get_context("spawn")
+    processes = [context.Process(target=_rank, args=(slot, folder)) for slot in range(count)]
+    for process in processes:
+        process.start()
+    return processes
 
 
 def _rank(slot: int, folder: str) -> None:
