@@ -41,10 +41,6 @@ def run_elsewhere(item: pytest.Item, nextitem: pytest.Item | None, switches: Seq
     hooks.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
 
 
-def run_isolated(item: pytest.Item, nextitem: pytest.Item | None, mark: pytest.Mark, switches: Sequence[str]) -> None:
-    run_elsewhere(item, nextitem, switches)
-
-
 class _Test:
     def __init__(self, item: pytest.Item, nextitem: pytest.Item | None, switches: Sequence[str]) -> None:
         self._item, self._nextitem, self._switches = item, nextitem, switches
