@@ -42,7 +42,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.allow_abbrev = False  # The program's own options must not be taken for short forms of these.
     parser.usage = "%(prog)s [--device D] [--steps N] [--report PATH] [...] SCRIPT|-m MODULE [ARGS]"
     add = parser.add_argument
-    add("--device", type=str.lower, choices=["auto", *DeviceKind], default="auto", help="cpu hides the GPUs (default auto)")
+    add(
+        "--device",
+        type=str.lower,
+        choices=["auto", *DeviceKind],
+        default="auto",
+        help="cpu hides the GPUs (default auto)",
+    )
     add("--steps", type=_count, metavar="N", help="stop the program after N optimizer steps")
     add("--report", type=Path, metavar="PATH", action="append", default=[], help=".json, .md or .html; repeatable")
     add("--timeout", type=_seconds, default=120.0, metavar="SECONDS", help="for one new operator call (default 120)")

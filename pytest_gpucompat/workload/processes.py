@@ -61,5 +61,7 @@ def crashes(folder: Folder) -> dict[int, str]:
 
 def read_stacks(folder: Folder) -> dict[int, str]:
     """By process id, what a crash or a request made it write."""
-    texts = {int(path.name.partition("-")[2]): path.read_text(errors="replace") for path in folder.path.glob("stacks-*")}
+    texts = {
+        int(path.name.partition("-")[2]): path.read_text(errors="replace") for path in folder.path.glob("stacks-*")
+    }
     return {pid: text[:_LONGEST_STACKS] for pid, text in sorted(texts.items()) if text}

@@ -55,7 +55,9 @@ class VerifiedTests:
         outcome = yield
         if outcome.excinfo is None:
             for row in filter(None, [self._nothing_compared(session), self._lost_coverage()]):
-                failure = pytest.TestReport(row.id, ("gpucompat", 0, "verify"), {}, "failed", failure_text([row]), "call")
+                failure = pytest.TestReport(
+                    row.id, ("gpucompat", 0, "verify"), {}, "failed", failure_text([row]), "call"
+                )
                 RowsMessage([row]).attach_to(failure)
                 session.testscollected += 1
                 self._config.hook.pytest_runtest_logreport(report=failure)
@@ -68,14 +70,18 @@ class VerifiedTests:
             return None
         reason = f"--gpucompat-verify: nothing was compared in any test{' on a GPU' if needs_gpu else ''}"
         fix = "Select tests that run operators of torch, or leave the option out."
-        return self._failed("tests", reason, Finding("requirement-unmet", blame=Blame.PROJECT, evidence=[reason], fix=fix))
+        return self._failed(
+            "tests", reason, Finding("requirement-unmet", blame=Blame.PROJECT, evidence=[reason], fix=fix)
+        )
 
     def _lost_coverage(self) -> Row | None:
         baseline, gathering = baseline_of(self._config), self._config.pluginmanager.get_plugin("gpucompat-gathering")
         if not (baseline and gathering) or self._state.settings.accept:
             return None
         judged = {row.id for row in self._rows if row.outcome != Outcome.SKIPPED}
-        missing = [name for name in covered_everywhere(baseline) if name.startswith(VERIFY_PREFIX) and name not in judged]
+        missing = [
+            name for name in covered_everywhere(baseline) if name.startswith(VERIFY_PREFIX) and name not in judged
+        ]
         lost = [name for name in missing if not self._was_left_out(name[len(VERIFY_PREFIX) :])]
         gathering.leave_out(name for name in missing if name not in lost)
         if not lost:

@@ -72,7 +72,9 @@ class Block:
         if all(row.outcome == Outcome.SKIPPED for row in self.rows):
             row = self.rows[-1]
             row.outcome = Outcome.FAILED
-            row.findings = [Finding("requirement-unmet", blame=Blame.PROJECT, evidence=[str(row.reason)], fix=_NOTHING_FIX)]
+            row.findings = [
+                Finding("requirement-unmet", blame=Blame.PROJECT, evidence=[str(row.reason)], fix=_NOTHING_FIX)
+            ]
 
 
 def failure_of(rows: Sequence[Row]) -> CheckFailed:

@@ -79,7 +79,9 @@ def unhandled_errors(ledger: Ledger, uncaught: Sequence[Uncaught], has_failed: b
         exited = raised.pid in ledger.failed_workers or (has_failed and all(each.source is None for each in uncaught))
         gave_up = was_its_last_call and exited and not (raised.bad_arguments and uncaught)
         # After an error in a kernel, each later call raises the same.
-        is_an_echo = raised.pid in fatal and "CUDA error" in raised.text and _says(fatal[raised.pid][0]) == _says(raised)
+        is_an_echo = (
+            raised.pid in fatal and "CUDA error" in raised.text and _says(fatal[raised.pid][0]) == _says(raised)
+        )
         if (traceback or gave_up) and not is_an_echo:
             fatal[raised.pid] = raised, traceback
     distinct = {(raised.call.operator, _says(raised)): (raised, text) for raised, text in reversed(fatal.values())}
@@ -92,7 +94,9 @@ def _says(raised: Raised) -> str:
 
 def _tells_of(uncaught: Uncaught, raised: Raised) -> bool:
     # A bug in the handler of an expected error is not that error.
-    return _says(raised) in (uncaught.traceback.split(_ANOTHER_ERROR)[-1] if raised.bad_arguments else uncaught.traceback)
+    return _says(raised) in (
+        uncaught.traceback.split(_ANOTHER_ERROR)[-1] if raised.bad_arguments else uncaught.traceback
+    )
 
 
 def _operator_error(raised: Raised, traceback: str) -> Problem:
@@ -160,7 +164,9 @@ def _programs_error(ledger: Ledger, code: int) -> Problem:
     result = replace(_failed(uncaught.headline, uncaught.traceback), facts=uncaught.facts)
     evidence = [f"at {uncaught.source}"] if uncaught.source else []
     is_its_own = not any(word in uncaught.headline for word in _OF_THE_STACK)
-    return Problem(f"the program raised {uncaught.headline}", result, evidence=evidence, is_likely_the_programs=is_its_own)
+    return Problem(
+        f"the program raised {uncaught.headline}", result, evidence=evidence, is_likely_the_programs=is_its_own
+    )
 
 
 def _failed(message: str, traceback: str = "", findings: Sequence[Finding] = ()) -> JobResult:

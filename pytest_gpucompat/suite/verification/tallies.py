@@ -24,6 +24,8 @@ def tally_lines(rows: Sequence[Row]) -> list[str]:
 
 
 def tally_words(tally: Tally) -> str:
-    notes = [f"{count} {word}" for word, count in (("sampled", tally["sampled"]), ("wrong", tally["mismatched"])) if count]
+    notes = [
+        f"{count} {word}" for word, count in (("sampled", tally["sampled"]), ("wrong", tally["mismatched"])) if count
+    ]
     counts = f"compared {tally['compared']:,} of {tally['distinct']:,} distinct calls, out of {tally['calls']:,} made"
     return f"{counts} ({', '.join(notes)})" if notes else counts

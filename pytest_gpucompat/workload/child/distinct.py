@@ -98,7 +98,9 @@ class Key:
             if is_value and value and isinstance(value[0], (int, float)):  # One for each tensor of a foreach call.
                 return len(value)
             return tuple([self._part(each, is_value) for each in value])
-        if value is None or isinstance(value, (bool, str, torch.dtype, torch.device, torch.layout, torch.memory_format)):
+        if value is None or isinstance(
+            value, (bool, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+        ):
             return value
         if isinstance(value, int) and not is_value:
             self.integers.append(value)

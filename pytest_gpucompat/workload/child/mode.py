@@ -22,8 +22,11 @@ recorders: list[Recorder] = []
 threads: set[int] = set()
 
 # torch switches off all dispatch keys above a mode's. Kernels that conjugate or negate lazily go wrong without these.
-_LAZY_KEYS = [getattr(DispatchKey, name) for name in ("Conjugate", "Negative", "ZeroTensor") if hasattr(DispatchKey, name)]
+_LAZY_KEYS = [
+    getattr(DispatchKey, name) for name in ("Conjugate", "Negative", "ZeroTensor") if hasattr(DispatchKey, name)
+]
 _AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA")
+_WHOLE_LAYERS = ("aten._transformer_encoder_layer_fwd", "aten._native_multi_head_attention")
 _PLAIN = torch.Tensor.__torch_dispatch__
 
 
@@ -74,7 +77,8 @@ def hide_from_compiler(dynamo: ModuleType) -> None:
 
 def _run(operator: Operator, args: Any, kwargs: Any) -> object:
     __tracebackhide__ = True
-    with torch._C.DisableTorchFunction() if operator.is_torchs else _as_without_a_mode(operator):
+    is_one_kernel = operator.is_torchs and operator.name not in _WHOLE_LAYERS
+    with torch._C.DisableTorchFunction() if is_one_kernel else _as_without_a_mode(operator):
         return operator.overload(*args, **kwargs)
 
 

@@ -120,7 +120,9 @@ class Recorder:
             yield
 
     def _call(self, operator: Operator, args: Any, kwargs: Any, device: Any) -> Call:
-        return Call(operator.name, signature(operator.overload, args, kwargs), str(device), self.sites.current(), probes.rank())
+        return Call(
+            operator.name, signature(operator.overload, args, kwargs), str(device), self.sites.current(), probes.rank()
+        )
 
     def _tell(self, distinct: Distinct, operator: Operator, device: Any, judgement: Judgement) -> None:
         about = self._pid, distinct.number, operator.name, str(device), probes.rank()
@@ -149,7 +151,10 @@ class Recorder:
             if earlier:
                 bad_arguments, repro, facts = earlier.bad_arguments, earlier.repro, earlier.facts
             else:
-                facts, bad_arguments = process_facts(call.device), probes.has_bad_arguments(operator, args, kwargs, error)
+                facts, bad_arguments = (
+                    process_facts(call.device),
+                    probes.has_bad_arguments(operator, args, kwargs, error),
+                )
                 repro = self._repro(operator, args, kwargs)
         raised = Raised(self._pid, call, type(error).__name__, text, bad_arguments, self.pulse.calls, repro, facts)
         self._errors[call.signature, text] = raised

@@ -137,7 +137,9 @@ def _tensor_expression(tensor: torch.Tensor) -> str:
         strides = list(torch.empty(tensor.shape, device="meta").stride())
         return f"tensor({list(tensor.shape)}, {strides}, 0, {kind}, -9, 1).relu().to_sparse(layout={tensor.layout})"
     low, high = _range(tensor)
-    return f"tensor({list(tensor.shape)}, {list(tensor.stride())}, {tensor.storage_offset() % 16}, {kind}, {low}, {high})"
+    return (
+        f"tensor({list(tensor.shape)}, {list(tensor.stride())}, {tensor.storage_offset() % 16}, {kind}, {low}, {high})"
+    )
 
 
 def _range(tensor: torch.Tensor) -> tuple[float, float]:

@@ -57,7 +57,9 @@ def _tell_of_ctypes(library: ctypes.CDLL) -> None:
 
 
 def _watch_triton(jit: ModuleType) -> None:
-    _before(jit.JITFunction, "run", lambda kernel: _tell(f"triton.{kernel.__name__}", f"a Triton kernel, which {BYPASSES}"))
+    _before(
+        jit.JITFunction, "run", lambda kernel: _tell(f"triton.{kernel.__name__}", f"a Triton kernel, which {BYPASSES}")
+    )
 
 
 def _watch_dynamo(convert_frame: ModuleType) -> None:

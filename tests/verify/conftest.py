@@ -1,0 +1,49 @@
+import contextlib
+import tempfile
+import warnings
+
+import pytest
+
+from pytest_gpucompat import Matrix
+
+
+@pytest.fixture
+def torch(tmp_path, monkeypatch):
+    if not Matrix().satisfies("torch>=2.1"):
+        pytest.skip("needs torch 2.1")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    import torch
+
+    torch.manual_seed(0)
+    return torch
+
+
+@pytest.fixture
+def replace_kernel(torch):
+    """Put a function in the place of one of torch's CPU kernels, for this test."""
+    library = torch.library.Library("aten", "IMPL")
+
+    def replace_kernel(name, function):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            library.impl(name, function, "CPU")
+
+    yield replace_kernel
+    library._destroy()
+
+
+@pytest.fixture
+def verified(torch):
+    """Like verify_operators, but it gives the block, whose rows are there afterwards."""
+    from pytest_gpucompat.suite.verification.block import Block
+
+    @contextlib.contextmanager
+    def verified():
+        block = Block("test", "host", Matrix())
+        block.start()
+        try:
+            yield block
+        finally:
+            block.stop(None)
+
+    return verified
