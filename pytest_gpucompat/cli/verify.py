@@ -8,34 +8,26 @@ import os
 import re
 import shutil
 import sys
-import time
-from dataclasses import replace
-from datetime import datetime, timezone
 from pathlib import Path
-from typing import Sequence
 
 from ..matrix.conditions import gpu_obstacle, parse_condition, unmet
 from ..matrix.facts import Matrix, host_name
 from ..model.causes import finding
 from ..model.errors import DetectionError
-from ..model.hosts import unknown_host
-from ..model.reports import Report, Row
-from ..model.variables import recorded
+from ..model.reports import Row
 from ..model.words import DeviceKind, Outcome
-from ..report.files import check_writable, discard, write_report
-from ..report.terminal import failure_text, finding_lines, verdict_line
 from ..suite.verification import problems
 from ..suite.verification.rows import RowMaker
-from ..suite.verification.tallies import VERIFY_PREFIX, tally_lines, tally_words
+from ..suite.verification.tallies import VERIFY_PREFIX, tally_lines
 from ..workload.folder import Orders, too_old
 from ..workload.launcher import Peers
 from ..workload.ledger import Ledger
 from ..workload.processes import read_stacks
 from ..workload.supervising import Ending, Supervisor
-from .output import CommandError, complain, say
+from .output import CommandError, complain
+from .verify_output import Progress, Reports
 
 _LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch", "torchrun", "accelerate", "deepspeed")
-_SECONDS_BETWEEN_LINES = 5.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="cpu hides the GPUs (default auto)",
     )
     add("--steps", type=_count, metavar="N", help="stop the program after N optimizer steps")
-    add("--report", type=Path, metavar="PATH", action="append", default=[], help=".json, .md or .html; repeatable")
+    add("--report", type=Path, metavar="PATH", action="append", default=[], help=".json, .md, .html or .xml")
     add("--timeout", type=_seconds, default=120.0, metavar="SECONDS", help="for one new operator call (default 120)")
     add("--save-tensors", action="store_true", help="keep the inputs of a failing call beside the script that shows it")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
@@ -72,7 +64,7 @@ def _seconds(text: str) -> float:
 def run(options: argparse.Namespace) -> int:
     peers, matrix = Peers.of(os.environ), Matrix()
     host = host_name() + ("" if peers.node is None else f"-node{peers.node}")
-    reports = _Reports(options.report if peers.leads else [], host, peers)
+    reports = Reports(options.report if peers.leads else [], host, peers)
     name, arguments = _program(options)
     refusal = too_old(matrix.torch_build.version or "") if matrix.torch_build else None
     if refusal:
@@ -89,7 +81,7 @@ def run(options: argparse.Namespace) -> int:
 
     with peers.folder(Orders((device,), options.steps, options.save_tensors)) as folder:
         ledger = Ledger(folder)
-        progress = _Progress(ledger).show if peers.leads else lambda: None
+        progress = Progress(ledger).show if peers.leads else lambda: None
         ending = Supervisor(ledger, peers, options.timeout, progress).run([sys.executable, *arguments], environ)
         if not peers.leads:
             return 128 + ending.interrupted_by if ending.interrupted_by else peers.leaders_code(folder)
@@ -161,79 +153,3 @@ def _step_lines(ledger: Ledger, asked: int | None) -> list[str]:
         return []
     made = max(ledger.steps.values(), default=0)
     return [f"stopped after optimizer step {made}" if made == asked else f"it made {made} of {asked} optimizer steps"]
-
-
-class _Reports:
-    """From the first moment to the result, the files say that the run has not finished."""
-
-    def __init__(self, paths: Sequence[Path], host: str, peers: Peers) -> None:
-        self._paths = [Path(str(path).replace("{host}", host)).expanduser().absolute() for path in paths]
-        self._host = host
-        created = datetime.now(timezone.utc).isoformat(timespec="seconds")
-        self._report = Report({host: unknown_host()}, interrupted=True, created=created)
-        self._write(self._report)
-        if peers.node is not None and not all("{host}" in str(path) for path in paths):
-            raise CommandError("with several hosts, --report needs {host} in its path; gpucompat merge joins the files")
-
-    @property
-    def folder(self) -> Path | None:
-        return self._paths[0].parent if self._paths else None
-
-    def describe_host(self, matrix: Matrix, device: str) -> None:
-        self._report.hosts[self._host] = {**matrix.to_dict(), "device": device, "environment": recorded(os.environ)}
-        self._write(self._report)
-
-    def conclude(self, rows: list[Row], interrupted: bool = False) -> int:
-        report = replace(self._report, checks=rows, interrupted=interrupted)
-        for row in rows:
-            if row.outcome == Outcome.FAILED:
-                # The program has printed its own traceback.
-                is_printed = (row.error or "").startswith("Traceback")
-                complain(f"FAILED {failure_text([replace(row, error=None) if is_printed else row])}")
-            elif row.outcome == Outcome.SKIPPED:
-                complain(f"{row.device}: {row.reason}")
-            elif row.findings:
-                complain("\n".join(["WARNING", *finding_lines(row.findings[0])]))
-        self._write(report)
-        for path in self._paths:
-            complain(f"report written to {path}")
-        say(verdict_line(report))
-        return 0 if report.verdict.is_green else 1
-
-    def _write(self, report: Report) -> None:
-        failures = []
-        for path in self._paths:
-            try:
-                check_writable(path)
-                write_report(report, path)
-            except (ValueError, OSError) as error:
-                failures.append(f"cannot write {path}: {error.strerror}" if isinstance(error, OSError) else str(error))
-                discard(path)
-        if failures:
-            raise CommandError(f"--report: {'; '.join(failures)}")
-
-
-class _Progress:
-    """On standard error, since standard output is the program's."""
-
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self._wrong: set[str] = set()
-        self._line = ""
-        self._shown_at = time.monotonic()
-        self._pause = _SECONDS_BETWEEN_LINES
-
-    def show(self) -> None:
-        ledger = self._ledger
-        for wrong in ledger.wrong:
-            if wrong.call.operator not in self._wrong:
-                self._wrong.add(wrong.call.operator)
-                complain(f"{wrong.call.operator} gave a wrong result; the program goes on")
-        if not ledger.devices or time.monotonic() < self._shown_at + self._pause:
-            return
-        inside = "".join(f"; now in {each.operator}" for each in ledger.unreturned()[:1])
-        line = f"so far {tally_words(ledger.tally(ledger.devices))}{inside}"
-        if line != self._line:
-            complain(line)
-            self._pause *= 1.2  # A long run's log is not flooded.
-        self._line, self._shown_at = line, time.monotonic()

@@ -84,7 +84,7 @@ class Supervisor:
                 ledger.folder.send(Exited(os.getpid(), child.returncode))
             ledger.read()
             self._on_progress()
-            if len(ledger.exits) >= self._peers.count or has_exited and not self._peers.leads:
+            if len(ledger.exits) >= self._peers.count or (has_exited and not self._peers.leads):
                 return
             if self._ending.interrupted_by:
                 self._interrupt(child, self._ending.interrupted_by)
@@ -99,7 +99,7 @@ class Supervisor:
         if self._find_hang(self._timeout, [Phase.FIRST_CALL]):
             processes.dump_stacks(ledger.folder, ledger.readings)
             return True
-        if ledger.refusals or any(ledger.exits) and self._seconds_since("a rank failed") > _GRACE_SECONDS:
+        if ledger.refusals or (any(ledger.exits) and self._seconds_since("a rank failed") > _GRACE_SECONDS):
             return True
         return bool(ledger.finished) and self._all_have_finished() and self._seconds_since("done") > _GRACE_SECONDS
 

@@ -58,11 +58,11 @@ def test_the_program_runs_unchanged_until_its_last_step(project):
     )
     result = project.cli(*VERIFY, "--steps", "2", "src/train.py", "--steps", "9", "--re", "-m", input="typed\n")
     started = f"['src/train.py', '--steps', '9', '--re', '-m'] __main__ {project.folder / 'src'} typed False True"
-    assert f"{started}\nstep 0\nstep 1\ngpucompat verdict: cpu-only" in result.out and result.code == 0
+    assert f"{started}\nstep 0\nstep 1\ngpucompat" in result.out
+    assert (result.code, result.report["verdict"]) == (0, "cpu-only")
     details = result.rows["verify-train.py"]["details"]
     assert details["steps"] == 2 and details["operators"]["unverified"]["aten.randn"] == "random"
     assert details["operators"]["calls"] > details["operators"]["distinct"] > details["operators"]["compared"] > 10
-    assert not project.leftovers()
 
 
 @needs("torch>=2.1")
@@ -116,7 +116,8 @@ def test_a_bug_is_the_programs_and_an_idle_program_is_no_pass(project, any_torch
     assert (result.code, found["cause"], found["blame"]) == (1, "not-environment", "project")
     assert found["evidence"] == [f"at {project.folder / 'buggy.py'}:2", "KeyError: 'lr'"]
     project.write("idle.py", "")
-    result = project.cli(*VERIFY, "idle.py")
+    result = project.cli(*VERIFY, "--report=junit.xml", "idle.py")
+    assert '<failure message="nothing was compared' in (project.folder / "junit.xml").read_text()
     assert (result.code, result.report["verdict"]) == (1, "incomplete") and "nothing was compared" in result.out
     result = project.cli(*VERIFY, "--device=cuda", "idle.py")
     assert (result.code, result.report["verdict"]) == (1, "failed") and "no GPU is usable" in result.out

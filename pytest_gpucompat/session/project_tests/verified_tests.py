@@ -14,9 +14,8 @@ from ...report.terminal import failure_text
 from ...report.text_safety import printable
 from ...suite.verification.tallies import VERIFY_PREFIX, tally_lines
 from ..baseline import baseline_of
-from ..early_arguments import ISOLATED_CHILD, only_lists
 from ..messages import RowsMessage, in_xdist_worker
-from ..state import state_of
+from ..state import UNSUPPORTED, state_of
 from .verification import MARKER, register_verification, test_of
 
 if TYPE_CHECKING:
@@ -30,9 +29,21 @@ _MOST_LISTED = 12
 
 def start_verifying(config: pytest.Config) -> None:
     if config.getoption(MARKER):
+        _refuse_without_a_recent_torch(config)
         register_verification(config)
-    if not (in_xdist_worker(config) or only_lists(config.option) or config.pluginmanager.hasplugin(ISOLATED_CHILD)):
+    if not in_xdist_worker(config):
         config.pluginmanager.register(VerifiedTests(config), "gpucompat-verified-tests")
+
+
+def _refuse_without_a_recent_torch(config: pytest.Config) -> None:
+    if UNSUPPORTED:
+        raise pytest.UsageError(UNSUPPORTED)
+    from ...workload.folder import too_old
+
+    torch = state_of(config).matrix.torch_build
+    refusal = too_old(torch.version or "") if torch else "torch is not installed"
+    if refusal:
+        raise pytest.UsageError(f"--gpucompat-verify: {refusal}")
 
 
 def _rows_on(report: pytest.TestReport) -> list[Row]:
@@ -53,7 +64,7 @@ class VerifiedTests:
     @pytest.hookimpl(hookwrapper=True, trylast=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, Result[object], None]:
         outcome = yield
-        if outcome.excinfo is None:
+        if outcome.excinfo is None and self._tests and not session.config.option.setuponly:
             for row in filter(None, [self._nothing_compared(session), self._lost_coverage()]):
                 failure = pytest.TestReport(
                     row.id, ("gpucompat", 0, "verify"), {}, "failed", failure_text([row]), "call"

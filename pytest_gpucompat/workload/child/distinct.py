@@ -106,9 +106,9 @@ class Key:
             self.integers.append(value)
         elif isinstance(value, (int, float, complex)):
             if value in _SPECIAL:
-                return type(value), value
+                return repr(value)
             self.scalars.append(value if value == value else math.inf)  # No NaN equals another.
-        return type(value)
+        return type(value).__name__
 
 
 def _layout(tensor: torch.Tensor) -> Hashable:

@@ -45,6 +45,10 @@ class Recorder:
         self._pulse = self._pulse or Pulse(self.folder)
         return self._pulse
 
+    @property
+    def has_seen_calls(self) -> bool:
+        return self._pulse is not None
+
     def unseen(self, name: str, reason: str) -> None:
         if name not in self._unseen:
             self._unseen.add(name)

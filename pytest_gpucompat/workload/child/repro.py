@@ -54,7 +54,7 @@ for got, want in zip(tree_flatten(args if actual is None else actual)[0], tree_f
         allowed = {{torch.bfloat16: 2e-2, torch.float16: 4e-3}}.get(got.dtype, {float32_error})
         got, want = (each.to_dense().cpu().to(torch.complex128).nan_to_num() for each in (got, want))
         error = float((got - want).abs().max() / want.abs().max().clamp_min(1e-300))
-        print(f"{{list(got.shape)}}: the largest error is {{error:.2g}} of the largest value; {{allowed}} is usual at most")
+        print(f"{{list(got.shape)}}: off by {{error:.2g}} of the largest value, where {{allowed}} is allowed")
         wrong = wrong or error > allowed
 sys.exit(wrong)
 '''

@@ -31,13 +31,14 @@ class Watch:
         self._name_running_threads()
         mode.recorders.append(self._recorder)
         self._undo.callback(mode.recorders.remove, self._recorder)
-        self._undo.callback(unseen.name_loaded_extensions)
         self._undo.enter_context(mode.in_this_thread())
         if steps := self._recorder.orders.steps:
             self._undo.callback(register_optimizer_step_post_hook(StepCounter(self._recorder.folder, steps)).remove)
 
     def stop(self) -> None:
-        self._undo.close()
+        with self._undo:
+            if self._recorder.has_seen_calls:
+                unseen.name_loaded_extensions()
 
     def _name_running_threads(self) -> None:
         """A mode can be set only from within a thread."""
