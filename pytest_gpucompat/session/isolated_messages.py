@@ -37,6 +37,8 @@ class Membership(TypedDict):
     insists: bool
     shares_gpus: bool
     rendezvous: str
+    # multiprocessing's, in hex. Ranks need the same one to open each other's managers and shared tensors.
+    authkey: str
     variables: dict[str, str]
 
 

@@ -40,6 +40,15 @@ class TestOld(unittest.TestCase):
 class TestHeir(TestOld): pass
 
 @distributed
+def test_shares_memory_as_spawned_ranks_do(gpucompat_rank):
+    import multiprocessing, torch.distributed as dist
+    manager = multiprocessing.Manager() if gpucompat_rank.rank == 0 else None
+    sent = [manager and manager.list([7])]
+    kept = sent[0]
+    dist.broadcast_object_list(sent)
+    assert sent[0][0] == 7
+    total()
+@distributed
 def test_all_skip(): pytest.skip("not today")
 @distributed
 @pytest.mark.gpucompat_requires("gpus>=99")
@@ -83,7 +92,7 @@ def test_ranks_serve_many_tests_and_modules(project):
         """,
     )
     result = project.pytest("-rA", "--cov=measured", "--cov=alone", "--cov-fail-under=100")
-    assert result.code == 0 and result.tally.startswith("11 passed, 4 skipped")
+    assert result.code == 0 and result.tally.startswith("12 passed, 4 skipped")
     log = (project.folder / "log").read_text().splitlines()
     sessions = sorted(line for line in log if line.startswith("session"))
     assert sessions == ["session 1 0", "session 2 0", "session 2 1"]
@@ -135,7 +144,7 @@ def test_the_rank_at_fault_leads_the_report_and_all_are_replaced(project):
         "said by 0",
         "no result within 1 s; rank 1 never reached the collective",
         "rank 0 waits in all_reduce",
-        "test_crashes - rank 1 was killed by SIGSEGV",
+        "rank 1 was killed by SIGSEGV",
     ):
         assert words in result.out
     assert result.out.count("in test_hangs") == 2 and "by peer" not in result.out

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import multiprocessing
 import os
 from datetime import timedelta
 
@@ -33,6 +34,7 @@ class ProcessGroup:
         self.backend = membership["backend"] if dist.is_nccl_available() else Backend.GLOO.value
         self._on_gpu = membership["device"] != "cpu"
         rank, size = membership["rank"], membership["world_size"]
+        multiprocessing.current_process().authkey = bytes.fromhex(membership["authkey"])
         stay_on_loopback()
         if self.backend == Backend.NCCL and membership["shares_gpus"]:
             pose_as_a_host(os.environ, rank)

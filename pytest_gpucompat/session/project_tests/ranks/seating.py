@@ -42,6 +42,7 @@ class Seating:
         per_host = len(gpus) or size
         shared = {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())}
         shared["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", str(max(usable_cores() // size, 1)))
+        authkey = os.urandom(32).hex()
         memberships = []
         for rank, device in enumerate(self.devices):
             host, local_rank = divmod(rank, per_host)
@@ -55,6 +56,7 @@ class Seating:
                 insists=insists,
                 shares_gpus=per_host < size,
                 rendezvous=str(folder / "rendezvous"),
+                authkey=authkey,
                 variables={**shared, **{name: str(value) for name, value in own.items()}},
             )
             memberships.append(membership)
