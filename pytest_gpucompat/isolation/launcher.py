@@ -39,6 +39,7 @@ class Launcher:
         self._starvation = Starvation()
         self.settled = False
         self.forkable = False
+        self.head_start_holds = False
         # If a preload failed but torch imported, audits can still run.
         self.has_torch = False
         self.failure: JobResult | None = None
@@ -113,7 +114,7 @@ class Launcher:
             self._module = message.module
         elif isinstance(message, Imported):
             self.settled, self.forkable, self.has_torch = True, message.forkable, message.has_torch
-            self.facts = message.facts
+            self.facts, self.head_start_holds = message.facts, message.head_start_holds
             if message.failure:
                 self._fail(message.failure)
 

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from ...matrix.loaded_libraries import loaded_cuda_libraries
 from ..journal import Journal
-from ..messages import Imported, ImportOrder, WorkerExited, WorkerStarted, read_batch
+from ..messages import Imported, ImportOrder, WorkerExited, WorkerStarted, has_head_start, read_batch
 from ..process_facts import ProcessFacts
 from ..scripts import Scripts
 from . import preloading, ranks, worker
@@ -24,13 +24,18 @@ _CUDA_ERROR_NOT_INITIALIZED = 3
 def main(order: ImportOrder, scripts: Scripts, folder: str, requests: str | None = None) -> NoReturn:
     """With a pipe of `requests` this is a fork server. Without, it is the worker for `folder`."""
     journal = Journal(folder)
+    if has_head_start(journal):
+        _work(journal)
+    inherited = ranks.inheritance()
     preloading.make_imports(order, scripts, journal)
     if requests is None:
         _work(journal)
     forkable = _forkable()
     record = preloading.record
     facts = ProcessFacts(tuple(loaded_cuda_libraries()), record.changes, record.brought)
-    journal.send(Imported(forkable, "torch" in sys.modules, facts, record.failure))
+    has_ranks = not record.failure and "torch.distributed" in sys.modules and ranks.are_possible()
+    head_start_holds = has_ranks and ranks.inheritance() == inherited
+    journal.send(Imported(forkable, "torch" in sys.modules, facts, record.failure, head_start_holds))
     if forkable:
         _serve(int(requests))
     os._exit(0)
