@@ -24,6 +24,7 @@ from .messages import (
     RankStarted,
     WorkerExited,
     WorkerStarted,
+    order_head_start,
     write_batch,
 )
 from .process_facts import Call, ProcessFacts
@@ -57,6 +58,8 @@ class Batch:
         self.alone = alone
         self.crowded = False
         self.started = False
+        # Its ranks were spawned while the fork server was still importing, and that has yet to prove harmless.
+        self.has_head_start = False
         self.gone = False
         # What the running job last said of itself.
         self.progress = ""
@@ -83,9 +86,19 @@ class Batch:
     def ended(self) -> bool:
         return self._ended_at is not None
 
+    @property
+    def is_opening(self) -> bool:
+        """Whether it is a lone worker on its way to a context on a GPU."""
+        job = self.jobs[0]
+        needs_context = job.devices[0] != "cpu" and not (job.audit or job.backend)
+        return needs_context and self.started and not self.ended and not self._job_started
+
     def start(self, launcher: Launcher, journal: Journal, hangs: Hangs) -> None:
         self._launcher, self._journal, self._hangs = launcher, journal, hangs
         write_batch(journal, self.jobs[: self._share])
+        self.has_head_start = not launcher.settled
+        if self.has_head_start:
+            order_head_start(journal)
         self._set_deadline(0, Phase.START)
         self._process = launcher.launch(journal)
         self._leader = self._process.pid if self._process else None

@@ -18,6 +18,8 @@ from .workspace import NO_ROOM
 Answer = Tuple[Job, JobResult]
 # How many waiting batches are tried for a free place in each step.
 _LOOK_AHEAD = 64
+# The driver makes contexts one by one. Started together, all are late; started in turn, the first get to work early.
+_OPENING_AT_ONCE = 3
 _NEARLY_FULL_MIB = 512
 _SHORT_OF_ROOM = re.compile(r"out of memory|ALLOC_FAILED|MemoryError|SIGKILL|busy or unavailable", re.I)
 
@@ -46,6 +48,8 @@ class Schedule:
                 self.running.append(batch)
         for batch in list(self.running):
             batch.crowded |= len(self.running) > 1
+            if batch.has_head_start and not self._head_start_is_settled(batch):
+                continue
             for job, result in self._follow(batch) if batch.started else self._start(batch):
                 if result.failed and not result.facts.disk_full:
                     result.facts = replace(result.facts, disk_full=self._launchers.lack_of_room())
@@ -78,16 +82,34 @@ class Schedule:
         job = batch.jobs[0]
         launcher = self._launchers.of(job.boot)
         if not launcher.poll():
+            if _may_have_head_start(job):
+                batch.start(launcher, self._launchers.workspace.journal(), self._hangs)
             return None
         obstacles = [self._unusable.get((job.boot, device)) for device in job.devices]
         if launcher.failure and not (job.audit and launcher.has_torch):
             obstacles.append(launcher.failure)
         obstacle = next(filter(None, obstacles), None)
         if not obstacle:
-            batch.start(launcher, self._launchers.workspace.journal(), self._hangs)
+            if not self._must_queue_for_a_context(job):
+                batch.start(launcher, self._launchers.workspace.journal(), self._hangs)
         elif obstacle.failure == Failure.HANG and obstacle.root == Root.IMPORT:
             self._hangs.add(obstacle, [], job.boot.timeout * IMPORT_ALLOWANCE)
         return obstacle
+
+    def _must_queue_for_a_context(self, job: Job) -> bool:
+        opening = [each for each in self.running if each.is_opening and each.jobs[0].devices == job.devices]
+        return len(opening) >= _OPENING_AT_ONCE and not (job.audit or job.backend)
+
+    def _head_start_is_settled(self, batch: Batch) -> bool:
+        """Where importing torch failed, or changed what ranks inherit, they are ended and spawned again after it."""
+        launcher = self._launchers.of(batch.jobs[0].boot)
+        if not launcher.poll():
+            return False
+        batch.has_head_start = False
+        if not launcher.head_start_holds:
+            batch.abandon()
+            self._waiting.insert(0, Batch(batch.jobs))
+        return True
 
     def _follow(self, batch: Batch) -> Iterator[Answer]:
         was_open = not batch.ended
@@ -151,6 +173,11 @@ class Schedule:
         boot = batch.jobs[0].boot
         if boot.trial and all(other.jobs[0].boot != boot for other in (*self.running, *self._waiting)):
             self._launchers.drop(boot)
+
+
+def _may_have_head_start(job: Job) -> bool:
+    """A preload may be what breaks spawned ranks. With none, their import of torch need not follow the server's."""
+    return bool(job.backend) and not (job.boot.preload or job.boot.statements or job.join)
 
 
 def _by_function(job: Job, jobs: Sequence[Job]) -> tuple[list[Job], list[Job]]:

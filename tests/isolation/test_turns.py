@@ -1,4 +1,4 @@
-"""A check that measures has its device to itself, and burns run together."""
+"""Who starts when: a check that measures has its device to itself, burns run together, and ranks start early."""
 
 from types import SimpleNamespace
 
@@ -66,3 +66,26 @@ def test_burns_start_last_and_on_every_gpu_at_once_however_few_the_cores():
     burns, other = [job(index, True, "burn") for index in range(8)], job(7, False, "cublas")
     assert running([*burns, other]) == [other]
     assert running([*burns, job(0, True, "a project's own")]) == burns
+
+
+def test_ranks_get_a_head_start_unless_importing_torch_changes_what_they_inherit(project):
+    project.write(
+        "conftest.py",
+        """
+        import os
+        from pytest_gpucompat import check
+
+        @check("child", distributed=True)
+        def child(run):
+            with open(f"/proc/{os.getppid()}/maps") as maps, open("/proc/self/environ") as environ:
+                run.record(after_torch="libtorch" in maps.read(), inherited="SET_BY_IMPORT" in environ.read())
+            run.verify(run.put([1.0]), [1.0])
+        """,
+    )
+    details = project.checks("gpucompat::child").rows["child-cpu"]["details"]
+    assert not details["after_torch"]
+    # As conda's mkl does, where Python's own copy of the environment does not show it.
+    hook = 'lambda event, what: event == "import" and what[0] == "torch._C" and os.putenv("SET_BY_IMPORT", "1")'
+    project.write("sitecustomize.py", f"import os, sys\nsys.addaudithook({hook})")
+    details = project.checks("gpucompat::child").rows["child-cpu"]["details"]
+    assert details["after_torch"] and details["inherited"]
