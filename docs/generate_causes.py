@@ -24,6 +24,7 @@ gpucompat explain job.log
 
 Some error texts have one cause. Others can have several, and then *facts* decide: things measured on the machine,
 such as `memory_low`. Without a deciding fact, each candidate is reported as `possible`, with a way to tell.
+An error with none of these texts can still get a cause from its structure or its wording.
 [Diagnosis](diagnosis.md) has the details. In the error texts below, `*` stands for part of a word, and `...` for a
 few words.
 """

@@ -130,6 +130,8 @@ def test_any_bytes_can_be_read(data):
         "host:1:1 [0] NCCL INFO NET/Plugin : dlerror=libnccl-net.so: cannot open shared object file: No such file",
         "W dso_loader.cc:64] dlerror: libnvinfer.so.7: cannot open shared object file",
         "KeyError: 'loss'",
+        "validation error 0.12, expected 0.10",
+        "CUDA 12.4 does not match the version torch was compiled with 12.1, but accepting this combination",
         "",
     ],
 )

@@ -48,6 +48,9 @@ CASES = [
     ("ModuleNotFoundError: No module named 'voxel_ops.pool_cpu'", OWN, "missing-library", "voxel-ops"),
     ("ImportError: this needs mesh_kit. Run `pip install mesh_kit`", OWN, "missing-package", "mesh-kit"),
     (f"ImportError: {SITE}/_vox.so: undefined symbol: _ZN2at5zerosEv", "voxel_ops/a.py", "abi-mismatch", "voxel-ops"),
+    ("ImportError: cannot import name '_fit' from 'meshkit.io'", "voxel_ops/a.py", "package-mismatch", "meshkit"),
+    ("AttributeError: Module 'scipy' has no attribute 'ndim'", "voxel_ops/a.py", "package-mismatch", "scipy"),
+    ("RuntimeError: jaxlib/gpu/prng.cc:33: no kernel image is available", OWN, "arch-unsupported", "jaxlib"),
     ("RuntimeError: this copy hasn't been built with GPU kernels", "voxel_ops/a.py", "cpu-only-build", "voxel-ops"),
     ("RuntimeError: voxel_ops needs meshkit>=2.1 to run", "voxel_ops/a.py", "package-mismatch", "meshkit"),
     ("RuntimeError: pooling needs a GPU of sm_90 or later", "voxel_ops/a.py", "gpu-lacks-feature", None),
@@ -92,7 +95,7 @@ SURVIVED = [
 
 @pytest.mark.parametrize("noise", SURVIVED)
 def test_a_plain_error_gets_no_advice_about_cuda_whatever_was_survived(noise):
-    for error in ("KeyError: 'loss'", "ZeroDivisionError: division by zero", "NameError: name 'lr' is not defined"):
+    for error in ("KeyError: 'loss'", "AssertionError", "NameError: name 'lr' is not defined"):
         (found,) = explain_log(read_text(noise + raised(error)))
         assert (found.cause, found.confidence) == ("not-environment", "likely") and "CUDA" not in str(found)
 
@@ -106,6 +109,7 @@ def test_a_plain_error_gets_no_advice_about_cuda_whatever_was_survived(noise):
         "AttributeError: module 'torch' has no attribute 'zerros'. Did you mean: 'zeros'?",
         "TypeError: fit() got an unexpected keyword argument 'epoch'",
         "ModuleNotFoundError: No module named 'helpers'",
+        "ModuleNotFoundError: No module named 'torch.nn'; 'torch' is not a package",
         "RuntimeError: the run folder is taken",
     ],
 )

@@ -39,6 +39,8 @@ def test_a_file_becomes_typed_values(tmp_path):
         (LEAST + 'confirmed_by = "no_gpu"', "confirmed_by must be a list"),
         (LEAST + '[errors]\ntexts = ["x"]', "tables"),
         (LEAST + "[[errors]]", "needs texts"),
+        (LEAST + '[[errors]]\ntexts = ["x"]\nall_of = ["x"]', "not both"),
+        (LEAST + '[[errors]]\ntexts = ["x"]\nsurvivable = "yes"', "true or false"),
         (LEAST + '[[errors]]\ntexts = ["x"]\nblame = "host"', "unknown key blame"),
         (LEAST + '[[errors]]\ntexts = ["x"]\nconfidence = "sure"', "sure"),
         (LEAST + '[[errors]]\ntexts = ["x"]\nother_candidates = ["hnag"]', "hnag"),

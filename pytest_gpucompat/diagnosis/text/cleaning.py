@@ -10,7 +10,7 @@ import re
 _COLOUR = re.compile(rb"\x1b\[[0-9;?]{0,40}[A-Za-z]")
 _ESCAPED_COLOUR = re.compile(rb"\\(?:u001[bB]|x1[bB]|033|e)\[[0-9;?]{0,40}[A-Za-z]")
 _CODE_POINT = re.compile(rb"\\u([0-9a-fA-F]{4})")
-_WINDOWS_PATH = re.compile(rb':\\(?<=\b[A-Za-z]:\\)[^":\n]{0,300}?\.(?:pyd?|dll)\b')
+_WINDOWS_PATH = re.compile(rb'\\(?:(?<=\b[A-Za-z]:\\)|(?<=\s\.\.\\))[^":\n]{0,300}?\.(?:pyd?|dll|cu|cc|cpp)\b')
 _NO_BREAK_SPACE = "\N{NO-BREAK SPACE}".encode()
 # Quotes go because JSON escapes them and editors curl them.
 _DROPPED = b"\"'`\\\x7f"

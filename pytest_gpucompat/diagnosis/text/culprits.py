@@ -123,9 +123,12 @@ def _of_the_build(hit: Hit) -> str | None:
 
 
 def _with_the_kernel(hit: Hit, message: str) -> str | None:
-    """Only torch's own errors end with its advice on debugging, but it also reports those of extensions."""
+    """Whoever was called last, or whoever's source file the error names."""
     frames = frames_in(hit.before)
     package = frames[-1].package if frames else None
     if package:
         return "torch" if has_no_kernels(package) else package
-    return _named(message) or _only_torch(hit, message)
+    sources = re.findall(r"\S+\.(?:cu|cc|cpp)\b", f"{hit.before[-_NEAR:]} {hit.after}")
+    return (
+        _named(message) or next(filter(None, map(checked_out_package_of, sources)), None) or _only_torch(hit, message)
+    )

@@ -9,7 +9,7 @@ from typing import Sequence
 from ...model.words import Confidence
 from .machine import LoggedMachine
 from .matching import Hit
-from .packages import installed_package_of, is_well_known, looks_compiled, package_of_module
+from .packages import installed_package_of, is_well_known, looks_compiled, package_of_module, package_that_prefixes
 from .signatures import Meaning, wordings
 from .tracebacks import Raised
 
@@ -17,7 +17,11 @@ _NO_MODULE = re.compile(r"[Nn]o module named ([A-Za-z_][\w.]*\w)")
 _NO_NAME = re.compile(
     r"cannot import name (?P<name>\w+)(?: from (?:partially initialized module )?(?P<module>[A-Za-z_][\w.]*\w))?"
 )
-_NO_ATTRIBUTE = re.compile(r"module (?P<module>[A-Za-z_][\w.]*) has no attribute (?P<name>\w+)")
+_NO_ATTRIBUTE = re.compile(
+    r"(?:[Mm]odule|type object(?= \w+\.)) (?P<module>[A-Za-z_][\w.]*) has no attribute (?P<name>\w+)"
+)
+# A library that could not import its extension goes on with None in its place.
+_NOT_LOADED = re.compile(r"NoneType object has no attribute (\w+)")
 _OTHER_SIGNATURE = re.compile(
     r"[\w.]{1,80}\(\)(?: got an unexpected keyword argument \w+|: incompatible (?:function|constructor) arguments)"
 )
@@ -39,7 +43,7 @@ _OF_THE_STACK = re.compile(
     re.IGNORECASE,
 )
 _COMPLAINT = re.compile(
-    r"error|fail|please|unable|cannot|unexpected|requires|\b(?:no|not|only|\w+[^e]nt)\b", re.IGNORECASE
+    r"error(?![ =:]+\d\.)|fail|please|unable|cannot|unexpected|requires|\b(?:no|not|only|\w+[^e]nt)\b", re.IGNORECASE
 )
 _CHATTER = re.compile(r"\b(?:INFO|DEBUG|dlerror)\b")
 _UNBUILT_FIX = (
@@ -62,10 +66,13 @@ def mentions_the_stack(error: Raised) -> bool:
 
 def hits_of_interfaces(errors: Sequence[Raised], machine: LoggedMachine) -> list[Hit]:
     """For the first error in which a module, a name or a parameter is not there."""
-    for error in errors:
+    # Loaders try an attribute first, and import it only if that fails.
+    for error in sorted(errors, key=lambda each: each.kind == "AttributeError"):
         message = " ".join(error.message[:_WORDING_WITHIN].split())
         if found := _NO_NAME.search(message) or _NO_ATTRIBUTE.search(message):
             meanings = _of_a_missing_name(found, error, machine)
+        elif (found := _NOT_LOADED.search(message)) and (package := package_that_prefixes(found[1])):
+            meanings = [Meaning("missing-library", Confidence.POSSIBLE, culprit=package, fix=_UNBUILT_FIX)]
         elif found := _NO_MODULE.search(message):
             meanings = _of_a_missing_module(found[1], error, machine)
         elif found := _OTHER_SIGNATURE.search(message) or (
@@ -96,7 +103,7 @@ def hit_of_a_plain_error(error: Raised) -> Hit | None:
         return None
     if not error.frames and " " not in error.first_line:
         return None
-    # A library that could not load a part of itself goes on with None, and fails later.
+    # None may have come from a library that failed earlier.
     sure = error.raised_by_own_code and "NoneType" not in error.first_line
     cause, fix = ("bad-input", _NO_FILE_FIX) if error.kind == "FileNotFoundError" else ("not-environment", _PLAIN_FIX)
     meaning = Meaning(cause, Confidence.LIKELY if sure else Confidence.POSSIBLE, fix=fix)
@@ -106,11 +113,12 @@ def hit_of_a_plain_error(error: Raised) -> Hit | None:
 
 def _of_a_missing_module(module: str, error: Raised, machine: LoggedMachine) -> list[Meaning]:
     package = package_of_module(module)
-    if looks_compiled(module):
+    if looks_compiled(module) or re.fullmatch(r"_\w+", module):
         owner = package if "." in module or is_well_known(module) else error.raised_by_package or package
         return [Meaning("missing-library", Confidence.LIKELY, culprit=owner, fix=_UNBUILT_FIX)]
     if module.startswith(_REMOVED) and (module in _REMOVED or "." in module):
-        return [_mismatch(error.raised_by_package or (package if is_well_known(module) else None), error)]
+        importer = error.frames[-1].package if error.frames else None
+        return [_mismatch(importer or (package if is_well_known(module) else None), error)]
     if not _is_a_package(module, error, machine):
         # It may as well be a module of the program's own that is not on the path.
         return [Meaning("missing-package", Confidence.POSSIBLE, culprit=package)]
@@ -132,15 +140,15 @@ def _of_a_missing_name(found: re.Match[str], error: Raised, machine: LoggedMachi
     if extension:
         return [Meaning("stale-build", Confidence.POSSIBLE, culprit=package), _mismatch(package, error, rank=1)]
     if module.partition(".")[0] in _OF_PYTHON:
-        return [_mismatch(error.raised_by_package, error)] if error.raised_by_package else []
+        return [_mismatch(error.raised_by_package, error)]
     if not from_a_package or (error.raised_by_own_code and _is_a_slip(name, error.message)):
         return [Meaning("not-environment", Confidence.POSSIBLE, fix=_PLAIN_FIX)] if module else []
     return [_mismatch(package, error)]
 
 
 def _of_a_refused_call(call: str, error: Raised) -> list[Meaning]:
-    """A caller and a callee disagree. The traceback ends in the caller, and only a class's name can give the callee."""
-    callee = "accelerate" if call.startswith("Accelerator.") else None
+    """A caller and a callee disagree. The traceback ends in the caller, so only a name can give the callee."""
+    callee = "accelerate" if call.startswith("Accelerator.") else package_that_prefixes(call.partition("(")[0])
     return [
         Meaning("package-mismatch", Confidence.POSSIBLE, culprit=callee or error.raised_by_package),
         Meaning("not-environment", Confidence.POSSIBLE, rank=1, fix=_PLAIN_FIX),

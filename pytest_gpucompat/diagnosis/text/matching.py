@@ -116,7 +116,8 @@ def _worth_searching(wanted: list[Signature], vocabulary: frozenset[bytes], text
     candidates = [each for each in wanted if each.phrase.words <= present]
     if len(candidates) <= _WORTH_A_FINER_SIEVE:
         return candidates
-    neighbours = set(zip(words, words[1:]))
+    pairs = {pair for each in candidates for pair in each.phrase.pairs}
+    neighbours = pairs.intersection(zip(words, words[1:]))
     return [each for each in candidates if each.phrase.pairs <= neighbours]
 
 

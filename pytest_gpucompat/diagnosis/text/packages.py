@@ -10,6 +10,7 @@ from ...matrix.known_libraries import known_libraries
 # Where the name to install is not the module's name with hyphens.
 _INSTALLED_AS = {
     "amp_c": "apex",
+    "causal_conv1d": "causal-conv1d",
     "causal_conv1d_cuda": "causal-conv1d",
     "cupy_backends": "cupy",
     "cv2": "opencv-python",
@@ -20,6 +21,7 @@ _INSTALLED_AS = {
     "google": "protobuf",
     "graphbolt": "dgl",
     "jax_plugins": "jax",
+    "llama_cpp_python": "llama-cpp-python",
     "llama_cpp": "llama-cpp-python",
     "minkowskienginebackend": "MinkowskiEngine",
     "minkowskiengine": "MinkowskiEngine",
@@ -46,6 +48,7 @@ _OTHERS = """auto_gptq ctranslate2 cudf cuml dgl exllamav2 faiss flashinfer flax
     sageattention scipy setuptools sgl_kernel sglang tensorboard tinycudann tokenizers torchao torchcodec torchtext
     xgboost"""
 _IN_SITE = re.compile(r"(?:site|dist)-packages/(?:([A-Za-z_]\w*)-[^/\s]*\.egg/|([A-Za-z_]\w*))(/dali\b)?")
+_VERSION_OR_HASH = re.compile(r"-\d[\d.]*$|_[0-9a-f]{32}$")
 _COMPILED = re.compile(
     r"_(?:C|C\w{0,20}_ext|\w*_C|ext|backend|cuda\w*|kernels?)|\w+_(?:C|cuda|cuda_\w+|ext|cpp|cpu|gpu|kernels|extensions?)"
     r"|\w+(?:CUDA|Backend)|MultiScaleDeformableAttention|chamfer_?\dD"
@@ -73,7 +76,7 @@ def has_no_kernels(package: str) -> bool:
 
 def looks_compiled(module: str) -> bool:
     """Whether the last part of its name is one that compiled extensions go by."""
-    return bool(_COMPILED.fullmatch(module.rpartition(".")[2]) or re.fullmatch(r"_\w+", module))
+    return bool(_COMPILED.fullmatch(module.rpartition(".")[2]))
 
 
 def package_of_module(module: str) -> str:
@@ -82,7 +85,9 @@ def package_of_module(module: str) -> str:
         return "nvidia-dali"
     top = module.partition(".")[0]
     top = top.lower() if is_well_known(top) else top
-    return _INSTALLED_AS.get(_top(top)) or (top if looks_compiled(top) else top.replace("_", "-"))
+    return _INSTALLED_AS.get(_top(top)) or (
+        top if looks_compiled(top) or top.startswith("_") else top.replace("_", "-")
+    )
 
 
 def installed_package_of(path: str) -> str | None:
@@ -95,8 +100,16 @@ def installed_package_of(path: str) -> str | None:
 
 def checked_out_package_of(path: str) -> str | None:
     """The well-known package whose source tree a file is in."""
-    folders = [folder for folder in path.split("/")[:-1] if folder.isidentifier() and is_well_known(folder)]
+    names = [_VERSION_OR_HASH.sub("", folder) for folder in path.split("/")[:-1]]
+    folders = [name for name in names if name.isidentifier() and is_well_known(name)]
     return package_of_module(folders[-1]) if folders else None
+
+
+def package_that_prefixes(function: str) -> str | None:
+    """Compiled functions are often named after their package, as flash_attn_func is."""
+    parts = function.split("_")
+    prefixes = ["_".join(parts[:count]) for count in range(len(parts) - 1, 1, -1)]
+    return next((package_of_module(prefix) for prefix in prefixes if is_well_known(prefix)), None)
 
 
 def packages_named_in(text: str) -> list[str]:

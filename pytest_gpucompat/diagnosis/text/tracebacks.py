@@ -11,9 +11,12 @@ from dataclasses import dataclass
 from .packages import checked_out_package_of, installed_package_of
 
 # A part of a long log is read for this only if it has such an ending of an exception's name.
-NAME_ENDING = re.compile(rb"[EF](?:rror|xception|ailed)(?<=\w{7}):")
+NAME_ENDING = re.compile(rb"[EF](?:rror|xception|ailed)(?<=\w{7})(?::|(?<=AssertionError)(?:\n|$))")
 
-_HEAD = re.compile(r"(?<![\w.])(?:\w{1,60}\.){0,8}((?:[A-Z]\w{0,60}(?:Error|Exception|Failed)|Exception)):(?:\s|$)")
+_HEAD = re.compile(
+    r"(?<![\w.])(?:\w{1,60}\.){0,8}((?:[A-Z]\w{0,60}(?:Error|Exception|Failed)|Exception))"
+    r"(?::(?:\s|$)|(?<=AssertionError)(?=\n|$))"
+)
 _FRAME = re.compile(
     r"(?<![^\s|])(?:([^\s|]{1,400}\.pyx?)(?:, line \d|:\d{1,6}[:,]? in | in \S{1,80}\(|:\d{1,6}\n)"
     r"|(<stdin>|<string>|<ipython-input|Cell In ?\[))"
