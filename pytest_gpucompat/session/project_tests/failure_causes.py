@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import traceback
 from typing import TYPE_CHECKING, Generator
 
 import pytest
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
     from ...diagnosis.clues import Facts
 
 _MOST_FINDINGS = 3
+# In pytest's rendering of an exception: its message, a frame's place, and what links two of them.
+_NOT_SOURCE = re.compile(r"E |\S+:\d+: in |During handling of|The above exception was")
 
 
 class FailureCauses:
@@ -30,20 +34,17 @@ class FailureCauses:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
-            raised = "\n".join(line[1:] for line in report.longreprtext.splitlines() if line.startswith("E "))
+            raised = "\n".join(line for line in report.longreprtext.splitlines() if _NOT_SOURCE.match(line))
+            raised = re.sub(r"(?m)^E ", "", raised)
             add_section(report, explain_failure(raised, report.capstderr))
 
 
 def explain_failure(raised: str, stderr: str, facts: Facts | None = None) -> list[Finding]:
     """Output can choose among the causes that the exception suggests, but is never blamed on its own."""
     # Late, so that a run without failures does not load the diagnosis.
-    from ...diagnosis.reasoning import explain
-    from ...diagnosis.text.matching import hits_in_text
+    from ...diagnosis.explaining import explain_failure_text
 
-    hits = hits_in_text(raised)
-    suggested = {hit.signature.cause for hit in hits}
-    printed = [hit for hit in hits_in_text(stderr) if hit.signature.cause in suggested] if hits else []
-    return explain([*hits, *printed], facts)[:_MOST_FINDINGS]
+    return explain_failure_text(raised, facts, stderr)[:_MOST_FINDINGS]
 
 
 def add_section(report: pytest.TestReport | pytest.CollectReport, findings: list[Finding]) -> None:
@@ -52,7 +53,7 @@ def add_section(report: pytest.TestReport | pytest.CollectReport, findings: list
 
 
 def messages_of(error: BaseException | None) -> str:
-    """The chain of exceptions without source lines or assertions, which may only quote an error."""
+    """The chain of exceptions and their files, without source lines or assertions, which may only quote an error."""
     messages, seen = [], set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
@@ -62,6 +63,8 @@ def messages_of(error: BaseException | None) -> str:
             except Exception:
                 text = ""
             compared = isinstance(error, AssertionError) and ("assert " in text or text.startswith("Regex pattern"))
-            messages.append("" if compared else f"{type(error).__name__}: {text}")
+            files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+            frames = "".join(f'File "{file}", line 1\n' for file in files)
+            messages.append("" if compared else f"{frames}{type(error).__name__}: {text}")
         error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
-    return "\n".join(reversed(messages))
+    return "\nThe above exception was followed by:\n".join(reversed(messages))
