@@ -72,7 +72,7 @@ def test_broken_installs(project):
     broken = {
         "import-mmcv": ("missing-library", "mmcv"),
         "import-detectron2": ("missing-library", "detectron2"),
-        "import-mmdet": ("package-mismatch", "mmdet"),
+        "import-mmdet": ("package-mismatch", "mmcv"),
         "import-mmpose": ("numpy-abi", "mmpose"),
         "import-torch_scatter": ("abi-mismatch", "torch_scatter"),
         "import-lost_ops": ("missing-library", "lost-ops"),
