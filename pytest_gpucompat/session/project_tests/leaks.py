@@ -17,6 +17,7 @@ from .gpu_memory import Block
 if TYPE_CHECKING:
     from pluggy import Result
 
+# On a teardown report: the bytes in use when the test began, and at their highest.
 _PEAK = "gpucompat_peak_bytes"
 _MOST_PEAKS = 5
 _ADVICE = (
@@ -70,8 +71,7 @@ class Leaks:
         self._passed &= report.passed and not hasattr(report, "wasxfail")
         if report.when != "teardown" or item.nodeid.startswith(ID_PREFIX):
             return
-        if gpu_memory.peak() > self._inherited:
-            setattr(report, _PEAK, gpu_memory.peak())
+        setattr(report, _PEAK, [self._inherited, gpu_memory.peak()])
         if not self._passed:
             return
         getattr(item, "funcargs", {}).clear()  # pytest lets go of them only after this report.
@@ -97,17 +97,21 @@ class Peaks:
 
     def __init__(self) -> None:
         self._peaks: dict[str, int] = {}
+        self._highest = 0
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        peak = getattr(report, _PEAK, 0)
-        if peak > self._peaks.get(report.nodeid, 0):
-            self._peaks[report.nodeid] = peak
+        inherited, peak = getattr(report, _PEAK, (0, 0))
+        self._highest = max(self._highest, peak)
+        if peak - inherited > self._peaks.get(report.nodeid, 0):
+            self._peaks[report.nodeid] = peak - inherited
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         terminalreporter.section("gpucompat: highest peaks of GPU memory")
         for test in heapq.nlargest(_MOST_PEAKS, self._peaks, key=self._peaks.__getitem__):
             terminalreporter.line(printable(f"{_size(self._peaks[test]):>10}  {test}"))
-        if not self._peaks:
+        if self._peaks:
+            terminalreporter.line(f"with what it held from earlier tests, a process needed {_size(self._highest)}")
+        else:
             terminalreporter.line("no test took GPU memory from torch's caching allocator, so none was checked")
 
 
