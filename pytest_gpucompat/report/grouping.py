@@ -42,7 +42,26 @@ def stories(rows: Iterable[Row]) -> list[Story]:
     for story in found.values():
         if story.finding.cause == SLOW_DEVICE:
             story.finding = replace(story.finding, evidence=_figures_of_all(story))
-    return sorted(found.values(), key=lambda story: not story.finding.is_error)
+    return _without_warnings_that_repeat_a_failure(sorted(found.values(), key=lambda story: not story.finding.is_error))
+
+
+def _without_warnings_that_repeat_a_failure(told: list[Story]) -> list[Story]:
+    """One slowness may be under a floor in one check and only a warning in the next. `told` has its failures first."""
+    failures: dict[Hashable, Story] = {}
+    kept = []
+    for story in told:
+        finding = story.finding
+        key = (finding.culprit, finding.fix, tuple(finding.commands))
+        if finding.cause == SLOW_DEVICE and finding.is_error:
+            failures[key] = story
+        elif finding.cause == SLOW_DEVICE and key in failures:
+            where = "" if story.hosts == failures[key].hosts else f" on {some(story.hosts)}"
+            evidence = failures[key].finding.evidence
+            evidence.append(f"also a warning in {some(story.checks)}{where}")
+            evidence += [line for line in finding.evidence if line not in evidence]
+            continue
+        kept.append(story)
+    return kept
 
 
 def _figures_of_all(story: Story) -> list[str]:

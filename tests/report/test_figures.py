@@ -195,3 +195,11 @@ def test_a_fault_of_the_image_drains_no_host(capsys):
     for blame in ("image", "host"):
         nodes.append(saved(blame, 700, outcome="failed", findings=[{"cause": "any", "blame": blame}]))
     assert "hosts to drain: host\n" in command(capsys, "merge", *nodes, "--check")[1]
+
+
+def test_slowness_that_fails_one_check_and_warns_in_another_is_told_once(capsys):
+    slow = {"cause": "slow-device", "fix": "cool it"}
+    failed = saved("a", 700, outcome="failed", findings=[{**slow, "evidence": ["under the floor"]}])
+    warned = saved("b", 700, findings=[{**slow, "severity": "warning", "evidence": ["under the baseline"]}])
+    out = command(capsys, "merge", failed, warned, "--check")[1]
+    assert out.count("cool it") == 1 and "also a warning in speed-cuda-gemm on b" in out and "the baseline" in out
