@@ -80,6 +80,12 @@ def test_an_operator_that_is_not_registered_names_its_package():
     assert diagnosed(log)[0] == ("abi-mismatch", "possible", "voxel-ops")
 
 
+@pytest.mark.parametrize("caller", ["pytest_gpucompat/checks/cudnn.py", "transformers/trainer.py"])
+def test_a_package_that_only_called_torch_is_not_the_culprit(caller):
+    log = raised("OSError: libcudnn.so.9: cannot open shared object file", caller, "torch/nn/modules/conv.py")
+    assert diagnosed(log) == [("missing-library", "likely", "torch")]
+
+
 def test_a_windows_path_names_its_package():
     log = "File \"C:\\env\\Lib\\site-packages\\newlib\\run.py\", line 3, in f\nOSError: Could not find module 'x.dll'"
     assert diagnosed(log) == [("missing-library", "likely", "newlib")]

@@ -98,7 +98,9 @@ def _innermost(hit: Hit) -> str | None:
     frames = frames_in(hit.before)
     if frames and frames[-1].path.endswith("torch/__init__.py"):
         return "torch"
-    return next((frame.package for frame in reversed(frames) if frame.package != "torch"), None)
+    package = next((frame.package for frame in reversed(frames) if frame.package != "torch"), None)
+    only_called_torch = package and has_no_kernels(package) and frames[-1].package == "torch"
+    return None if only_called_torch else package
 
 
 def _only_torch(hit: Hit, message: str) -> str | None:

@@ -22,6 +22,7 @@ _FRAME = re.compile(
     r"|(<stdin>|<string>|<ipython-input|Cell In ?\[))"
 )
 _STANDARD_LIBRARY = re.compile(r"/[Ll]ib(?:64)?/(?:python[23]\.\d+/|ctypes/|importlib/|runpy)")
+_OF_THE_RUNNER = re.compile(r"/(?:pytest_gpucompat|_pytest|pluggy)/")
 # Files through which torch only hands a call or a load on.
 _HANDS_ON = ("torch/nn/modules/module.py", "torch/_ops.py", "torch/utils/_contextlib.py", "torch/autograd/function.py")
 _AFTER_THE_MESSAGE = re.compile(
@@ -80,7 +81,9 @@ def frames_in(text: str) -> tuple[Frame, ...]:
     for match in _FRAME.finditer(text, max(text.rfind("Traceback (most"), 0)):
         path = match[1] or match[2]
         package = installed_package_of(path)
-        if not path.endswith(_HANDS_ON) and (package or not _STANDARD_LIBRARY.search(path)):
+        if path.endswith(_HANDS_ON) or _OF_THE_RUNNER.search(path):
+            continue
+        if package or not _STANDARD_LIBRARY.search(path):
             frames.append(Frame(path, package or checked_out_package_of(path), installed=bool(package)))
     return tuple(frames)
 
