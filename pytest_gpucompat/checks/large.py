@@ -33,6 +33,7 @@ def _variant(kind: str, precision: str, **more: object) -> dict[str, object]:
         _variant("product", "bfloat16", requires="bf16"),
         _variant("product", "float64"),
     ],
+    group="speed",
     gpu_memory=_GPU_MEMORY,
 )
 def large_product(run: Run, precision: str) -> None:
@@ -59,6 +60,7 @@ def large_product(run: Run, precision: str) -> None:
         _variant("product", "fp8", requires=["fp8", "torch>=2.5", "cuda>=12"]),
         _variant("product", "int8", requires=["sm>=8.0", "torch>=2.3", "cuda>=12.1"]),
     ],
+    group="speed",
     gpu_memory=_GPU_MEMORY,
 )
 def large_quantised_product(run: Run, precision: str) -> None:
@@ -120,6 +122,7 @@ def large_convolution(run: Run, precision: str) -> None:
         _variant("attention-flash", "float32", backend="flash", devices="cpu", requires="torch>=2.1"),
     ],
     requires=["torch>=2"],
+    group="speed",
     gpu_memory=_GPU_MEMORY,
 )
 def large_attention(run: Run, precision: str, backend: str) -> None:
