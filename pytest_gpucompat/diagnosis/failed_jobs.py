@@ -15,10 +15,9 @@ from ..model.findings import Finding
 from ..model.words import Confidence
 from .clues import Facts, Host
 from .experiments import Laboratory, Lesson
+from .explaining import explain_failure_text, unexplained
 from .hung_jobs import explain_hang
-from .reasoning import explain
 from .remedies import Lead, Remedy
-from .text.matching import hits_in_text
 
 _NO_ROOM = re.compile("No space left on device|Disk quota exceeded")
 # A context that will not open, or a full GPU, can say anything at all. By fact, the cause.
@@ -102,10 +101,7 @@ def _from_the_result(job: Job, result: JobResult, facts: Facts, audited: Sequenc
 
 def _from_the_text(result: JobResult, facts: Facts, audited: Sequence[Finding]) -> list[Finding]:
     text = "\n".join([result.output, result.traceback, result.message])
-    hits = hits_in_text(text)
-    if "built_in_check" in facts.holding:  # None of the project's code ran, whatever the text suggests.
-        hits = [hit for hit in hits if "built_in_check" not in cause_named(hit.signature.cause).ruled_out_by]
-    findings = explain(hits, facts)
+    findings = explain_failure_text(text, facts)
     # The audit has read the binary itself, which beats any reading of an error that came out of it.
     for known in audited:
         module = import_name(known.culprit or "").replace(".", "/")
@@ -113,14 +109,14 @@ def _from_the_text(result: JobResult, facts: Facts, audited: Sequence[Finding]) 
         if re.search(rf"/{re.escape(module)}/", result.traceback) and (agrees or module != "torch"):
             return [replace(known, evidence=list(known.evidence))]
     missing = re.search(r"ModuleNotFoundError: No module named '([\w.]+)'", result.message)
-    if missing:
+    if missing and (not findings or findings[0].cause == "missing-package"):
         return [finding("missing-package", missing[1], [result.message])]
     if not findings or findings[0].confidence == Confidence.POSSIBLE:
         for fact, cause in _CAN_SAY_ANYTHING.items():
             if fact in facts.holding and result.root != Root.IMPORT:
                 return [finding(cause, None, [result.message, *facts.holding[fact]], confidence=Confidence.LIKELY)]
     culprit = result.facts.failed_import
-    findings = findings or [finding("unknown", None, [result.message], confidence=Confidence.POSSIBLE)]
+    findings = findings or [unexplained(result.message)]
     findings[0].culprit = findings[0].culprit or culprit
     return findings
 

@@ -51,6 +51,9 @@ class Investigation:
 
 
 def _worth_another_try(job: Job, result: JobResult) -> bool:
+    # What a burn or a thermometer found will not come again on demand, and no setting cures it.
+    if job.burn or any(each.cause == "slow-device" and each.is_error for each in result.findings):
+        return False
     # Other hosts would not join a second attempt, and an audit has confirmed itself.
     if job.join or (job.audit and not result.root):
         return False
