@@ -23,11 +23,13 @@ from ..report.terminal import failure_text, finding_lines, verdict_line
 from ..report.text_safety import printable
 from ..report.wording import short
 from ..suite.verification.tallies import tally_words
+from ..workload.folder import Phase
 from ..workload.launcher import Peers
 from ..workload.ledger import Ledger
 from .output import CommandError, complain
 
 _SECONDS_BETWEEN_LINES = 5.0
+_DOING = {Phase.COMPARING: "comparing"}
 
 
 class Reports:
@@ -122,7 +124,7 @@ class Progress:
                 complain(f"{wrong.call.operator} gave a wrong result; the program goes on")
         if not ledger.devices or time.monotonic() < self._shown_at + self._pause:
             return
-        inside = "".join(f"; now in {each.operator}" for each in ledger.unreturned()[:1])
+        inside = "".join(f"; now {_DOING.get(each.phase, 'in')} {each.operator}" for each in ledger.unreturned()[:1])
         line = f"so far {tally_words(ledger.tally(ledger.devices))}{inside}"
         if line != self._line:
             complain(line)

@@ -9,8 +9,8 @@ from pytest_gpucompat import Matrix
 
 @pytest.fixture
 def torch(tmp_path, monkeypatch):
-    if not Matrix().satisfies("torch>=2.1"):
-        pytest.skip("needs torch 2.1")
+    if not Matrix().satisfies("torch>=2.5"):
+        pytest.skip("needs torch 2.5")
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     import torch
 

@@ -135,3 +135,18 @@ def test_work_that_is_not_seen_is_named(torch, verified, tmp_path):
         library.zero(ctypes.c_void_p(x.data_ptr()))
         list(torch.utils.data.DataLoader([x], num_workers=1))
     assert {"libmine.so", "fused", "DataLoader workers"} <= set(tally(block)["unverified"])
+
+
+def test_a_write_to_shared_memory_by_another_is_no_fault(torch, replace_kernel, wrong_cosh, verified):
+    shared, writes = torch.rand(4).share_memory_(), [1]
+
+    def overtaken(x):
+        result = (x.exp() - (-x).exp()) / 2
+        shared.add_(writes.pop() if writes else 0)
+        return result
+
+    replace_kernel("sinh", overtaken)
+    with verified() as block:
+        shared.sinh(), shared.cosh()
+    assert [each.culprit for each in block.rows[0].findings] == ["aten.cosh"]
+    assert "another process" in tally(block)["unverified"]["aten.sinh"]

@@ -63,7 +63,7 @@ def _wrong_result(wrong: WrongResult, others: Sequence[WrongResult]) -> Problem:
     evidence.append("it could not be repeated" if wrong.repeats is None else _REPEATS[wrong.repeats])
     evidence += [f"also wrong: {place_lines(each.call)[0]}" for each in others[:3]]
     result = _failed(wrong.problem, findings=[finding("wrong-result", call.operator, [])])
-    reason = f"{call.operator} gave a wrong result: {wrong.problem}"
+    reason = f"{call.operator} gave a wrong result"
     result = replace(result, facts=wrong.facts)
     return Problem(reason, result, call.operator, call, evidence, repeats=wrong.repeats, repro=wrong.repro)
 

@@ -10,7 +10,7 @@ from typing import Any, Callable, Iterator, Sequence
 
 import torch
 from torch._C import DispatchKey
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode
 from torch.utils._pytree import tree_flatten
 
 from .distinct import Operator, has_kernel, operator_of
@@ -23,7 +23,7 @@ threads: set[int] = set()
 
 # torch switches off all dispatch keys above a mode's. Kernels that conjugate or negate lazily go wrong without these.
 _LAZY_KEYS = [
-    getattr(DispatchKey, name) for name in ("Conjugate", "Negative", "ZeroTensor") if hasattr(DispatchKey, name)
+    getattr(DispatchKey, name) for name in ("Conjugate", "Negative", "ZeroTensor")
 ]
 _AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA")
 _WHOLE_LAYERS = ("aten._transformer_encoder_layer_fwd", "aten._native_multi_head_attention")
@@ -64,7 +64,14 @@ def _dispatch(mode: _Mode, overload: Any, types: Sequence[Any], args: Any = (), 
     else:
         for recorder in recorders:
             recorder.sites.note_new_nodes()
-    return run()
+    try:
+        return run()
+    except Exception as error:
+        stack = error.__traceback__
+        while stack and stack.tb_frame.f_globals.get("__package__") == __package__:
+            stack = stack.tb_next
+        error.__traceback__ = stack  # Our frames would bury the program's.
+        raise
 
 
 # Set here and not in the class, where torch would wrap it in a function that imports the whole compiler.
@@ -125,7 +132,7 @@ def _remove(mode: _Mode) -> None:
     if mode in stack:
         above = stack[stack.index(mode) + 1 :]
         for _ in (*above, mode):
-            torch._C._pop_torch_dispatch_stack(None)
+            _pop_mode()
         for each in above:
             torch._C._push_on_torch_dispatch_stack(each)
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_map
+from torch.utils._pytree import tree_flatten, tree_map, tree_map_only
 
+from ..operators.judgements import Matched
+from ..operators.judging import capture
 from .distinct import Key, Operator
 
 
@@ -60,6 +62,21 @@ def _has_plain_floats(value: Any) -> bool:
     if not isinstance(value, torch.Tensor) or value.is_nested or value.layout != torch.strided:
         return False
     return value.dtype in (torch.float32, torch.float16, torch.bfloat16) and value.numel() > 1
+
+
+def was_raced(operator: Operator, args: Any, kwargs: Any) -> bool:
+    """Whether a wrong call has inputs in shared memory, as in Hogwild training, and is right on private copies."""
+    tensors = [each for each in tree_flatten((args, kwargs))[0] if isinstance(each, torch.Tensor)]
+    if not any(each.is_cpu and each.layout == torch.strided and each.is_shared() for each in tensors):
+        return False
+    args, kwargs = tree_map_only(torch.Tensor, _private_copy, (args, kwargs))
+    return isinstance(capture(operator.overload, args, kwargs).judge(operator.overload(*args, **kwargs)), Matched)
+
+
+def _private_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """With the same strides, since a fault may depend on them."""
+    layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+    return tensor.new_empty(0).set_(tensor.untyped_storage().clone(), *layout)
 
 
 def has_bad_arguments(operator: Operator, args: Any, kwargs: Any, error: Exception) -> bool:

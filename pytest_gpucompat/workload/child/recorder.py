@@ -111,6 +111,8 @@ class Recorder:
                 judgement = captured.judge(result) if captured else judgement
                 if isinstance(judgement, Matched) or getattr(judgement, "reason", None) == ILL_CONDITIONED:
                     distinct.is_settled = not probes.told_nothing(args, result)
+                elif captured and isinstance(judgement, Mismatched) and probes.was_raced(operator, *captured.inputs()):
+                    judgement = Unverified("another process may have changed its inputs")
             self._tell(distinct, operator, device, judgement)
             if captured and isinstance(judgement, Mismatched):
                 self._describe(call, operator, captured, judgement)
@@ -131,7 +133,8 @@ class Recorder:
     def _tell(self, distinct: Distinct, operator: Operator, device: Any, judgement: Judgement) -> None:
         about = self._pid, distinct.number, operator.name, str(device), probes.rank()
         if isinstance(judgement, Unverified):
-            self.folder.send(Judged(*about, unverified=judgement.reason))
+            detail = f": {judgement.detail}" if judgement.reason == REFERENCE_FAILED and judgement.detail else ""
+            self.folder.send(Judged(*about, unverified=judgement.reason + detail))
         else:
             self.folder.send(Judged(*about, sampled=judgement.sampled, mismatched=isinstance(judgement, Mismatched)))
 
