@@ -37,7 +37,8 @@ def _packages(stack: Stack) -> Iterator[dict[str, object]]:
     found = {module: (name, [module]) for module, name in installed_libraries(installed).items()}
     audited = [(each["name"], list(each["modules"])) for each in plan_audits(stack.matrix, stack.targets, stack.device)]
     for name, modules in dict([*_extensions_by_their_source(installed), *audited]).items():
-        # conda's packages of libraries alone have no name that a condition could find.
+        # NVIDIA's wheels of libraries have only empty modules, and conda's no name that a condition could find.
+        modules = [each for each in modules if each.partition(".")[0] != "nvidia"]
         if modules and not library_behind(name) and name in installed.distributions:
             found.setdefault(modules[0] if len(modules) == 1 else name.replace("-", "_"), (name, modules))
     for label, (name, modules) in sorted(found.items()):

@@ -95,12 +95,14 @@ def known_library(distribution: str) -> KnownLibrary | None:
     return _table().get(without_build(distribution))
 
 
+@functools.lru_cache(maxsize=None)
 def library_behind(name: str) -> KnownLibrary | None:
     """The entry that a distribution is a build, a part or an add-on of, or that a module is imported from."""
     name = normalise(name)
-    imported = (each for each in known_libraries() if name == normalise(each.import_name))
-    # torch's patterns take in every package that is named after it.
-    related = (each for each in known_libraries() if each.name != "torch" and _is_related(name, each))
+    # The others' patterns take in every package that is named after torch or NVIDIA.
+    libraries = [each for each in known_libraries() if each.name != "torch" and not each.no_module]
+    imported = (each for each in libraries if name == normalise(each.import_name))
+    related = (each for each in libraries if _is_related(name, each))
     return known_library(name) or next(imported, None) or next(related, None)
 
 
@@ -130,7 +132,7 @@ def import_name(distribution: str) -> str:
 def names_a_gpu_library(word: str) -> bool:
     """Whether a word is a known library's distribution or import name, or that of a related package."""
     name = normalise(word)
-    return library_behind(name) is not None or _is_related(name, _table()["torch"])
+    return library_behind(name) is not None or any(_is_related(name, each) for each in known_libraries())
 
 
 def shown_in_header(distribution: str) -> bool:

@@ -47,6 +47,11 @@ class Demand:
         libraries = self._installed_for(case)
         return bool(libraries & self._asked) or any(self._costs_nothing(case, each) for each in libraries)
 
+    def may_have_run_unasked(self, case: Case) -> bool:
+        """With another build of its library, so that a baseline of the same level can have it."""
+        libraries = map(library_behind, libraries_in(case.conditions, self._matrix))
+        return _is_gpu_kernel(case) and any(each and each.quick_builds for each in libraries)
+
     def is_here(self, case: Case) -> bool:
         return bool(self._installed_for(case))
 
@@ -67,4 +72,8 @@ class Demand:
         distribution = self._known.get(library, library)
         known = known_library(distribution)
         is_quick = known is not None and without_build(distribution) in known.quick_builds
-        return is_quick and case.device == DeviceKind.CUDA and case.kind == Kind.KERNEL
+        return is_quick and _is_gpu_kernel(case)
+
+
+def _is_gpu_kernel(case: Case) -> bool:
+    return case.device == DeviceKind.CUDA and case.kind == Kind.KERNEL

@@ -7,7 +7,10 @@ from pytest_gpucompat import Finding, Matrix, Severity
 from pytest_gpucompat.isolation.jobs import Boot, JobResult
 from pytest_gpucompat.matrix.conditions import parse_condition
 from pytest_gpucompat.matrix.hardware import Gpu, Hardware
+from pytest_gpucompat.model.hosts import unknown_host
+from pytest_gpucompat.model.reports import Report, Row
 from pytest_gpucompat.model.words import DeviceKind, Outcome
+from pytest_gpucompat.report.files import write_report
 from pytest_gpucompat.suite.on_demand import Demand
 from pytest_gpucompat.suite.placement import place
 from pytest_gpucompat.suite.plan import cases_of
@@ -67,6 +70,11 @@ def test_what_each_selection_collects(site, tmp_path, monkeypatch, capsys):
     assert collected("--gpucompat-level=full") >= on_demand
     assert collected("-k", "mmcv") & on_demand == {"mmcv-cuda", "import-mmcv"}
     assert collected("gpucompat::import") & on_demand == {"import-mmcv"}
+
+    # faiss-gpu ran in this baseline unasked, and its place has been taken by faiss-cpu.
+    rows = [Row(f"gpucompat::{name}", "host", "cuda:0", Outcome.PASSED) for name in ("faiss-cuda", "mmcv-cuda")]
+    write_report(Report({"host": unknown_host()}, checks=rows), tmp_path / "old.json")
+    assert collected("--gpucompat-baseline=old.json") & {"faiss-cuda", "mmcv-cuda"} == {"faiss-cuda"}
 
 
 def test_quick_names_what_it_did_not_check(project, site):

@@ -140,7 +140,10 @@ class Collection:
         if not (case.variant and case.variant.on_demand):
             return False
         pasted = any(names(each, case.name) for each in self._pasted if not each.startswith("*"))
-        return pasted or named_by_keyword(case, self._state.config) or self._demand.includes(case)
+        if pasted or named_by_keyword(case, self._state.config) or self._demand.includes(case):
+            return True
+        # Else the loss of a GPU build would look like a check that the level leaves out.
+        return self._demand.may_have_run_unasked(case) and case.id in (covered_by_baseline(self._state.config) or ())
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:
