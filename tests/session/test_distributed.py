@@ -174,6 +174,17 @@ def test_waits():
     wait_until(lambda: not project.processes(), 20)
 
 
+def test_last_failed_finds_one_size_of_a_unittest_method(project):
+    tests = """
+class TestOld(unittest.TestCase):
+    @distributed([1, 2], timeout=0)
+    def test_method(self): pass
+"""
+    project.write("test_it.py", HEAD + tests)
+    assert project.pytest("-k", "ranks2").tally == "1 failed, 1 deselected"
+    assert project.pytest("--lf").tally.startswith("1 failed")
+
+
 MISTAKES = {
     "world_size=0": "world_size must be a whole number from 1",
     "world_size=[]": "world_size must be a whole number from 1",

@@ -137,13 +137,18 @@ def copy_for_sizes(
     """pytest does not parametrize unittest's methods, so the class gets a name for each size."""
     result: list[pytest.Item | pytest.Collector] = []
     for node in nodes:
-        if not isinstance(node, pytest.Function) or hasattr(node, "callspec") or not _listed_sizes(node):
+        if not isinstance(node, pytest.Function) or hasattr(node, "callspec"):
             result.append(node)
         elif not _COPY.search(node.name):  # Otherwise it was made for a base class.
-            for size in _listed_sizes(node):
-                name = f"{node.name}[ranks{size}]"
-                setattr(collector.obj, name, getattr(collector.obj, node.name))
-                copy = type(node).from_parent(collector, name=name)
-                copy.stash[_SIZE_OF_A_COPY] = size
-                result.append(copy)
+            result += [_copy(collector, node, size) for size in _listed_sizes(node)] or [node]
     return result
+
+
+def _copy(collector: pytest.Class, method: pytest.Function, size: int) -> pytest.Function:
+    name = f"{method.name}[ranks{size}]"
+    setattr(collector.obj, name, getattr(collector.obj, method.name))
+    copy = type(method).from_parent(collector, name=name)
+    if hasattr(copy, "_id"):  # Since pytest 9.2, --lf finds a test only if its id holds the brackets apart.
+        copy._id = copy._id.parse(copy.nodeid)
+    copy.stash[_SIZE_OF_A_COPY] = size
+    return copy

@@ -13,6 +13,7 @@ from ...isolated_messages import STACKS_FILE, Count
 from .member import Member
 
 _ANSWER_SECONDS = 2.0
+_ADVICE = "If the test is only slow, raise the marker's timeout=, and pytest-timeout's limit if there is one."
 _THREAD = re.compile(r"^(?=(?:Current t|T)hread 0x)", re.M)
 _OF_THE_RUNNER = re.compile(r'  File ".*/(_pytest|pluggy|pytest_gpucompat/session)/.*", line \d+ in ')
 _COLLECTIVE = re.compile(r'torch/distributed/distributed_c10d\.py", line \d+ in ([a-z]\w+)')
@@ -35,7 +36,7 @@ def describe_hang(members: Sequence[Member], seconds: float) -> str:
         else:
             state = "had finished"
         lines += ["", f"rank {member.rank} {state}", *stacks.get(member, "").splitlines()]
-    return "\n".join(lines)
+    return "\n".join([*lines, "", _ADVICE])
 
 
 def without_runner_frames(text: str) -> str:
