@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 import re
 from typing import Iterator, Sequence, TypedDict
 
 from ..matrix.facts import Matrix
+from ..matrix.installed import Libraries
 from ..matrix.known_libraries import known_libraries
 from ..matrix.requirements import Dependency, dependencies
 from ..model.words import DeviceKind
@@ -39,9 +41,7 @@ class Audit(TypedDict):
 
 def plan_audits(matrix: Matrix, targets: Sequence[str], device: str) -> Iterator[Audit]:
     """One for each installed package of the GPU stack, torch first."""
-    unrecorded = [library.import_name for library in known_libraries() if library.built_in_place]
-    packages = installed_packages(matrix.installed, unrecorded)
-    audited = [package for package in packages if _belongs_to_the_gpu_stack(package)]
+    packages, audited = _scan(matrix.installed)
     hardware = matrix.hardware
     # A target is some other host's GPU, whose driver is unknown.
     gpus: dict[str, str | None] = dict.fromkeys(targets)
@@ -61,6 +61,14 @@ def plan_audits(matrix: Matrix, targets: Sequence[str], device: str) -> Iterator
             pinned=pinned_libraries(packages, matrix) if is_torch else {},
             unreachable=hardware.warnings if is_torch else (),
         )
+
+
+@functools.lru_cache(maxsize=1)
+def _scan(installed: Libraries) -> tuple[list[Package], list[Package]]:
+    """All packages with binaries, and those of the GPU stack. Two families ask, while the ranks wait to start."""
+    unrecorded = [library.import_name for library in known_libraries() if library.built_in_place]
+    packages = installed_packages(installed, unrecorded)
+    return packages, [package for package in packages if _belongs_to_the_gpu_stack(package)]
 
 
 def _belongs_to_the_gpu_stack(package: Package) -> bool:
