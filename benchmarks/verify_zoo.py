@@ -17,7 +17,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from verify_models import TIMED, ZOO
 
-from pytest_gpucompat.workload.operators.calls import map_tensors, plain_name, tensors_in
+from pytest_gpucompat.workload.operators.calls import map_tensors, outputs_of, plain_name, tensors_in
 from pytest_gpucompat.workload.operators.judgements import Matched, Mismatched
 from pytest_gpucompat.workload.operators.judging import capture, computes_nothing
 
@@ -29,6 +29,14 @@ OPTIMIZERS = [
     lambda parameters: torch.optim.Adam(parameters),
     lambda parameters: torch.optim.SGD(parameters, 0.01, momentum=0.9, fused=True),
 ]
+
+
+def signature(tensor):
+    return tensor.dtype, tuple(tensor.shape), tensor.stride() if tensor.layout == torch.strided else tensor.layout
+
+
+def bytes_of(values):
+    return sum(each.nbytes for each in tensors_in(values) if each.layout == torch.strided)
 
 
 class Judge(TorchDispatchMode):
@@ -45,7 +53,7 @@ class Judge(TorchDispatchMode):
         kwargs = kwargs or {}
         if computes_nothing(op) or not any(each.device.type == DEVICE for each in tensors_in([args, kwargs])):
             return op(*args, **kwargs)
-        key = op, repr(map_tensors(lambda each: (each.dtype, tuple(each.shape), each.stride()), [args, kwargs]))
+        key = op, repr(map_tensors(signature, [args, kwargs]))
         if key in self.judgements or (self.fault and not self.fault.applies(op, args)):
             return op(*args, **kwargs)
         with self.measuring(op):
@@ -56,8 +64,11 @@ class Judge(TorchDispatchMode):
             return result
         with self.measuring(op):
             self.judgements[key] = captured.judge(result)
+        names = [each.name for each in op._schema.arguments]
         self.extra_memory = max(self.extra_memory, copies + self.last_peak)
-        self.largest_call = max(self.largest_call, sum(each.nbytes for each in tensors_in([args, kwargs, result])))
+        self.largest_call = max(
+            self.largest_call, bytes_of([args, kwargs, outputs_of(op, dict(zip(names, args)), result)])
+        )
         if self.fault:
             self.fault.undo()
         return result

@@ -114,8 +114,8 @@ def _backward(call: Call) -> Iterator[Part]:
     of_query, of_key, of_value, of_bias = (each if want else None for each, want in zip([*call.result, None], wanted))
     share, floor = attention.rounding + attention.summing, underflow(attention.dtype)
 
-    def gradients(*tensors: Tensor) -> tuple[Expected, Expected]:
-        """The weights, and the gradient of the scores."""
+    def gradients(*tensors: Tensor) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
+        """The weights and the gradient of the scores, each with its slack."""
         q, k, bias, rows, columns, v, gradient, output, normaliser = tensors
         scores, errors = attention.scores(q, k, bias, rows, columns)
         masked = normaliser.isinf()
@@ -128,13 +128,15 @@ def _backward(call: Call) -> Iterator[Part]:
         # Where the two nearly cancel, their own errors remain.
         slack = (gradient.abs() @ v.abs().mT).mul_(attention.feature_summing)
         slack += products.abs().sum(-1, keepdim=True) * (attention.feature_summing + attention.rounding)
+        slack += underflow(attention.dtype) * (gradient.abs().sum(-1, keepdim=True) + gradient.shape[-1])
+        errors += floor
         slack.mul_(weights).addcmul_(errors, differences.abs()).add_(floor / min(1, abs(attention.scale) or 1))
-        return Expected(weights, errors.add_(floor)), Expected(differences.mul_(weights), slack)
+        return (weights, errors), (differences.mul_(weights), slack)
 
     def by_query(*tensors: Tensor) -> list[Expected]:
-        of_scores = gradients(*tensors)[1]
+        of_scores, slack = gradients(*tensors)[1]
         k = tensors[1] * attention.scale
-        return [Expected(of_scores.value @ k, of_scores.slack @ k.abs()), of_scores]
+        return [Expected(of_scores @ k, slack @ k.abs()), Expected(of_scores, slack)]
 
     def by_key(*tensors: Tensor) -> list[Expected]:
         weights, of_scores = gradients(*tensors)
@@ -153,6 +155,10 @@ def _backward(call: Call) -> Iterator[Part]:
     yield attention.part(operands("bh..", "bh.k"), outputs, by_key)
 
 
+def _packed(call: Call) -> Iterator[Part]:
+    raise CannotVerify(RANDOM if call["dropout_p"] else NO_REFERENCE)
+
+
 _KERNELS = [
     f"_scaled_dot_product_{kernel}"
     for kernel in ("flash_attention", "efficient_attention", "cudnn_attention", "flash_attention_for_cpu")
@@ -161,4 +167,9 @@ _KERNELS = [
 RULES: dict[str, Rule] = {
     **dict.fromkeys(_KERNELS, _forward),
     **{f"{kernel}_backward": _backward for kernel in _KERNELS},
+    **{
+        f"_{kernel}_attention_{direction}": _packed
+        for kernel in ("flash", "efficient", "cudnn")
+        for direction in ("forward", "backward")
+    },
 }

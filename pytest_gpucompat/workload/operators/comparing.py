@@ -32,10 +32,12 @@ class _Outcome:
     place: dict[str, int] | None = None
     compared: int = 0
     mismatch: Mismatched | None = None
+    telling: bool = False
 
 
 def compare(parts: Iterable[Part], device: torch.device, gpu_bytes: int) -> Judgement:
-    closeness, compared, sampled, has_values = 0.0, 0, False, False
+    closeness, compared = 0.0, 0
+    sampled = has_values = telling = False
     for part in parts:
         if not any(each.tensor is not None and each.tensor.numel() for each in part.outputs.values()):
             continue
@@ -50,9 +52,10 @@ def compare(parts: Iterable[Part], device: torch.device, gpu_bytes: int) -> Judg
             wrong = sum(each.mismatch.wrong for each in outcomes if each.mismatch)
             return replace(worst.mismatch, wrong=wrong, compared=seen, sampled=is_sample)
         closeness, compared, sampled = max(closeness, worst.closeness), compared + seen, sampled or is_sample
+        telling = telling or any(each.telling for each in outcomes)
     if not compared:
         return Unverified(ILL_CONDITIONED if has_values else NO_VALUES)
-    return Matched(sampled, closeness)
+    return Matched(sampled, closeness, vacuous=not telling)
 
 
 def _sample(part: Part, device: torch.device, gpu_bytes: int) -> list[_Outcome] | None:
@@ -67,8 +70,12 @@ def _sample(part: Part, device: torch.device, gpu_bytes: int) -> list[_Outcome] 
         return None
     try:
         suspect = max((_assess(part, block, device) for block in part.blocks(lengths)), key=lambda each: each.closeness)
-    except RuntimeError:  # No memory to spare, or no float64 kernel
+    except torch.cuda.OutOfMemoryError:
+        suspect = None
+    except RuntimeError:  # No float64 kernel
         return None
+    if suspect is None:
+        return _sample(part, device, part.working_bytes(lengths) // 8) if gpu_bytes > _SMALL else None
 
     lengths = part.lengths_within(_SAMPLE)
     chance = random.Random(size)
@@ -82,15 +89,17 @@ def _sample(part: Part, device: torch.device, gpu_bytes: int) -> list[_Outcome] 
     return outcomes
 
 
-def widened(tensor: Tensor | None, device: torch.device = _CPU) -> Tensor | None:
-    if tensor is None:
-        return None
+def widened(tensor: Tensor, device: torch.device = _CPU) -> Tensor:
     # Moved first, so that the narrow type travels and the CPU itself converts it.
-    return tensor.detach().to(device).to(wide(tensor.dtype)).resolve_conj().resolve_neg()
+    moved = tensor.detach().to(device)
+    if tensor.layout != torch.strided:
+        return moved.to(wide(tensor.dtype))
+    # Contiguous, so that a fault for one layout is not in the reference too.
+    return moved.to(wide(tensor.dtype), memory_format=torch.contiguous_format).resolve_conj().resolve_neg()
 
 
 def _assess(part: Part, block: Block, device: torch.device) -> _Outcome:
-    inputs = [widened(each.cut(block), device) for each in part.inputs]
+    inputs = [None if each.tensor is None else widened(each.cut(block), device) for each in part.inputs]
 
     def look(reference: Reference) -> _Outcome:
         outcomes = [
@@ -99,7 +108,8 @@ def _assess(part: Part, block: Block, device: torch.device) -> _Outcome:
             if output.tensor is not None
         ]
         worst = max(outcomes, key=lambda each: each.closeness)
-        return replace(worst, compared=sum(each.compared for each in outcomes))
+        telling = any(each.telling for each in outcomes)
+        return replace(worst, compared=sum(each.compared for each in outcomes), telling=telling)
 
     outcome = look(part.reference)
     return look(part.second_look) if outcome.mismatch and part.second_look else outcome
@@ -107,13 +117,13 @@ def _assess(part: Part, block: Block, device: torch.device) -> _Outcome:
 
 def _assess_output(part: Part, name: str, output: Operand, expected: Expected, block: Block) -> _Outcome:
     value, slack = expected
-    narrow: Tensor = output.cut(block)
+    narrow = output.cut(block)
     if narrow.shape != value.shape:
         counts, shapes = (narrow.numel(), value.numel()), (tuple(narrow.shape), tuple(value.shape))
         return _Outcome(math.inf, None, 1, Mismatched(name, (), *counts, math.inf, 0.0, 1, 1, shapes=shapes))
     if not value.numel():
         return _Outcome()
-    actual: Tensor = widened(narrow, value.device)
+    actual = widened(narrow, value.device)
     if inexact(narrow.dtype):
         value = value.to(actual.dtype)
         bound = value.abs().mul_(2 * unit(narrow.dtype)).add_(slack).add_(underflow(narrow.dtype))
@@ -134,7 +144,8 @@ def _assess_output(part: Part, name: str, output: Operand, expected: Expected, b
     place = {axis: span.start for axis, span in block.items()}
     place.update(zip(output.axes, whole_index))
     if closeness <= 1:
-        return _Outcome(closeness, place, compared)
+        telling = not inexact(narrow.dtype) or (not value.is_cuda and bool(value.abs().nan_to_num_(0.0, 0.0).max() > 0))
+        return _Outcome(closeness, place, compared, telling=telling)
     if output.tensor is not None and output.known_shape is not None:
         sizes = output.tensor.shape
         flat = sum(offset * math.prod(sizes[dim + 1 :]) for dim, offset in enumerate(whole_index))
@@ -175,7 +186,7 @@ def _settle_non_finite(
 
 def _extremes(tensor: Tensor) -> list[float]:
     """Found without a copy of the tensor."""
-    if not tensor.numel():
+    if not tensor.numel() or not inexact(tensor.dtype) or tensor.element_size() == 1:
         return []
     real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
     return [float(real.amin()), float(real.amax())]

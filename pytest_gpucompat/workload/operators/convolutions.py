@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Callable, Iterator, Sequence
 
 import torch
@@ -20,6 +20,8 @@ from .products import Bilinear
 from .reductions import summed
 from .rerun import Rerun, rerun_part
 from .rounding import narrow_unit, operand_unit
+
+_SLAB_ELEMENTS = 1 << 20
 
 
 @dataclass
@@ -35,6 +37,31 @@ class _Geometry:
     stride: Sequence[int]
     padding: Sequence[int]
     dilation: Sequence[int]
+
+    def for_targets(self, rows: slice) -> tuple[_Geometry, slice]:
+        """The convolution that makes only these rows of the target, and the rows of the source that it reads."""
+        first = rows.start * self.stride[0] - self.padding[0]
+        end = (rows.stop - 1) * self.stride[0] - self.padding[0] + self._reach() + 1
+        start = min(max(first, 0), self.source[0])
+        sources = slice(start, max(start, min(end, self.source[0])))
+        return self._slab(sources, rows, max(0, -first)), sources
+
+    def for_sources(self, rows: slice) -> tuple[_Geometry, slice]:
+        """The same, the other way."""
+        first = min(max(0, (rows.start + self.padding[0] - self._reach()) // self.stride[0]), self.target[0] - 1)
+        targets = slice(first, min(self.target[0], (rows.stop - 1 + self.padding[0]) // self.stride[0] + 1))
+        return self._slab(rows, targets, rows.start + self.padding[0] - first * self.stride[0]), targets
+
+    def _reach(self) -> int:
+        return (self.kernel[0] - 1) * self.dilation[0]
+
+    def _slab(self, sources: slice, targets: slice, padding: int) -> _Geometry:
+        return replace(
+            self,
+            source=[sources.stop - sources.start, *self.source[1:]],
+            target=[targets.stop - targets.start, *self.target[1:]],
+            padding=[padding, *self.padding[1:]],
+        )
 
     def _margins(self) -> list[tuple[int, int]]:
         sizes = zip(self.source, self.target, self.kernel, self.stride, self.padding, self.dilation)
@@ -99,12 +126,23 @@ class _Convolution:
         operand_error = operand_unit(self._call, dtype, "conv")
         return Bilinear(apply, terms, dtype, operand_error, narrow_unit(dtype), summed_dim, mixed)
 
-    def images(self, name: str, output: Tensor, given: Tensor, gathers: bool, bias: Tensor | None = None) -> Part:
-        apply, weight_axes = (self._geometry.gather, "go.") if gathers else (self._geometry.scatter, "g.o")
-        terms = given.shape[1] // self._groups * math.prod(self._geometry.kernel)
+    def images(
+        self, name: str, output: Tensor, given: Tensor, gathers: bool, bias: Tensor | None = None
+    ) -> Iterator[Part]:
+        channels = given.shape[1] // self._groups
+        terms = channels * math.prod(self._geometry.kernel)
         addend = Operand(None) if bias is None else self._grouped(bias.reshape(1, -1, *[1] * self._rank), "ngo")
-        operands = self._grouped(output, "ngo"), self._grouped(given, "ng."), Operand(self._weight, weight_axes)
-        return self._product(apply, terms, 2).part(name, *operands, addend)
+        weight = Operand(self._weight, "go." if gathers else "g.o")
+        # One channel of one image is the smallest block, and for a volume even that is too much.
+        smallest = channels * math.prod(given.shape[2:]) + math.prod(output.shape[2:])
+        rows = output.shape[2]
+        height = max(1, rows * _SLAB_ELEMENTS // smallest)
+        for start in range(0, rows, height):
+            span = slice(start, min(start + height, rows))
+            geometry, needed = self._geometry.for_targets(span) if gathers else self._geometry.for_sources(span)
+            product = self._product(geometry.gather if gathers else geometry.scatter, terms, 2)
+            operands = self._grouped(output[:, :, span], "ngo"), self._grouped(given[:, :, needed], "ng."), weight
+            yield product.part(name if height >= rows else f"{name}[:, :, {start}:]", *operands, addend)
 
     def weight_gradient(self, output: Tensor, target: Tensor, source: Tensor) -> Part:
         terms = len(target) * math.prod(self._geometry.target)
@@ -126,7 +164,7 @@ def _forward(call: Call) -> Iterator[Part]:
     if not _is_plain(call):
         yield rerun_part(Rerun(call))
         return
-    yield _Convolution(call, call.result).images(
+    yield from _Convolution(call, call.result).images(
         "result", call.result, call["input"], not call["transposed"], call["bias"]
     )
 
@@ -139,7 +177,7 @@ def _backward(call: Call) -> Iterator[Part]:
     convolution = _Convolution(call, gradient)
     of_input, of_weight, of_bias = (each if wanted else None for each, wanted in zip(call.result, call["output_mask"]))
     if of_input is not None:
-        yield convolution.images("grad_input", of_input, gradient, call["transposed"])
+        yield from convolution.images("grad_input", of_input, gradient, call["transposed"])
     if of_weight is not None:
         target, source = (call["input"], gradient) if call["transposed"] else (gradient, call["input"])
         yield convolution.weight_gradient(of_weight, target, source)

@@ -59,7 +59,7 @@ def elementwise(call: Call) -> Iterator[Part]:
             ]
         if name not in _NO_HIDDEN_SUBTRACTION:
             moderate = rerun([each.clamp(-1, 1) if each.is_floating_point() else each for each in tensors])
-            floor = 2 * _ROUNDINGS * working_unit(rerun.dtype)
+            floor = _ROUNDINGS**2 * working_unit(rerun.dtype)
             expected = [
                 Expected(value, other.abs().double().nan_to_num_(0.0, 0.0).mul_(floor).add_(slack))
                 for (value, slack), other in zip(expected, moderate)

@@ -14,11 +14,23 @@ from .elementwise import copied
 from .parts import Expected, Operand, Part, Rule, axes_except, for_all
 from .reductions import summed
 from .rerun import Rerun, rerun_part
-from .rounding import inexact, unit
+from .rounding import inexact, underflow, unit
+
+
+# The arguments of `index` and `index_put` that end in the same dimensions, and their result
+_INDEXED = ("self", "values", "")
+# How to count the terms of an operator that would scale them
+_UNSCALED = {("reduce", "mean"): "sum", ("mode", 1): 0, ("scale_grad_by_freq", True): False}
 
 
 def _moves(call: Call) -> Iterator[Part]:
     yield rerun_part(Rerun(call), exact=True)
+
+
+def _unique(call: Call) -> Iterator[Part]:
+    """The CPU fills even the outputs that were not asked for."""
+    wanted = True, call["return_inverse"], call["return_counts"]
+    yield rerun_part(Rerun(call, keep=[at for at, want in enumerate(wanted) if want]), exact=True)
 
 
 def _moves_along(call: Call) -> Iterator[Part]:
@@ -62,37 +74,62 @@ def _embed_in_zeros(call: Call) -> Iterator[Part]:
 
 def _adding_in_any_order(part: Part, rerun: Rerun, added: Sequence[str], weighted: bool = False) -> Part:
     """For a linear operator that may add its terms one by one, in the result's own type, as atomics do."""
-    step = unit(next(iter(rerun.outputs.values())).dtype)
+    dtype = next(iter(rerun.outputs.values())).dtype
+    if not inexact(dtype):
+        return part
     is_added = [any(each is rerun.arguments.get(name) for name in added) for each in rerun.inputs]
+    unscaled = {name: plain for (name, value), plain in _UNSCALED.items() if rerun.call[name] == value}
+    if rerun.call["alpha"] is not None:
+        unscaled["alpha"] = 1
     usual = part.second_look or part.reference
 
     def second_look(*tensors: Tensor) -> list[Expected]:
-        sizes = rerun([each.abs().to(each.dtype) if flag else each for each, flag in zip(tensors, is_added)])
-        counts = rerun([torch.ones_like(each) if flag else each for each, flag in zip(tensors, is_added)])
+        absolute = [each.abs().to(each.dtype) if flag else each for each, flag in zip(tensors, is_added)]
+        sizes = rerun(absolute, **({"alpha": abs(rerun.call["alpha"])} if "alpha" in unscaled else {}))[0]
+        ones = [torch.ones_like(each) if flag else each for each, flag in zip(tensors, is_added)]
+        counts = rerun(ones, **unscaled)[0]
         # Interpolation weighs its terms, so that there are more of them than their weights add up to.
-        spread = 2 ** max(1, counts[0].dim() - 2) if weighted else 1
-        return [
-            Expected(value, slack + size.abs() * (count.abs() + 2) * (spread * step))
-            for (value, slack), size, count in zip(usual(*tensors), sizes, counts)
-        ]
+        terms = (counts.abs() + 2) * (2 ** max(1, counts.dim() - 2) if weighted else 1)
+        value, slack = usual(*tensors)[0]
+        slack = slack + terms * (sizes.abs() * unit(dtype) + underflow(dtype))
+        return [Expected(value, slack.masked_fill_(sizes.abs() > torch.finfo(dtype).max, math.inf))]
 
-    return replace(part, second_look=second_look) if step else part
+    return replace(part, second_look=second_look, contagious=rerun.inputs)
+
+
+def _untouched_axes(call: Call) -> tuple[dict[str, str], str]:
+    """The axes that the indices leave alone: of each argument, and of the result."""
+    target = call["self"]
+    if call.name == "embedding_dense_backward":
+        return {"grad_output": "." * call["indices"].dim() + "f"}, ".f"
+    if isinstance(call["indices"], (list, tuple)):
+        masks = (torch.bool, torch.uint8)
+        indexed = sum(each.dim() if each is not None and each.dtype in masks else 1 for each in call["indices"])
+        trailing = axes_except(target.dim() - indexed)
+        ranks = {name: each.dim() for name, each in {**call.arguments, "": call.result}.items() if name in _INDEXED}
+        axes = {name: trailing.rjust(rank, ".")[max(0, len(trailing) - rank) :] for name, rank in ranks.items()}
+        return axes, axes[""]
+    if call["dim"] is None or target is None:
+        return {}, ""
+    names = [name for name in ("self", "src", "source", "index") if isinstance(call[name], Tensor)]
+    names = [name for name in names if name != "index" or not call.name.startswith("index")]
+    shapes = [call[name].shape for name in names]
+    uneven = [dim for dim, sizes in enumerate(zip(*shapes)) if len(set(sizes)) > 1]
+    shared = axes_except(target.dim(), [call["dim"], *uneven])
+    return dict.fromkeys(names, shared), shared
+
+
+def _gathers(call: Call) -> Iterator[Part]:
+    yield rerun_part(Rerun(call), *_untouched_axes(call), exact=True)
 
 
 def _scatters(call: Call) -> Iterator[Part]:
     rerun = Rerun(call)
     if call["reduce"] not in (None, "add", "sum", "mean"):
-        yield rerun_part(rerun)
+        yield rerun_part(rerun, *_untouched_axes(call))
         return
-    axes: dict[str, str] = {}
-    output_axes = ""
-    if call.name == "embedding_dense_backward":
-        axes, output_axes = {"grad_output": "." * call["indices"].dim() + "f"}, ".f"
-    elif call.name in ("cumsum", "index_add"):
-        output_axes = axes_except(call["self"].dim(), [call["dim"]])
-        axes = {"self": output_axes, "source": output_axes}
-    added = ("self", "src", "source", "values", "grad_output", "grad", "grad_in", "data")
-    yield _adding_in_any_order(rerun_part(rerun, axes, output_axes, exact=True), rerun, added)
+    added = "self", "src", "source", "values", "grad_output", "grad", "grad_in", "data", "per_sample_weights"
+    yield _adding_in_any_order(rerun_part(rerun, *_untouched_axes(call), exact=True), rerun, added)
 
 
 def _assigns(call: Call) -> Iterator[Part]:
@@ -101,12 +138,15 @@ def _assigns(call: Call) -> Iterator[Part]:
         yield from _scatters(call)
         return
     rerun = Rerun(call)
-    source = next((name for name in ("values", "src", "source") if isinstance(call[name], Tensor)), None)
+    source = next((name for name in ("values", "src", "source") if isinstance(call[name], Tensor)), "")
 
     def second_look(*tensors: Tensor) -> list[Expected]:
         value = rerun(tensors)[0]
         arguments = rerun.arguments_with(tensors)
-        target, ones = torch.zeros(value.shape, device="cpu"), torch.ones(arguments[source].shape, device="cpu")
+        target, ones = (
+            torch.zeros_like(value, dtype=torch.float32),
+            torch.ones_like(arguments[source], dtype=torch.float32),
+        )
         if call.name == "scatter":
             target.scatter_add_(call["dim"], arguments["index"], ones)
         elif call.name == "index_copy":
@@ -117,7 +157,7 @@ def _assigns(call: Call) -> Iterator[Part]:
             torch.ops.aten.index_put_(target, arguments["indices"], ones, True)
         return [Expected(value, torch.zeros_like(target).masked_fill_(target > 1, math.inf))]
 
-    yield replace(rerun_part(rerun, exact=True), second_look=second_look if source else None)
+    yield replace(rerun_part(rerun, *_untouched_axes(call), exact=True), second_look=second_look if source else None)
 
 
 def _spatial(call: Call) -> Iterator[Part]:
@@ -180,17 +220,20 @@ _POOLING_GRADIENTS = """
     adaptive_max_pool3d_backward
 """
 _MOVES = """
-    index gather take masked_select masked_scatter nonzero repeat index_fill pixel_shuffle pixel_unshuffle im2col
-    channel_shuffle slice_scatter select_scatter diagonal_backward _unique2 unique_dim unique_consecutive
+    take masked_select masked_scatter nonzero repeat index_fill pixel_shuffle pixel_unshuffle im2col
+    channel_shuffle slice_scatter select_scatter diagonal_backward
     _local_scalar_dense equal
 """
 _SCATTERS = """
     scatter_add scatter_reduce index_add embedding_dense_backward cumsum col2im unfold_backward segment_reduce
+    _embedding_bag_backward _embedding_bag_dense_backward
 """
 
 RULES: dict[str, Rule] = {
     **for_all(_MOVES, _moves),
     **for_all("constant_pad_nd tril triu index_select flip roll", _moves_along),
+    **for_all("index gather", _gathers),
+    **for_all("_unique _unique2 unique_dim unique_consecutive", _unique),
     **for_all("cat stack", _join),
     **for_all("slice_backward select_backward", _embed_in_zeros),
     **for_all(_SCATTERS, _scatters),

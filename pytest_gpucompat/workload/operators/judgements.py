@@ -22,6 +22,8 @@ class Matched:
     sampled: bool = False
     # The largest error, as a share of its bound
     closeness: float = 0.0
+    # True if all results were zero, infinite or NaN, so that a later call would prove more
+    vacuous: bool = False
 
 
 @dataclass(frozen=True)

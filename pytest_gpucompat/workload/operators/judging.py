@@ -46,7 +46,7 @@ class Captured:
 
     def __init__(self, op: Any, arguments: Arguments) -> None:
         self._op = op
-        self._before = arguments
+        self._given = self._before = arguments
         self._written = {name: arguments[name] for name in written_names(op) if name in arguments}
         self._copied_bytes = 0
         self._refusal = _refusal(op, arguments)
@@ -67,14 +67,16 @@ class Captured:
             return None
         try:
             with _unobserved():
-                written = {name: map_tensors(_same_layout, self._before[name]) for name in self._written}
+                written = {name: map_tensors(torch.clone, self._before[name]) for name in self._written}
                 result = invoke(self._op, {**self._before, **written})
         except RuntimeError:
             return None
         return self._judge(written, result)
 
     def _preserved(self) -> Arguments:
-        doomed = {_memory(each) for each in tensors_in(self._written)}
+        # A fused optimizer writes to the gradients only to unscale them.
+        spared = "grads" if self._op.namespace == "aten" and self._before.get("grad_scale") is None else None
+        doomed = {_memory(each) for name in self._written if name != spared for each in tensors_in(self._written[name])}
         unread = [*out_names(self._op), *(["self"] if plain_name(self._op) in _OVERWRITE_SELF else [])]
 
         def preserve(tensor: Tensor) -> Tensor:
@@ -96,14 +98,15 @@ class Captured:
             return Unverified(judgements.UNUSUAL_TENSOR)
         given = list(tensors_in(self._before))
         devices = [each.device for each in (*returned, *given) if each.device.type != "cpu"]
-        size = _bytes(given) + _bytes({id(each): each for each in returned}.values())
-        _largest_call = max(_largest_call, size if devices else 0)
         try:
             with _unobserved():
+                size = _bytes({id(each): each for each in (*tensors_in(self._given), *returned)}.values())
+                _largest_call = max(_largest_call, size if devices else 0)
                 for device in {each for each in devices if each.type == "cuda"}:
                     torch.cuda.current_stream(device).synchronize()  # A copy to the host may be under way.
                 call = Call(self._op, self._before, written, result, devices[0] if devices else torch.device("cpu"))
-                return compare(parts_of(call), call.device, min(_largest_call - self._copied_bytes, _MOST_GPU_BYTES))
+                spare = max(_largest_call - self._copied_bytes, self._copied_bytes // 8)
+                return compare(parts_of(call), call.device, min(spare, _MOST_GPU_BYTES))
         except CannotVerify as refusal:
             return refusal.judgement
         except Exception as error:  # The user's program must go on.
@@ -117,6 +120,8 @@ def _refusal(op: Any, arguments: Arguments) -> Unverified | None:
         return Unverified(judgements.RANDOM)
     if any(map(_is_unusual, tensors_in(arguments))):
         return Unverified(judgements.UNUSUAL_TENSOR)
+    if plain_name(op).startswith("as_strided"):
+        return Unverified(judgements.NO_REFERENCE, "it reads memory, not elements")
     if any(isinstance(each, torch.ScriptObject) for each in arguments.values()):
         return Unverified(judgements.NO_REFERENCE, "an argument holds state of its own")
     return None
@@ -124,13 +129,15 @@ def _refusal(op: Any, arguments: Arguments) -> Unverified | None:
 
 def _is_unusual(tensor: Tensor) -> bool:
     is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    return is_wrapper or tensor.is_nested or tensor.is_quantized or tensor.is_meta or tensor.is_mkldnn
+    has_no_values = tensor.is_meta or tensor._is_zerotensor()
+    return is_wrapper or has_no_values or tensor.is_nested or tensor.is_quantized or tensor.is_mkldnn
 
 
 @contextlib.contextmanager
 def _unobserved() -> Iterator[None]:
     """Keeps our own operators from the user's modes, from autocast and from autograd."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch._C._DisableAutocast(), torch.no_grad():
+    guards = torch._C
+    with guards.DisableTorchFunction(), guards._DisableTorchDispatch(), guards._DisableAutocast(), torch.no_grad():
         yield
 
 
@@ -144,7 +151,3 @@ def _bytes(tensors: Iterable[Tensor]) -> int:
         for each in tensors
         if each.layout == torch.strided
     )
-
-
-def _same_layout(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone()

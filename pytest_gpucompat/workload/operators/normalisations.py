@@ -82,6 +82,7 @@ def _forward(call: Call) -> Iterator[Part]:
     summing, step = 0.0 if frozen else growth(count, dtype), 8 * working_unit(dtype)
     # A kernel may round the statistics to the type that it stores them in, and then use them.
     stored = (call["running_var"] if frozen else saved_scale).dtype
+    largest = torch.finfo(torch.promote_types(dtype, torch.float32)).max
     storing = step + 2 * narrow_unit(stored)
 
     def reference(x: Tensor, weight: Tensor, bias: Tensor, old_mean: Tensor, old_variance: Tensor) -> list[Expected]:
@@ -93,9 +94,9 @@ def _forward(call: Call) -> Iterator[Part]:
             variance = deviation.square().mean(dims, keepdim=True)
         # The variance may have been found as the mean square less the squared mean.
         mean_square = variance + mean.square()
-        mean_error = summing * mean_square.sqrt() + storing * mean.abs()
-        variance_error = summing * mean_square + underflow(stored)
-        variance_error.masked_fill_(mean_square * count > torch.finfo(torch.float32).max, math.inf)
+        mean_error = summing * mean_square.sqrt() + storing * mean.abs() + underflow(stored)
+        variance_error = summing * mean_square + mean_error.square() + underflow(stored)
+        variance_error.masked_fill_(mean_square * count > largest, math.inf)
         scale = (variance + epsilon).rsqrt()
         scale_share = variance_error * scale.square() / 2 + storing
 
@@ -111,7 +112,7 @@ def _forward(call: Call) -> Iterator[Part]:
             news = (old_mean, mean, mean_error), (old_variance, variance * unbiased, variance_error * unbiased)
             rounding = step + 4 * unit(call["running_mean"].dtype)
             for old, new, error in news:
-                slack = momentum * error + rounding * (old.abs() + momentum * new.abs())
+                slack = abs(momentum) * error + rounding * (old.abs() + abs(momentum) * new.abs())
                 expected.append(Expected(torch.lerp(old, new, momentum), slack))
         return expected
 
@@ -122,7 +123,7 @@ def _forward(call: Call) -> Iterator[Part]:
     if not frozen:
         outputs.update(mean=layout.statistic(saved_mean), rstd=layout.statistic(saved_scale))
         outputs.update({name: layout.statistic(call.written.get(name)) for name in running})
-    yield Part(inputs, outputs, reference)
+    yield Part(inputs, outputs, reference, contagious=[call["input"]])
 
 
 def _backward(call: Call) -> Iterator[Part]:
@@ -135,9 +136,12 @@ def _backward(call: Call) -> Iterator[Part]:
     saved_mean = call["running_mean"] if frozen else _first(call, "save_mean", "mean")
     saved_scale = call["running_var"] if frozen else _first(call, "save_invstd", "save_var", "rstd")
     step = 8 * working_unit(dtype) + 2 * narrow_unit(dtype)
+    narrow = 0.0 if call.name.startswith("cudnn") else narrow_unit(dtype)
+
+    given = [_first(call, "grad_out", "grad_output"), call["input"]]
 
     def operands(axes: str) -> list[Operand]:
-        data = [layout.data(each, axes) for each in (_first(call, "grad_out", "grad_output"), call["input"])]
+        data = [layout.data(each, axes) for each in given]
         return [*data, layout.statistic(saved_mean, axes), layout.statistic(saved_scale, axes)]
 
     def standardised(x: Tensor, mean: Tensor | None, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -146,17 +150,25 @@ def _backward(call: Call) -> Iterator[Part]:
         offset = torch.zeros_like(scale) if mean is None else mean * scale
         return (x * scale).sub_(offset), offset.abs(), scale
 
-    def total(terms: Tensor, dims: Sequence[int], rounding: float) -> Expected:
+    def total(terms: Tensor, dims: Sequence[int], rounding: float, scale: Tensor) -> Expected:
         if not dims:
             return Expected(terms, step * terms.abs())
         value = terms.sum(list(dims), keepdim=True)
         spread = torch.linalg.vector_norm(terms, 2, list(dims), keepdim=True)
         count = math.prod(layout.shape[dim] for dim in dims)
-        return Expected(value, sum_slack(value, spread, count, dtype) + rounding * (value.abs() + 4 * spread))
+        slack = sum_slack(value, spread, count, dtype)
+        if rounding:
+            # torch's own kernels round terms and partial sums to the input's type, before they are scaled.
+            reach = value.abs() + min(8, math.sqrt(count)) * spread
+            slack += 4 * rounding * reach + count * underflow(dtype) * scale.clamp(min=1)
+            slack.masked_fill_(reach > torch.finfo(dtype).max * scale.clamp(max=1), math.inf)
+        return Expected(value, slack)
 
-    def moments(g: Tensor, x: Tensor, offset: Tensor, dims: Sequence[int], rounding: float) -> list[Expected]:
-        weighted, plain = total(g * x, dims, rounding), total(g, dims, rounding)
-        hidden = total(g * offset, dims, rounding)
+    def moments(
+        g: Tensor, x: Tensor, offset: Tensor, scale: Tensor, dims: Sequence[int], rounding: float
+    ) -> list[Expected]:
+        scale = scale.amax(list(dims), keepdim=True) if dims else scale
+        weighted, plain, hidden = (total(g * factor, dims, rounding, scale) for factor in (x, 1, offset))
         return [Expected(weighted.value, weighted.slack + 2 * hidden.slack), plain]
 
     def input_gradient(g: Tensor, x: Tensor, mean: Tensor, scale: Tensor, weight: Tensor | None) -> list[Expected]:
@@ -166,27 +178,27 @@ def _backward(call: Call) -> Iterator[Part]:
             return [Expected(g * scale, 2 * step * (g * scale).abs())]
         (slope, slope_error), (level, level_error) = (
             (value / layout.count, (slack + step * value.abs()) / layout.count)
-            for value, slack in moments(g, x, offset, layout.averaged, narrow_unit(dtype))
+            for value, slack in moments(g, x, offset, scale, layout.averaged, narrow)
         )
         slack = x.abs().mul_(slope_error).add_(2 * step * offset * slope.abs() + level_error).add_(g.abs(), alpha=step)
         value = x.mul_(-slope).add_(g).sub_(level * centred)
         return [Expected(value.mul_(scale), slack.mul_(scale))]
 
     def parameter_gradients(g: Tensor, x: Tensor, mean: Tensor, scale: Tensor) -> list[Expected]:
-        x, offset, _ = standardised(x, mean, scale)
-        rounding = narrow_unit(dtype)
+        x, offset, scale = standardised(x, mean, scale)
+        rounding = narrow
         if call.on_cpu and "layer_norm" in call.name:
             # That kernel adds row after row in the input's own type.
-            rounding *= math.prod(layout.shape[dim] for dim in layout.shared) / 2 + 1
-        return moments(g, x, offset, layout.shared, rounding)
+            rounding *= math.prod(layout.shape[dim] for dim in layout.shared) ** 0.5
+        return moments(g, x, offset, scale, layout.shared, rounding)
 
     if of_input is not None:
         inputs = [*operands(layout.axes), layout.parameter(call["weight"])]
-        yield Part(inputs, {"grad_input": layout.data(of_input)}, input_gradient)
+        yield Part(inputs, {"grad_input": layout.data(of_input)}, input_gradient, contagious=given)
     axes = axes_except(len(layout.shape), layout.shared)
     gradients = {"grad_weight": of_weight, "grad_bias": of_bias}
     outputs = {name: layout.parameter(each, axes) for name, each in gradients.items()}
-    yield Part(operands(axes), outputs, parameter_gradients)
+    yield Part(operands(axes), outputs, parameter_gradients, contagious=given)
 
 
 _FORWARD = """

@@ -40,6 +40,8 @@ def _parts(call: Call, states: Sequence[str], update_for: Callable[[int, float],
 
         axes = axes_except(parameter.dim())
         outputs = {f"{name}[{at}]": Operand(call.written[name][at], axes) for name in names}
+        if call["grad_scale"] is None:
+            outputs[f"grads[{at}]"] = Operand(None)
         return Part([Operand(call[name][at], axes) for name in names], outputs, reference)
 
     return map(part, range(len(call["self"])))
@@ -105,7 +107,7 @@ def _adagrad(call: Call) -> Iterator[Part]:
         def update(weights: Tensor, gradient: Tensor, size: Tensor, total: Tensor) -> list[Expected]:
             new_total = total + gradient.square()
             gain = rate / (new_total.sqrt() + call["eps"])
-            slack = (gain * size * (2 * share)).masked_fill_((new_total < floor / share) & (size > 0), math.inf)
+            slack = (gain * size * (2 * share)).masked_fill_(new_total < 4 * floor, math.inf)
             return [Expected(weights - gain * gradient, slack), Expected(new_total, (total + size.square()) * share)]
 
         return update

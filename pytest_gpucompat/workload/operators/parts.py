@@ -23,12 +23,12 @@ class Operand(NamedTuple):
     # The shape that the user knows, if the tensor has been reshaped
     known_shape: Sequence[int] | None = None
 
-    def cut(self, block: Block) -> Tensor | None:
+    def cut(self, block: Block) -> Tensor:
         tensor = self.tensor
-        if tensor is not None:
-            for dim, axis in enumerate(self.axes[: tensor.dim()]):
-                if axis in block and tensor.shape[dim] not in (1, len(block[axis])):
-                    tensor = tensor.narrow(dim, block[axis].start, len(block[axis]))
+        assert tensor is not None
+        for dim, axis in enumerate(self.axes[: tensor.dim()]):
+            if axis in block and tensor.shape[dim] not in (1, len(block[axis])):
+                tensor = tensor.narrow(dim, block[axis].start, len(block[axis]))
         return tensor
 
     def elements(self, lengths: Mapping[str, int]) -> int:

@@ -15,6 +15,7 @@ from .rerun import Run, magnitude, with_sensitivity
 from .rounding import growth, narrow_unit, operand_unit, underflow, working_unit
 
 _RELU, _TANH, _LSTM, _GRU = range(4)
+_GATES = {_RELU: 1, _TANH: 1, _LSTM: 4, _GRU: 3}
 
 
 def _cell(mode: int, from_input: Tensor, from_state: Tensor, state: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
@@ -55,9 +56,17 @@ def _cudnn_network(call: Call) -> tuple[Run, list[Tensor]]:
     directions, stride, packed = 1 + call["bidirectional"], call["weight_stride0"], list(call["batch_sizes"])
     swapped = call["batch_first"] and not packed
 
+    def shaped(position: int, weight: Tensor) -> Tensor:
+        """Autocast hands every weight over as one column."""
+        if position < 2:
+            return weight.reshape(_GATES[call["mode"]] * call["hidden_size"], -1)
+        is_projection = call["proj_size"] and position == stride - 1
+        return weight.reshape(call["proj_size"], -1) if is_projection else weight.flatten()
+
     def run(tensors: Sequence[Tensor]) -> list[Tensor]:
         given, states, memories, *weights = tensors
         given = given.transpose(0, 1) if swapped else given
+        weights = [shaped(at % stride, each) for at, each in enumerate(weights)]
         rows, sizes = (given, packed) if packed else (given.flatten(0, 1), [given.shape[1]] * len(given))
         ends = []
         for first in range(0, len(states), directions):
@@ -118,7 +127,9 @@ def _part(call: Call, run: Run, inputs: Sequence[Tensor], outputs: Mapping[str, 
         return [Expected(each, share * magnitude(each) + 64 * underflow(dtype)) for each in run(tensors)]
 
     def second_look(*tensors: Tensor) -> list[Expected]:
-        return with_sensitivity(run, tensors, reference(*tensors), step)
+        # ReLU's gradient jumps, so push every unit that rounding may have pushed over.
+        jumps = call["mode"] == _RELU and call.name.endswith("backward")
+        return with_sensitivity(run, tensors, reference(*tensors), 8 * step if jumps else step)
 
     present = {name: Operand(each if each is not None and each.numel() else None) for name, each in outputs.items()}
     return Part([Operand(each) for each in inputs], present, reference, second_look, contagious=inputs)

@@ -151,7 +151,7 @@ def _softmax_backward(call: Call) -> Iterator[Part]:
 
     axes = axes_except(incoming.dim(), [dim])
     inputs = [Operand(incoming, axes), Operand(call["output"], axes)]
-    yield Part(inputs, {"result": Operand(call.result, axes)}, reference)
+    yield Part(inputs, {"result": Operand(call.result, axes)}, reference, contagious=[incoming])
 
 
 _EXACT = "amax amin aminmax any all count_nonzero"

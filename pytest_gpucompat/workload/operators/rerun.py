@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
@@ -12,11 +13,15 @@ from torch import Tensor
 from .calls import Arguments, Call, invoke, map_tensors, out_names, outputs_of, tensors_in, written_names
 from .judgements import ILL_CONDITIONED, NO_CPU_KERNEL, RANDOM, SAME_KERNEL, CannotVerify
 from .parts import Expected, Operand, Part
-from .rounding import growth, inexact, narrow_unit, operand_unit, squared, unit, wide, working_unit
+from .rounding import growth, inexact, narrow_unit, operand_unit, squared, underflow, unit, wide, working_unit
 
 Run = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
-_TRIALS = 3
+_TRIALS = 2
+# A position is added to others, so its error is absolute. On a pixel's edge, that changes the pixel.
+_POSITIONS = ("grid", "offset", "rois")
+# Their CPU and GPU kernels are written separately.
+_TWO_KERNELS = ("aten", "torchvision", "torchaudio")
 
 
 class Rerun:
@@ -62,7 +67,7 @@ class Rerun:
 
     def second_opinion(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
         """What the CPU gives in the call's own types. Where that differs from float64, torch means it to."""
-        if self.call.on_cpu or self.call.op.namespace != "aten" or any(each.is_cuda for each in tensors):
+        if self.call.on_cpu or self.call.op.namespace not in _TWO_KERNELS or any(each.is_cuda for each in tensors):
             return None
         try:
             return self._run([new.to(old.dtype) for new, old in zip(tensors, self.inputs)], lambda dtype: dtype, {})
@@ -133,17 +138,24 @@ def rerun_part(
     terms = terms or max(sum(each.elements(single) for each in side) for side in (inputs, outputs.values()))
     share = growth(terms + 64, rerun.dtype) + 4 * narrow_unit(rerun.dtype)
     step = max(4 * working_unit(rerun.dtype), narrow_unit(rerun.dtype))
-    if rerun.call.op.namespace != "aten":
-        step = max(step, operand_unit(rerun.call, rerun.dtype, "conv") / 4)
+    if not output_axes:
+        # It may well multiply matrices or convolve inside.
+        kind = "conv" if rerun.call.op.namespace != "aten" or "conv" in rerun.call.name else "matmul"
+        step = max(step, operand_unit(rerun.call, rerun.dtype, kind) / 2)
+    floor = 16 * underflow(rerun.dtype) if inexact(rerun.dtype) else 0.0
+    positions = [at for at, each in enumerate(rerun.inputs) if any(each is rerun.call[name] for name in _POSITIONS)]
 
     def reference(*tensors: Tensor) -> list[Expected]:
-        return [Expected(each, share * magnitude(each, output_axes)) for each in rerun(tensors)]
+        return [Expected(each, share * magnitude(each, output_axes) + floor) for each in rerun(tensors)]
 
     def second_look(*tensors: Tensor) -> list[Expected]:
         expected = with_sensitivity(rerun, tensors, reference(*tensors), step, output_axes)
+        for shift in (-8 * unit(rerun.dtype), 8 * unit(rerun.dtype)) if positions else ():
+            moved = [each + shift * (each.abs() + 1) if at in positions else each for at, each in enumerate(tensors)]
+            expected = with_opinion(expected, rerun(moved))
         return with_opinion(expected, rerun.second_opinion(tensors))
 
-    return Part(inputs, outputs, reference, second_look)
+    return Part(inputs, outputs, reference, second_look, contagious=rerun.inputs)
 
 
 def magnitude(values: Tensor, axes: str = "") -> Tensor | float:
@@ -167,19 +179,21 @@ def with_sensitivity(
     run: Run, tensors: Sequence[Tensor], expected: Sequence[Expected], step: float, axes: str = ""
 ) -> list[Expected]:
     """Widens the slack by what errors of one rounding in the inputs do to the result."""
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator()
 
-    def shaken(tensor: Tensor) -> Tensor:
+    def shaken(tensor: Tensor, size: float) -> Tensor:
         if not inexact(tensor.dtype):
             return tensor
         if tensor.layout != torch.strided:
-            return tensor * (1 + step)
+            return tensor * (1 + size)
         noise = torch.randn(tensor.shape, generator=generator, dtype=torch.float32, device="cpu")
-        return tensor + tensor * noise.to(tensor.device) * step
+        return tensor * noise.to(tensor.device).double().mul_(size).add_(1)
 
     moves = [torch.zeros_like(value, dtype=torch.float64) for value, _ in expected]
-    for _ in range(_TRIALS):
-        for at, moved in enumerate(run([shaken(each) for each in tensors])):
+    # Each way, so that a result that stands at a jump is sure to be pushed over it.
+    for seed, size in itertools.product(range(_TRIALS), (step, -step)):
+        generator.manual_seed(seed)
+        for at, moved in enumerate(run([shaken(each, size) for each in tensors])):
             if moved.shape != moves[at].shape:
                 raise CannotVerify(ILL_CONDITIONED)
             gap = distance(moved, expected[at].value).nan_to_num_(posinf=0.0)

@@ -18,6 +18,8 @@ from . import (
     recurrent,
     reductions,
     selections,
+    special_cases,
+    sync_batch_norm,
 )
 from .calls import Call, plain_name, tensors_in
 from .parts import Part
@@ -46,13 +48,15 @@ _RULES = {
     **recurrent.RULES,
     **reductions.RULES,
     **selections.RULES,
+    **sync_batch_norm.RULES,
+    **special_cases.RULES,
 }
 
 # The other outputs of these are workspaces, which each device fills in its own way or not at all.
 _FIRST_OUTPUT_ONLY = frozenset(
     """
     _ctc_loss _embedding_bag _embedding_bag_forward_only log_sigmoid_forward multilabel_margin_loss_forward
-    _linalg_det linalg_lstsq
+    _linalg_det linalg_lstsq _sparse_mm_reduce_impl
     """.split()
 )
 
@@ -63,15 +67,16 @@ def is_random(op: Any) -> bool:
 
 
 def parts_of(call: Call) -> Iterable[Part]:
+    keep = [0] if call.name in _FIRST_OUTPUT_ONLY else None
     if any(each.layout != torch.strided for each in tensors_in([call.arguments, call.result])):
-        return [sparse_part(call)]
+        return [sparse_part(Rerun(call, keep))]
     if call.name in _RULES:
         return _RULES[call.name](call)
     if call.name.startswith("_foreach_") and call.name not in ("_foreach_max", "_foreach_powsum", "_foreach_mm"):
         return elementwise.foreach(call)
     if call.op.namespace == "aten" and _is_pointwise(call.op):
         return elementwise.elementwise(call)
-    return [rerun_part(Rerun(call, keep=[0] if call.name in _FIRST_OUTPUT_ONLY else None))]
+    return [rerun_part(Rerun(call, keep))]
 
 
 def _is_pointwise(op: Any) -> bool:

@@ -7,40 +7,36 @@ from typing import Sequence
 import torch
 from torch import Tensor
 
-from .calls import Call
 from .comparing import widened
 from .parts import Expected, Operand, Part
 from .rerun import Rerun, magnitude, with_sensitivity
 from .rounding import growth, inexact, narrow_unit, unit
 
 
-def _entries(tensor: Tensor) -> Tensor:
-    return (tensor if tensor.is_sparse else tensor.to_sparse_coo()).coalesce()
+def _entries(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """One number for the place of each entry, and the values."""
+    entries = (tensor if tensor.is_sparse else tensor.to_sparse_coo()).coalesce()
+    places = entries.indices().new_zeros(entries._nnz())
+    for size, index in zip(entries.shape, entries.indices()):
+        places = places * size + index
+    return places, entries.values()
 
 
 def _values_at(places: Tensor, tensor: Tensor) -> Tensor:
-    """`places` are sorted indices that include the tensor's own."""
-    entries = _entries(tensor)
-    zeros = entries.values().new_zeros(places.shape[1], *entries.values().shape[1:])
-    indices, values = torch.cat([places, entries.indices()], 1), torch.cat([zeros, entries.values()])
-    return (
-        torch.sparse_coo_tensor(indices, values, tensor.shape, device="cpu", check_invariants=False).coalesce().values()
-    )
+    """`places` are sorted, and include the tensor's own."""
+    own, values = _entries(tensor)
+    return values.new_zeros(len(places), *values.shape[1:]).index_copy_(0, torch.searchsorted(places, own), values)
 
 
-def sparse_part(call: Call) -> Part:
+def sparse_part(rerun: Rerun) -> Part:
     """Sparse outputs are compared at every place where either side has an entry."""
-    rerun = Rerun(call)
     inputs = [widened(each) for each in rerun.inputs]
     actuals = [widened(each) for each in rerun.outputs.values()]
     references = rerun(inputs)
     places = [
-        None
-        if actual.layout == torch.strided
-        else torch.cat([_entries(actual).indices(), _entries(other).indices()], 1)
+        None if actual.layout == torch.strided else torch.cat([_entries(actual)[0], _entries(other)[0]]).unique()
         for actual, other in zip(actuals, references)
     ]
-    places = [each if each is None or not each.numel() else each.unique(dim=1) for each in places]
 
     def dense(outputs: Sequence[Tensor]) -> list[Tensor]:
         return [each if at is None else _values_at(at, each) for at, each in zip(places, outputs)]

@@ -1,0 +1,95 @@
+"""Single operators that their own CPU kernel cannot judge: it is missing, or it works in another way."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any, Iterator
+
+import torch
+from torch import Tensor
+
+from .calls import Call
+from .parts import Expected, Operand, Part, Rule, axes_except, broadcast
+from .rerun import Rerun, magnitude, rerun_part
+from .rounding import growth, narrow_unit, operand_unit, underflow, working_unit
+
+_aten = torch.ops.aten
+# cuDNN samples only bilinearly, with zeros outside and with the corners aligned.
+_SAMPLING = {"interpolation_mode": 0, "padding_mode": 0, "align_corners": True}
+
+
+def _as(call: Call, op: Any, **arguments: Any) -> Iterator[Part]:
+    yield rerun_part(Rerun(replace(call, op=op, arguments=arguments)))
+
+
+def _sample(call: Call) -> Iterator[Part]:
+    return _as(call, _aten.grid_sampler_2d.default, input=call["self"], grid=call["grid"], **_SAMPLING)
+
+
+def _sample_backward(call: Call) -> Iterator[Part]:
+    tensors = {"grad_output": call["grad_output"], "input": call["self"], "grid": call["grid"]}
+    return _as(call, _aten.grid_sampler_2d_backward.default, **tensors, **_SAMPLING, output_mask=[True, True])
+
+
+def _log_sigmoid_backward(call: Call) -> Iterator[Part]:
+    """Only the CPU's kernel reads the buffer."""
+    axes = axes_except(call.result.dim())
+    share = 32 * working_unit(call.result.dtype) + 2 * narrow_unit(call.result.dtype)
+
+    def reference(gradient: Tensor, x: Tensor) -> list[Expected]:
+        return [Expected(gradient * torch.sigmoid(-x), share * gradient.abs())]
+
+    inputs = [broadcast(call[name], axes) for name in ("grad_output", "self")]
+    yield Part(inputs, {"result": Operand(call.result, axes)}, reference)
+
+
+def _distances(call: Call) -> Iterator[Part]:
+    """As the root of |a|² + |b|² - 2ab, whose cancellation shows in the square."""
+    left, right, dtype = call["x1"], call["x2"], call.result.dtype
+    share = growth(left.shape[-1], dtype) + 4 * (narrow_unit(dtype) + operand_unit(call, dtype, "matmul"))
+
+    def reference(a: Tensor, b: Tensor) -> list[Expected]:
+        sizes = a.square().sum(-1, keepdim=True) + b.square().sum(-1).unsqueeze(-2)
+        square = (sizes - 2 * a @ b.mT).clamp_(min=0)
+        value, error = square.sqrt(), sizes.mul_(2 * share).add_(underflow(dtype) + 1e-30)
+        return [Expected(value, error / torch.maximum(value, error.sqrt()))]
+
+    batch = axes_except(call.result.dim() - 2)
+    inputs = [broadcast(left, f"{batch}I."), broadcast(right, f"{batch}J.")]
+    yield Part(inputs, {"result": Operand(call.result, f"{batch}IJ")}, reference)
+
+
+def _cdist(call: Call) -> Iterator[Part]:
+    many = max(call["x1"].shape[-2], call["x2"].shape[-2]) > 25
+    if call["p"] == 2 and (call["compute_mode"] == 1 or (not call["compute_mode"] and many)):
+        return _distances(call)
+    return iter([rerun_part(Rerun(call))])
+
+
+def _ctc_loss(call: Call) -> Iterator[Part]:
+    """cuDNN normalises the scores itself, and gives their gradient with the loss."""
+    scores = call["log_probs"]
+    lengths = [torch.as_tensor(call[name], device="cpu").tolist() for name in ("input_lengths", "target_lengths")]
+    share = growth(len(scores), scores.dtype)
+
+    def reference(values: Tensor, targets: Tensor) -> list[Expected]:
+        given = values.log_softmax(2), targets.long(), *lengths
+        loss, paths = _aten._ctc_loss(*given, call["blank"])
+        gradient = _aten._ctc_loss_backward(torch.ones_like(loss), *given, loss, paths, call["blank"], True)
+        # Probabilities are multiplied as sums of logarithms, which grow to the size of the loss.
+        errors = (share * (loss + 1)).nan_to_num(math.inf, math.inf)
+        return [Expected(loss.nan_to_num(posinf=0), errors), Expected(gradient, errors[:, None] * magnitude(gradient))]
+
+    outputs = {"loss": Operand(call.result[0]), "gradient": Operand(call.result[1])}
+    yield Part([Operand(scores), Operand(call["targets"])], outputs, reference)
+
+
+RULES: dict[str, Rule] = {
+    "cudnn_grid_sampler": _sample,
+    "cudnn_grid_sampler_backward": _sample_backward,
+    "_cudnn_ctc_loss": _ctc_loss,
+    "log_sigmoid_backward": _log_sigmoid_backward,
+    "_euclidean_dist": _distances,
+    "_cdist_forward": _cdist,
+}
