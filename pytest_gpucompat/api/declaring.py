@@ -34,6 +34,8 @@ class Stack:
     device: DeviceKind
     # The architectures of other hosts' GPUs that the run was asked about, such as "9.0".
     targets: tuple[str, ...]
+    # The driver of those hosts, such as "535" or "535.104.05", if the run was told.
+    target_driver: str | None = None
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,9 @@ class Check:
     # An audit reads state and runs no kernel, so it needs no context.
     audit: bool = False
     # Variants that depend on what is installed. Their ids name no device, and they run once for each host.
-    discover: Callable[[Matrix, Sequence[str], str], Iterable[Variant]] | None = field(default=None, repr=False)
+    discover: Callable[[Matrix, Sequence[str], str, str | None], Iterable[Variant]] | None = field(
+        default=None, repr=False
+    )
     # The globals of the module whose top level declared it.
     namespace: Mapping[str, Any] = field(default_factory=dict, repr=False)
     # It runs only when a burn is asked for, last and on all devices at once. Its function takes `seconds`.
@@ -136,9 +140,11 @@ def check(
         for variant in variants:
             _refuse_wrong_arguments(family, function, variant)
 
-        def discovered(matrix: Matrix, targets: Sequence[str], device: str) -> Iterator[Variant]:
+        def discovered(
+            matrix: Matrix, targets: Sequence[str], device: str, driver: str | None = None
+        ) -> Iterator[Variant]:
             assert discover
-            for variant in map(variant_of, discover(Stack(matrix, DeviceKind(device), tuple(targets)))):
+            for variant in map(variant_of, discover(Stack(matrix, DeviceKind(device), tuple(targets), driver))):
                 _refuse_wrong_arguments(family, function, variant)
                 yield variant
 
