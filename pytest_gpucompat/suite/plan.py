@@ -39,11 +39,13 @@ class Case:
         return Kind.AUDIT if self.check.audit else Kind.KERNEL
 
 
-def cases_of(checks: Iterable[Check], device: DeviceKind, matrix: Matrix, targets: Sequence[str] = ()) -> list[Case]:
+def cases_of(
+    checks: Iterable[Check], device: DeviceKind, matrix: Matrix, targets: Sequence[str] = (), driver: str | None = None
+) -> list[Case]:
     """Raises ValueError for a bad condition or a repeated id."""
     cases: dict[str, Case] = {}
     for check in sorted(checks, key=lambda check: (check.family not in _FIRST, check.distributed)):
-        for variant in check.discover(matrix, targets, device) if check.discover else check.variants:
+        for variant in check.discover(matrix, targets, device, driver) if check.discover else check.variants:
             if device not in variant.devices:
                 continue
             case = case_for(check, variant, device, matrix)
