@@ -41,9 +41,11 @@ def _packages(stack: Stack) -> Iterator[dict[str, object]]:
         modules = [each for each in modules if each.partition(".")[0] != "nvidia"]
         if modules and not library_behind(name) and name in installed.distributions:
             found.setdefault(modules[0] if len(modules) == 1 else name.replace("-", "_"), (name, modules))
+    # A run for another host's GPU is the gate of a build, and no kernel of it can show a broken package.
+    level = "quick" if stack.targets or stack.target_driver else "on-demand"
     for label, (name, modules) in sorted(found.items()):
         params = {"package": name, "modules": modules, "has_gpu": stack.device == "cuda"}
-        yield {"id": label.replace(".", "-"), "requires": [name], **params}
+        yield {"id": label.replace(".", "-"), "requires": [name], "level": level, **params}
 
 
 def _extensions_by_their_source(installed: Libraries) -> Iterator[tuple[str, list[str]]]:
@@ -57,7 +59,7 @@ def _extensions_by_their_source(installed: Libraries) -> Iterator[tuple[str, lis
                         yield name, [module]
 
 
-@check("import", audit=True, discover=_packages, level="on-demand", own_process=True)
+@check("import", audit=True, discover=_packages, own_process=True)
 def imports(run: Run, package: str, modules: Sequence[str], has_gpu: bool) -> None:
     binaries = [f"{module.replace('.', '/')}/{name}.*so" for name in _USUAL_BINARIES for module in modules]
     library = library_behind(package) or KnownLibrary(package, binaries=binaries, may_be_pure=True)

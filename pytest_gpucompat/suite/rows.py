@@ -111,7 +111,8 @@ class Judge:
     def _blame_its_library(self, case: Case, row: Row) -> None:
         """An error's text seldom names a package, but a library's own check knows whose code it ran."""
         first, libraries = row.findings[0], libraries_in(case.conditions, self.matrix)
-        if case.variant and case.variant.on_demand and len(libraries) == 1 and first.cause in _FAULTS_OF_A_PACKAGE:
+        is_its_own = case.name.startswith("import-") or (case.variant and case.variant.on_demand)
+        if is_its_own and len(libraries) == 1 and first.cause in _FAULTS_OF_A_PACKAGE:
             row.findings = [replace(first, culprit=first.culprit or libraries.pop()), *row.findings[1:]]
 
     def _refuse_required_skip(self, case: Case, row: Row) -> None:

@@ -69,7 +69,8 @@ def test_what_each_selection_collects(site, tmp_path, monkeypatch, capsys):
     assert collected() & on_demand == collected("-k", "cuda or speed") & on_demand == set()
     assert collected("--gpucompat-level=full") >= on_demand
     assert collected("-k", "mmcv") & on_demand == {"mmcv-cuda", "import-mmcv"}
-    assert collected("gpucompat::import") & on_demand == {"import-mmcv"}
+    for arguments in ("gpucompat::import", "--gpucompat-target=9.0"):
+        assert collected(arguments) & on_demand == {"import-mmcv"}
 
     # faiss-gpu ran in this baseline unasked, and its place has been taken by faiss-cpu.
     rows = [Row(f"gpucompat::{name}", "host", "cuda:0", Outcome.PASSED) for name in ("faiss-cuda", "mmcv-cuda")]
