@@ -11,11 +11,10 @@ from torch import Tensor
 
 from .calls import Arguments, Call
 from .elementwise import copied
-from .parts import Expected, Operand, Part, Rule, axes_except, for_all
+from .parts import Expected, Part, Rule, axes_except, for_all
 from .reductions import summed
 from .rerun import Rerun, rerun_part
 from .rounding import inexact, underflow, unit
-
 
 # The arguments of `index` and `index_put` that end in the same dimensions, and their result
 _INDEXED = ("self", "values", "")
