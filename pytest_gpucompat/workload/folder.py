@@ -18,7 +18,7 @@ from .messages import Message
 VARIABLE = "GPUCOMPAT_VERIFY_FOLDER"
 # Training programs give SIGUSR1 and SIGUSR2 meanings of their own.
 DUMP_SIGNAL = signal.SIGRTMIN + 7
-OLDEST_TORCH = (2, 5)
+OLDEST_TORCH = (2, 4)
 
 # Python imports this at start-up in the program and in all that it spawns. It then gives way to the host's own.
 _SITECUSTOMIZE = """\

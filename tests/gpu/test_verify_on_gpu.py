@@ -77,7 +77,9 @@ def test_a_product_that_is_wrong_only_in_backward_at_large_k(project):
     assert (result.code, found["cause"], found["culprit"]) == (1, "wrong-result", "aten.mm")
     for words in ("backward pass (MmBackward0)", "Sequential.2 (Linear)", "train.py:9", "libfault.so"):
         assert words in " ".join(found["evidence"])
-    assert "off by" in (shown := project.run(sys.executable, *project.folder.glob("repro_*.py"))).out and shown.code == 1
+    assert (
+        "off by" in (shown := project.run(sys.executable, *project.folder.glob("repro_*.py"))).out and shown.code == 1
+    )
 
 
 def test_a_shadowed_cudnn_in_a_spawned_rank(project, cv2_beside_an_old_cudnn):

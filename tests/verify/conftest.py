@@ -9,8 +9,8 @@ from pytest_gpucompat import Matrix
 
 @pytest.fixture
 def torch(tmp_path, monkeypatch):
-    if not Matrix().satisfies("torch>=2.5"):
-        pytest.skip("needs torch 2.5")
+    if not Matrix().satisfies("torch>=2.4"):
+        pytest.skip("needs torch 2.4")
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     import torch
 

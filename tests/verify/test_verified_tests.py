@@ -29,7 +29,7 @@ TESTS = """
 """
 
 
-@needs("torch>=2.5")
+@needs("torch>=2.4")
 def test_rows_reach_every_report_under_xdist_and_hold_the_next_run(project):
     project.write("test_model.py", TESTS)
     only_tests = ["-m", "not gpucompat"]
@@ -46,7 +46,7 @@ def test_rows_reach_every_report_under_xdist_and_hold_the_next_run(project):
     assert result.finding("verify-baseline")["evidence"] == [f"gpucompat::{names['right']}"]
 
 
-@needs("torch>=2.5")
+@needs("torch>=2.4")
 def test_a_session_that_compares_nothing_fails(project):
     project.write("test_idle.py", "def test_idle(): pass")
     result = project.pytest("--gpucompat-verify")

@@ -39,7 +39,7 @@ FAULT = """
 """
 
 
-@needs("torch>=2.5")
+@needs("torch>=2.4")
 def test_the_program_runs_unchanged_until_its_last_step(project):
     project.write("sitecustomize.py", "import sys; sys.customized = True")
     project.write(
@@ -65,7 +65,7 @@ def test_the_program_runs_unchanged_until_its_last_step(project):
     assert details["operators"]["calls"] > details["operators"]["distinct"] > details["operators"]["compared"] > 10
 
 
-@needs("torch>=2.5")
+@needs("torch>=2.4")
 @pytest.mark.parametrize("launcher", [[], TORCHRUN], ids=["spawn", "torchrun"])
 def test_all_ranks_are_in_one_report(project, launcher):
     project.write("train.py", RANKS)
@@ -77,7 +77,7 @@ def test_all_ranks_are_in_one_report(project, launcher):
     assert result.out.count("gpucompat verdict") == 1
 
 
-@needs("torch>=2.5")
+@needs("torch>=2.4")
 @pytest.mark.parametrize(("kernel", "words"), [("ctypes.string_at(0)", "crashed"), ("time.sleep(99)", "hung")])
 def test_a_crash_or_a_hang_names_its_operator(project, kernel, words):
     project.write("train.py", FAULT.format(kernel))
@@ -125,7 +125,7 @@ def test_a_bug_is_the_programs_and_an_idle_program_is_no_pass(project, any_torch
 
 def test_refusals_take_one_line(project, any_torch):
     any_torch.write_text("__version__ = '1.9.1+cu111'\ncuda = '11.1'\n")
-    refusals = {"gone.py": "no such file", "python": "leave out", Path(__file__): "needs torch 2.5 or later"}
+    refusals = {"gone.py": "no such file", "python": "leave out", Path(__file__): "needs torch 2.4 or later"}
     for script, words in refusals.items():
         result = project.cli(*VERIFY, script)
         assert result.code == 2 and words in result.out and result.out.count("\n") == 1

@@ -10,7 +10,7 @@ from typing import Any, Callable, Iterator, Sequence
 
 import torch
 from torch._C import DispatchKey
-from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode, _pop_mode_temporarily
 from torch.utils._pytree import tree_flatten
 
 from .distinct import Operator, has_kernel, operator_of
@@ -22,9 +22,7 @@ recorders: list[Recorder] = []
 threads: set[int] = set()
 
 # torch switches off all dispatch keys above a mode's. Kernels that conjugate or negate lazily go wrong without these.
-_LAZY_KEYS = [
-    getattr(DispatchKey, name) for name in ("Conjugate", "Negative", "ZeroTensor")
-]
+_LAZY_KEYS = [getattr(DispatchKey, name) for name in ("Conjugate", "Negative", "ZeroTensor")]
 _AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA")
 _WHOLE_LAYERS = ("aten._transformer_encoder_layer_fwd", "aten._native_multi_head_attention")
 _PLAIN = torch.Tensor.__torch_dispatch__
@@ -43,8 +41,7 @@ def _dispatch(mode: _Mode, overload: Any, types: Sequence[Any], args: Any = (), 
     __tracebackhide__ = True
     kwargs = kwargs or {}
     if not isinstance(overload, torch._ops.OpOverload):
-        for recorder in recorders:
-            recorder.unseen(f"higher_order.{overload.name()}", "compiled")
+        _name_higher_order(overload)
         return overload(*args, **kwargs)
     if _is_tracing():
         return overload(*args, **kwargs)
@@ -80,6 +77,31 @@ _Mode.__torch_dispatch__ = _dispatch
 
 def hide_from_compiler(dynamo: ModuleType) -> None:
     _Mode.__torch_dispatch__ = dynamo.disable(_dispatch)
+
+
+def step_aside_on_older_torch() -> None:
+    """Before 2.8, a subclass such as MONAI's, torch.cond and flex attention can raise under any mode."""
+    if hasattr(TorchDispatchMode, "supports_higher_order_operators"):
+        return
+
+    def without_the_mode(usual: Callable[..., object]) -> Callable[..., object]:
+        def wrapper(first: Any, /, *args: object, **kwargs: object) -> object:
+            if not isinstance(_get_current_dispatch_mode(), _Mode):
+                return usual(first, *args, **kwargs)
+            if isinstance(first, torch._ops.HigherOrderOperator):
+                _name_higher_order(first)
+            with _pop_mode_temporarily():
+                return usual(first, *args, **kwargs)
+
+        return wrapper
+
+    torch.Tensor.as_subclass = without_the_mode(torch.Tensor.as_subclass)
+    torch._ops.HigherOrderOperator.dispatch = without_the_mode(torch._ops.HigherOrderOperator.dispatch)
+
+
+def _name_higher_order(operator: Any) -> None:
+    for recorder in recorders:
+        recorder.unseen(f"higher_order.{operator.name()}", "compiled")
 
 
 def _run(operator: Operator, args: Any, kwargs: Any) -> object:

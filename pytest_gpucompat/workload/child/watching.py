@@ -55,6 +55,7 @@ def _prepare_process() -> None:
     after_import(_CALLS_WORK_ITEMS, lambda pools: _watch_calls_of(pools._WorkItem, "run"))
     after_import("torch._dynamo", mode.hide_from_compiler)
     after_import("multiprocessing.process", _watch_the_end_of_workers)
+    mode.step_aside_on_older_torch()
     unseen.name_unseen_work()
     os.register_at_fork(after_in_child=_start_afresh)
 
