@@ -6,51 +6,19 @@ import pytest
 
 torch = pytest.importorskip("torch", minversion="2.5")
 
+from support.operators import judge, scaled, train  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.nn import functional as F  # noqa: E402
-from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
 from pytest_gpucompat.workload.operators import comparing, convolutions, judgements  # noqa: E402
-from pytest_gpucompat.workload.operators.calls import outputs_of, plain_name  # noqa: E402
 from pytest_gpucompat.workload.operators.judgements import Matched, Mismatched, Unverified  # noqa: E402
 from pytest_gpucompat.workload.operators.judging import capture, computes_nothing  # noqa: E402
 
 aten = torch.ops.aten
 
 
-class Judge(TorchDispatchMode):
-    """Judges the calls of one operator, after `spoil` has changed the output at `position`."""
-
-    def __init__(self, name, spoil=None, position=0):
-        super().__init__()
-        self.name, self.spoil, self.position, self.judgements = name, spoil, position, []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        if plain_name(op) != self.name:
-            return op(*args, **kwargs)
-        captured = capture(op, args, kwargs)
-        result = op(*args, **kwargs)
-        if self.spoil:
-            arguments = {**dict(zip((each.name for each in op._schema.arguments), args)), **kwargs}
-            self.spoil(list(outputs_of(op, arguments, result).values())[self.position])
-        self.judgements.append(captured.judge(result))
-        return result
-
-
-def judge(name, program, spoil=None, position=0):
-    torch.manual_seed(0)
-    with Judge(name, spoil, position) as mode:
-        program()
-    return mode.judgements[0]
-
-
 def randn(*shape, dtype=torch.float32):
     return torch.randn(shape, dtype=dtype, requires_grad=True)
-
-
-def train(output):
-    output.backward(torch.randn_like(output))
 
 
 def layer(make, *shape):
@@ -117,10 +85,6 @@ CASES = [
     *[("_fused_adamw", at, step(torch.optim.AdamW, fused=True)) for at in (0, 2)],
     ("_coalesce", 0, sparse_embedding),
 ]
-
-
-def scaled(factor):
-    return lambda output: (output._values() if output.is_sparse else output).mul_(factor)
 
 
 @pytest.mark.parametrize(("dtype", "factor"), [(torch.float32, 1.02), (torch.bfloat16, 2)], ids=["float32", "bfloat16"])
@@ -241,3 +205,8 @@ def test_an_extension_is_compared_unless_it_draws_random_numbers():
     torch.manual_seed(0)
     ops.noisy(x)
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_reference_that_would_exhaust_the_memory_is_refused(monkeypatch):
+    monkeypatch.setattr(comparing, "_LARGEST_BLOCK", 1000)
+    assert judge("trace", lambda: torch.ones(9, 9).trace()) == Unverified(judgements.TOO_LARGE)

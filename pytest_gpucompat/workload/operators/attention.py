@@ -119,10 +119,10 @@ def _backward(call: Call) -> Iterator[Part]:
         q, k, bias, rows, columns, v, gradient, output, normaliser = tensors
         scores, errors = attention.scores(q, k, bias, rows, columns)
         masked = normaliser.isinf()
-        weights = scores.sub_(normaliser.masked_fill(masked, math.inf)).exp_()
-        errors += 16 * working_unit(attention.dtype) * normaliser.abs().masked_fill_(masked, 0)
-        errors.add_(share).mul_(weights)
-        errors.masked_fill_(errors > 1, math.inf)
+        weights = scores.sub_(normaliser.masked_fill(masked, math.inf)).clamp_(max=1).exp_()
+        row_error = normaliser.abs().masked_fill_(masked, 0).mul_(16 * working_unit(attention.dtype))
+        errors.add_(row_error + share).mul_(weights)
+        errors.masked_fill_((errors > 1) | (row_error > 1), math.inf)
         products = gradient * output
         differences = (gradient @ v.mT).sub_(products.sum(-1, keepdim=True))
         # Where the two nearly cancel, their own errors remain.

@@ -14,13 +14,15 @@ from typing import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from .judgements import ILL_CONDITIONED, NO_VALUES, Judgement, Matched, Mismatched, Unverified
+from .judgements import ILL_CONDITIONED, NO_VALUES, TOO_LARGE, CannotVerify, Judgement, Matched, Mismatched, Unverified
 from .parts import Block, Expected, Operand, Part, Reference
 from .rounding import inexact, underflow, unit, wide
 
 _CPU = torch.device("cpu")
 # In working bytes: a part that the CPU compares whole, a sample of a larger one, and a block of a pass on the CPU
 _SMALL, _SAMPLE, _CPU_BLOCK = 8 << 20, 2 << 20, 128 << 20
+# Beyond this, the reference might get the user's program killed for want of memory.
+_LARGEST_BLOCK = 16 << 30
 
 
 @dataclass
@@ -32,12 +34,11 @@ class _Outcome:
     place: dict[str, int] | None = None
     compared: int = 0
     mismatch: Mismatched | None = None
-    telling: bool = False
 
 
 def compare(parts: Iterable[Part], device: torch.device, gpu_bytes: int) -> Judgement:
     closeness, compared = 0.0, 0
-    sampled = has_values = telling = False
+    sampled = has_values = False
     for part in parts:
         if not any(each.tensor is not None and each.tensor.numel() for each in part.outputs.values()):
             continue
@@ -45,17 +46,19 @@ def compare(parts: Iterable[Part], device: torch.device, gpu_bytes: int) -> Judg
         outcomes = _sample(part, device, gpu_bytes) if device.type == "cuda" else None
         is_sample = outcomes is not None
         if outcomes is None:
-            outcomes = [_assess(part, block, _CPU) for block in part.blocks(part.lengths_within(_CPU_BLOCK))]
+            lengths = part.lengths_within(_CPU_BLOCK)
+            if part.working_bytes(lengths) > _LARGEST_BLOCK:
+                raise CannotVerify(TOO_LARGE)
+            outcomes = [_assess(part, block, _CPU) for block in part.blocks(lengths)]
         worst = max(outcomes, key=lambda each: each.closeness)
         seen = sum(each.compared for each in outcomes)
         if worst.mismatch:
             wrong = sum(each.mismatch.wrong for each in outcomes if each.mismatch)
             return replace(worst.mismatch, wrong=wrong, compared=seen, sampled=is_sample)
         closeness, compared, sampled = max(closeness, worst.closeness), compared + seen, sampled or is_sample
-        telling = telling or any(each.telling for each in outcomes)
     if not compared:
         return Unverified(ILL_CONDITIONED if has_values else NO_VALUES)
-    return Matched(sampled, closeness, vacuous=not telling)
+    return Matched(sampled, closeness)
 
 
 def _sample(part: Part, device: torch.device, gpu_bytes: int) -> list[_Outcome] | None:
@@ -108,8 +111,7 @@ def _assess(part: Part, block: Block, device: torch.device) -> _Outcome:
             if output.tensor is not None
         ]
         worst = max(outcomes, key=lambda each: each.closeness)
-        telling = any(each.telling for each in outcomes)
-        return replace(worst, compared=sum(each.compared for each in outcomes), telling=telling)
+        return replace(worst, compared=sum(each.compared for each in outcomes))
 
     outcome = look(part.reference)
     return look(part.second_look) if outcome.mismatch and part.second_look else outcome
@@ -144,8 +146,7 @@ def _assess_output(part: Part, name: str, output: Operand, expected: Expected, b
     place = {axis: span.start for axis, span in block.items()}
     place.update(zip(output.axes, whole_index))
     if closeness <= 1:
-        telling = not inexact(narrow.dtype) or (not value.is_cuda and bool(value.abs().nan_to_num_(0.0, 0.0).max() > 0))
-        return _Outcome(closeness, place, compared, telling=telling)
+        return _Outcome(closeness, place, compared)
     if output.tensor is not None and output.known_shape is not None:
         sizes = output.tensor.shape
         flat = sum(offset * math.prod(sizes[dim + 1 :]) for dim, offset in enumerate(whole_index))

@@ -147,8 +147,8 @@ class _Convolution:
     def weight_gradient(self, output: Tensor, target: Tensor, source: Tensor) -> Part:
         terms = len(target) * math.prod(self._geometry.target)
         product = self._product(self._geometry.correlate, terms, 0 if len(target) > 1 else 3)
-        if self._call.on_cpu:
-            # Its plain kernels add one image after the other, in the weight's own type.
+        if self._call.on_cpu or not torch.backends.cudnn.enabled:
+            # The plain kernels add one image after the other, in the weight's own type.
             product.partial_error *= max(1, math.sqrt(len(target)) / 2)
         gradient = Operand(output.unflatten(0, (self._groups, -1)), "goc", output.shape)
         operands = gradient, self._grouped(target, ".go"), self._grouped(source, ".gc"), Operand(None)

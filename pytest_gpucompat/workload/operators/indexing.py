@@ -192,10 +192,14 @@ def _likelihood(call: Call) -> Iterator[Part]:
         yield copied("output", output, losses)
         return
     everything = range(losses.dim())
-    yield summed("total_weight", total_weight, weights, everything)
+    # For images, each block of threads adds its share atomically.
+    chain = 8 + (len(target) + target.numel() / 2**17 if target.dim() > 1 else 0)
+    yield summed("total_weight", total_weight, weights, everything, chain=chain)
     # In float16, the sum may overflow before it is divided.
     if call["reduction"] == 2 or max(losses.abs().sum(), weights.sum()) < torch.finfo(output.dtype).max:
-        yield summed("output", output, losses / weights.sum() if call["reduction"] == 1 else losses, everything)
+        yield summed(
+            "output", output, losses / weights.sum() if call["reduction"] == 1 else losses, everything, chain=2 * chain
+        )
 
 
 def _likelihood_backward(call: Call) -> Iterator[Part]:

@@ -11,6 +11,7 @@ NO_CPU_KERNEL = "no float64 kernel on the CPU"
 SAME_KERNEL = "its own reference"
 UNUSUAL_TENSOR = "unusual kind of tensor"
 NO_REFERENCE = "no reference for these options"
+TOO_LARGE = "too large for a reference in one piece"
 NO_VALUES = "no values to compare"
 ILL_CONDITIONED = "rounding alone could give any result"
 REFERENCE_FAILED = "the reference failed"
@@ -22,8 +23,6 @@ class Matched:
     sampled: bool = False
     # The largest error, as a share of its bound
     closeness: float = 0.0
-    # True if all results were zero, infinite or NaN, so that a later call would prove more
-    vacuous: bool = False
 
 
 @dataclass(frozen=True)

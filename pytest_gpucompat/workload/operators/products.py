@@ -55,6 +55,8 @@ class Bilinear:
             # A partial sum may underflow, or overflow where the total does not.
             slack.add_(_DEVIATIONS * underflow(self.dtype))
             slack.masked_fill_(size.add_(spread, alpha=4) > torch.finfo(self.dtype).max, math.inf)
+        else:
+            slack.add_(self.terms * underflow(self.dtype))
         if self.alpha != 1:
             value, slack = value * self.alpha, slack * abs(self.alpha)
         if addend is not None and self.beta != 0:

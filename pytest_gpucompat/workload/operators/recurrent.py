@@ -122,6 +122,8 @@ def _part(call: Call, run: Run, inputs: Sequence[Tensor], outputs: Mapping[str, 
     dtype = inputs[0].dtype
     step = max(4 * working_unit(dtype), narrow_unit(dtype), operand_unit(call, dtype, "rnn") / 2)
     share = growth(max(each.numel() // each.shape[-1] + each.shape[-1] for each in inputs), dtype) + 8 * step
+    if "backward" in call.name:
+        share += 8 * narrow_unit(dtype)  # The forward pass has left its gates rounded.
 
     def reference(*tensors: Tensor) -> list[Expected]:
         return [Expected(each, share * magnitude(each) + 64 * underflow(dtype)) for each in run(tensors)]

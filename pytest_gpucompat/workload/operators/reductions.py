@@ -36,7 +36,10 @@ def _streamed_sum(tensor: Tensor, of: Callable[[Tensor], Tensor]) -> Tensor:
     return sum(of(widened(whole.cut(block))) for block in pieces.blocks(pieces.lengths_within(_STREAMED_BYTES)))
 
 
-def summed(name: str, output: Tensor, tensor: Tensor, dims: Sequence[int], mean: bool = False) -> Part:
+def summed(
+    name: str, output: Tensor, tensor: Tensor, dims: Sequence[int], mean: bool = False, chain: float = 0
+) -> Part:
+    """`chain` is how many partial sums the kernel may add in the output's own type."""
     terms = math.prod(tensor.shape[dim] for dim in dims)
     # With `dtype=`, the terms are rounded first. The CPU also rounds some partial sums.
     rounding = 8 * unit(output.dtype) if unit(output.dtype) > unit(tensor.dtype) or not tensor.is_cuda else 0.0
@@ -44,6 +47,8 @@ def summed(name: str, output: Tensor, tensor: Tensor, dims: Sequence[int], mean:
     def expect(total: Tensor, squares: Tensor) -> list[Expected]:
         spread = squares.sqrt()
         slack = sum_slack(total, spread, terms, output.dtype) + rounding * spread
+        if chain:
+            slack += chain * narrow_unit(output.dtype) * (total.abs() + spread)
         return [Expected(total / terms, slack / terms) if mean else Expected(total, slack)]
 
     if len(dims) == tensor.dim():
@@ -76,7 +81,10 @@ def _sum(call: Call) -> Iterator[Part]:
 def _along_dims(call: Call) -> Iterator[Part]:
     rerun = Rerun(call)
     axes, output_axes = reduced_axes(call["self"], reduced_dims(call), next(iter(rerun.outputs.values())))
-    yield rerun_part(rerun, {"self": axes}, output_axes, exact=call.name in _EXACT.split())
+    # Squares vanish in float32 long before their root would.
+    is_root = call.name in ("norm", "linalg_vector_norm", "std", "std_mean")
+    floor = math.sqrt(call["self"].numel() * underflow(torch.float32)) if is_root else 0.0
+    yield rerun_part(rerun, {"self": axes}, output_axes, exact=call.name in _EXACT.split(), floor=floor)
 
 
 def _whole_norm(name: str, output: Tensor, tensor: Tensor, order: float) -> Part:

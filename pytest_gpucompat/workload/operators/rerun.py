@@ -122,7 +122,12 @@ def _refusing_randomness() -> Iterator[None]:
 
 
 def rerun_part(
-    rerun: Rerun, axes: Mapping[str, str] | None = None, output_axes: str = "", exact: bool = False, terms: int = 0
+    rerun: Rerun,
+    axes: Mapping[str, str] | None = None,
+    output_axes: str = "",
+    exact: bool = False,
+    terms: int = 0,
+    floor: float = 0.0,
 ) -> Part:
     """Without a formula, a sum may have as many terms as there are inputs, each as large as a typical result."""
     inputs = [
@@ -142,7 +147,7 @@ def rerun_part(
         # It may well multiply matrices or convolve inside.
         kind = "conv" if rerun.call.op.namespace != "aten" or "conv" in rerun.call.name else "matmul"
         step = max(step, operand_unit(rerun.call, rerun.dtype, kind) / 2)
-    floor = 16 * underflow(rerun.dtype) if inexact(rerun.dtype) else 0.0
+    floor += 16 * underflow(rerun.dtype) if inexact(rerun.dtype) else 0.0
     positions = [at for at, each in enumerate(rerun.inputs) if any(each is rerun.call[name] for name in _POSITIONS)]
 
     def reference(*tensors: Tensor) -> list[Expected]:
