@@ -12,7 +12,7 @@ from ..api import Run, check
         {"layout": "csr", "operand": "matrix", "requires": "torch>=1.13"},
         {"layout": "csr", "operand": "vector", "requires": "torch>=1.13"},
     ],
-    group="transforms",
+    group="solvers",
 )
 def cusparse(run: Run, layout: str, operand: str) -> None:
     import torch

@@ -8,7 +8,7 @@ import tempfile
 from ..api import Run, check
 
 
-@check("dataloader")
+@check("dataloader", group="core")
 def dataloader(run: Run) -> None:
     import torch
     from torch.utils.data import DataLoader, TensorDataset

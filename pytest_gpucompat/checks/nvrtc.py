@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..api import Run, check
 
 
-@check("nvrtc", requires=["torch>=1.12"], devices=["cuda"])
+@check("nvrtc", requires=["torch>=1.12"], devices=["cuda"], group="core")
 def nvrtc(run: Run) -> None:
     source = "template <typename T> T blend(T x, T y) { return x * y + x - T(2) * y; }"
     blend = run.load("torch.cuda.jiterator")._create_jit_fn(source)
