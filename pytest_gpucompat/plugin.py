@@ -57,6 +57,7 @@ _OPTIONS = (
     ),
     _Option("--gpucompat-level", "quick|full", "quick for pre-merge, full for nightly runs (default quick)"),
     _Option("--gpucompat-target", "sm_89,sm_120", "audit the binaries for these GPUs too, present or not", switch=True),
+    _Option("--gpucompat-target-driver", "535", "audit the binaries for hosts with this NVIDIA driver", switch=True),
     _Option("--gpucompat-burn", "SECONDS", "then keep all GPUs under verified load for this long", switch=True),
     _Option("--gpucompat-timeout", "SECONDS", "deadline for one check; imports get five times as long (default 120)"),
     _Option(

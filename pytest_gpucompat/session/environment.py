@@ -64,7 +64,7 @@ class Environment:
     def cases(self, device: DeviceKind) -> list[Case]:
         """Every registered check for that kind of device, at all levels. Raises ValueError."""
         checks = all_checks(self.matrix, self.plugin_modules())
-        cases = cases_of(checks, device, self.matrix, self.settings.targets)
+        cases = cases_of(checks, device, self.matrix, self.settings.targets, self.settings.target_driver)
         return [self._with_burn_seconds(case) for case in cases]
 
     def _with_burn_seconds(self, case: Case) -> Case:

@@ -25,6 +25,8 @@ def reproduce_command(case: Case, settings: Settings, device: DeviceKind, folder
     words += [f"--gpucompat-preload={name}" for name in settings.preload]
     if settings.targets and case.kind == Kind.AUDIT:
         words.append(f"--gpucompat-target={','.join(settings.targets)}")
+    if settings.target_driver and case.kind == Kind.AUDIT:
+        words.append(f"--gpucompat-target-driver={settings.target_driver}")
     if case.check.burn and case.variant:
         words.append(f"--gpucompat-burn={case.variant.params['seconds']:g}")
     if settings.timeout != DEFAULT_TIMEOUT:

@@ -16,6 +16,7 @@ from typing import Callable, Iterable, Iterator, Mapping, TypeVar
 import pytest
 
 from ..binaries.architectures import parse_targets
+from ..binaries.drivers import parse_driver
 from ..isolation.jobs import Join
 from ..matrix.conditions import Condition, parse_condition
 from ..matrix.facts import Matrix
@@ -36,6 +37,7 @@ class Settings:
     device: DeviceKind | None
     level: Level
     targets: tuple[str, ...]
+    target_driver: str | None
     timeout: float
     diagnose: float
     burn: float | None
@@ -61,6 +63,7 @@ def read_settings(config: pytest.Config, installed: Matrix | None = None) -> Set
         device=reader.one("device", _choice({"auto": None, **_by_name(DeviceKind)}), None),
         level=reader.one("level", _choice(_by_name(Level)), Level.QUICK),
         targets=reader.one("target", parse_targets, ()),
+        target_driver=reader.one("target-driver", parse_driver, None),
         timeout=reader.one("timeout", _positive_seconds, DEFAULT_TIMEOUT),
         diagnose=reader.one("diagnose", _seconds_or_zero, 180.0),
         burn=reader.one("burn", _seconds_or_zero, None) or None,
