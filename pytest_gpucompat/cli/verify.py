@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 from ..matrix.conditions import gpu_obstacle, parse_condition, unmet
@@ -81,13 +82,15 @@ def run(options: argparse.Namespace) -> int:
 
     with peers.folder(Orders((device,), options.steps, options.save_tensors)) as folder:
         ledger = Ledger(folder)
-        progress = Progress(ledger).show if peers.leads else lambda: None
+        maker = RowMaker(name, host, ledger, matrix, device, reports.folder)
+        so_far = partial(reports.so_far, partial(_unfinished_rows, maker))
+        progress = Progress(ledger, so_far).show if peers.leads else lambda: None
         ending = Supervisor(ledger, peers, options.timeout, progress).run([sys.executable, *arguments], environ)
         if not peers.leads:
             return 128 + ending.interrupted_by if ending.interrupted_by else peers.leaders_code(folder)
         if ledger.refusals:
             raise CommandError(ledger.refusals[0])
-        rows = _rows(RowMaker(name, host, ledger, matrix, device, ending.seconds, reports.folder), ending)
+        rows = _rows(maker, ending)
         for line in [*tally_lines(rows), *_step_lines(ledger, options.steps)]:
             complain(line)
         code = reports.conclude(rows, interrupted=bool(ending.interrupted_by))
@@ -138,14 +141,21 @@ def _rows(maker: RowMaker, ending: Ending) -> list[Row]:
     fatal = problems.of_the_ending(ledger, ending)
     unfinished = fatal[0].reason if fatal else None
     if ending.interrupted_by and not fatal:
-        inside = "".join(f", in {each.operator}" for each in ledger.unreturned()[:1])
-        unfinished = f"interrupted by {ending.interrupted_by.name}{inside}"
+        unfinished = f"interrupted by {ending.interrupted_by.name}{_whereabouts(ledger)}"
     rows = maker.rows([*problems.wrong_results(ledger), *fatal], unfinished)
     if not unfinished:
         rows[0].findings += problems.lost_work(ledger)
     if ending.interrupted_by:
         rows[0].error = rows[0].error or problems.stacks_text(read_stacks(ledger.folder)) or None
     return rows
+
+
+def _unfinished_rows(maker: RowMaker) -> list[Row]:
+    return maker.rows(problems.wrong_results(maker.ledger), f"the program had not ended{_whereabouts(maker.ledger)}")
+
+
+def _whereabouts(ledger: Ledger) -> str:
+    return "".join(f", in {each.operator}" for each in ledger.unreturned()[:1])
 
 
 def _step_lines(ledger: Ledger, asked: int | None) -> list[str]:

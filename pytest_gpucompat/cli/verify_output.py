@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import sys
 import time
 from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Sequence
+from typing import Callable, Iterator, Sequence
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from ..matrix.facts import Matrix
@@ -19,6 +20,7 @@ from ..model.variables import recorded
 from ..model.words import Outcome
 from ..report.files import check_writable, discard, write_report
 from ..report.junit import write_unfinished_junit
+from ..report.reading import ReportError, read_report
 from ..report.terminal import failure_text, finding_lines, verdict_line
 from ..report.text_safety import printable
 from ..report.wording import short
@@ -40,9 +42,10 @@ class Reports:
         self._host = host
         created = datetime.now(timezone.utc).isoformat(timespec="seconds")
         self._report = Report({host: unknown_host()}, interrupted=True, created=created)
-        self._write(self._report)
-        if peers.node is not None and not all("{host}" in str(path) for path in paths):
-            raise CommandError("with several hosts, --report needs {host} in its path; gpucompat merge joins the files")
+        self._write_files(self._report)
+        # No host of a job ends before all have begun, so what that file holds from now on is this job's.
+        in_json = [path for path in self._paths if path.suffix.lower() == ".json"]
+        self._shared = in_json[0] if in_json and peers.node is not None else None
 
     @property
     def folder(self) -> Path | None:
@@ -51,6 +54,12 @@ class Reports:
     def describe_host(self, matrix: Matrix, device: str) -> None:
         self._report.hosts[self._host] = {**matrix.to_dict(), "device": device, "environment": recorded(os.environ)}
         self._write(self._report)
+
+    def so_far(self, rows: Callable[[], list[Row]]) -> None:
+        """What stays if this process is killed."""
+        if self._paths:
+            with contextlib.suppress(CommandError):  # The last write will say so.
+                self._write(replace(self._report, checks=rows()))
 
     def conclude(self, rows: list[Row], interrupted: bool = False) -> int:
         report = replace(self._report, checks=rows, interrupted=interrupted)
@@ -71,6 +80,17 @@ class Reports:
         return 0 if report.verdict.is_green else 1
 
     def _write(self, report: Report) -> None:
+        if self._shared is None:
+            self._write_files(report)
+            return
+        with _locked(self._shared.parent):
+            with contextlib.suppress(ReportError):
+                theirs = read_report(self._shared)
+                rows = [row for row in theirs.checks if row.host != self._host]
+                report = replace(report, hosts={**theirs.hosts, **report.hosts}, checks=[*rows, *report.checks])
+            self._write_files(report)
+
+    def _write_files(self, report: Report) -> None:
         failures = []
         for path in self._paths:
             try:
@@ -80,6 +100,15 @@ class Reports:
                 discard(path)
         if failures:
             raise CommandError(f"--report: {'; '.join(failures)}")
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError):  # Without locks, a host's rows can be lost, and the report is incomplete.
+            lock = held.enter_context(open(folder / ".gpucompat-lock", "a"))
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def _write_file(report: Report, path: Path) -> None:
@@ -109,8 +138,8 @@ def _junit(report: Report) -> bytes:
 
 
 class Progress:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, ledger: Ledger, on_news: Callable[[], None]) -> None:
+        self._ledger, self._on_news = ledger, on_news
         self._wrong: set[str] = set()
         self._line = ""
         self._shown_at = time.monotonic()
@@ -122,11 +151,13 @@ class Progress:
             if wrong.call.operator not in self._wrong:
                 self._wrong.add(wrong.call.operator)
                 complain(f"{wrong.call.operator} gave a wrong result; the program goes on")
+                self._on_news()
         if not ledger.devices or time.monotonic() < self._shown_at + self._pause:
             return
         inside = "".join(f"; now {_DOING.get(each.phase, 'in')} {each.operator}" for each in ledger.unreturned()[:1])
         line = f"so far {tally_words(ledger.tally(ledger.devices))}{inside}"
         if line != self._line:
             complain(line)
+            self._on_news()
             self._pause *= 1.2  # A long run's log is not flooded.
         self._line, self._shown_at = line, time.monotonic()

@@ -15,6 +15,11 @@ from typing import Callable, Iterator, Mapping
 from .folder import Folder, Orders
 
 _SAME_FOR_ALL_RANKS = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_ADDR", "MASTER_PORT", "GROUP_RANK")
+_OTHER_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+)
 _SECONDS_TO_LEAVE = 10.0
 
 
@@ -24,14 +29,15 @@ class Peers:
 
     count: int = 1
     leads: bool = True
-    # Which of the job's hosts this is, if it has several.
+    # Which of the job's hosts this is, if it has several. Under other launchers than torchrun, each rank is one.
     node: int | None = None
     key: str | None = None
 
     @classmethod
     def of(cls, environ: Mapping[str, str]) -> Peers:
         if "TORCHELASTIC_RUN_ID" not in environ:
-            return cls()
+            ranks = (environ.get(rank, "") for rank, size in _OTHER_LAUNCHERS if environ.get(size, "1") != "1")
+            return cls(node=next((int(rank) for rank in ranks if rank.isdecimal()), None))
         # Each rank has a folder for its error file, within one that is this launch's alone.
         launch = os.path.dirname(os.path.dirname(environ.get("TORCHELASTIC_ERROR_FILE", ""))) or str(os.getppid())
         identity = repr([launch, *map(environ.get, _SAME_FOR_ALL_RANKS)])

@@ -29,7 +29,6 @@ class Ending:
     # The first that is not 0, where a launcher started several copies.
     code: int = 0
     pid: int = 0
-    seconds: float = 0.0
     interrupted_by: signal.Signals | None = None
     hung: Unreturned | None = None
     hung_seconds: float = 0.0
@@ -47,7 +46,7 @@ class Supervisor:
         self._looked_at = time.monotonic()
 
     def run(self, command: Sequence[str], environ: dict[str, str]) -> Ending:
-        folder, ending, started = self._ledger.folder, self._ending, time.monotonic()
+        folder, ending = self._ledger.folder, self._ending
         with self._catching_signals():
             environ = {**environ, **folder.variables(environ)}
             child = subprocess.Popen(command, env=environ, close_fds=False, preexec_fn=processes.die_with_parent)
@@ -61,7 +60,6 @@ class Supervisor:
                 child.wait()
         self._ledger.read()
         ending.code = next(filter(None, [*self._ledger.exits, child.returncode]), 0)
-        ending.seconds = time.monotonic() - started
         ending.made_its_steps = self._made_its_steps()
         return ending
 

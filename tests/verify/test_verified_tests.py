@@ -19,6 +19,14 @@ TESTS = """
         torch.ones(3).cosh()
         assert False
 
+    @pytest.mark.xfail
+    def test_expected_error():
+        def unsupported(x):
+            raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
+
+        library.impl("sinh", unsupported, "CPU")
+        torch.ones(3).sinh()
+
     @pytest.mark.gpucompat_verify
     def test_marked_and_idle():
         pass

@@ -2,6 +2,8 @@ import json
 import signal
 import subprocess
 import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -121,6 +123,37 @@ def test_a_bug_is_the_programs_and_an_idle_program_is_no_pass(project, any_torch
     assert (result.code, result.report["verdict"]) == (1, "incomplete") and "nothing was compared" in result.out
     result = project.cli(*VERIFY, "--device=cuda", "idle.py")
     assert (result.code, result.report["verdict"]) == (1, "failed") and "no GPU is usable" in result.out
+
+
+def test_the_hosts_of_a_job_share_one_report(project, any_torch):
+    project.write(
+        "train.py",
+        """
+        import os, time
+        open(os.environ["RANK"], "w")
+        while not (os.path.exists("0") and os.path.exists("1")):
+            time.sleep(0.01)
+        assert os.environ["RANK"] == "0"
+        """,
+    )
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda rank: project.cli(*VERIFY, "train.py", RANK=rank, WORLD_SIZE="2"), "01"))
+    rows = json.loads((project.folder / "report.json").read_text())["checks"]
+    assert {row["host"].rpartition("-")[2]: row["outcome"] for row in rows} == {"node0": "skipped", "node1": "failed"}
+
+
+@needs("torch>=2.4")
+def test_a_wrong_result_survives_a_kill(project):
+    project.write("train.py", textwrap.dedent(FAULT).format("x * (x.dtype == torch.float32)") + "time.sleep(99)")
+    report = project.write("report.json", "")
+    command = [sys.executable, "-m", "pytest_gpucompat", *VERIFY, "--save-tensors", "train.py"]
+    with subprocess.Popen(command, cwd=project.folder, env=project.environ) as process:
+        try:
+            wait_until(lambda: "wrong-result" in report.read_text(), seconds=60)
+        finally:
+            process.kill()
+    assert json.loads(report.read_text())["verdict"] == "failed"
+    assert sorted(path.suffix for path in project.folder.glob("repro_*")) == [".pt", ".py"]
 
 
 def test_refusals_take_one_line(project, any_torch):

@@ -17,9 +17,11 @@ from ..state import UNSUPPORTED, state_of
 if TYPE_CHECKING:
     from pluggy import Result
 
+    from ...suite.verification.block import Block
+
 MARKER = "gpucompat_verify"
 _NAME = "gpucompat-verification"
-_ROWS = pytest.StashKey["list[Row]"]()
+_BLOCK: pytest.StashKey[Block] = pytest.StashKey()
 
 
 def register_verification(config: pytest.Config) -> None:
@@ -46,7 +48,7 @@ class Verification:
             return
         if UNSUPPORTED:
             pytest.fail(UNSUPPORTED, pytrace=False)
-        from ...suite.verification.block import Block, is_own_bug  # Late, since it does not import on Windows.
+        from ...suite.verification.block import Block  # Late, since it does not import on Windows.
 
         state = self._state
         device = "cpu" if state.settings.device == DeviceKind.CPU else "auto"
@@ -57,21 +59,22 @@ class Verification:
         except (CheckFailed, ImportError) as refusal:
             raise pytest.fail.Exception(f"{MARKER}: {refusal}", pytrace=False) from None
         outcome = yield
-        error = outcome.excinfo[1] if outcome.excinfo else None
-        block.stop(error)
-        if error and block.has_failed and is_own_bug(block.rows):  # That is the test's failure, or its xfail.
-            block.rows = [replace(row, outcome=Outcome.SKIPPED, findings=[]) for row in block.rows]
-        item.stash[_ROWS] = block.rows
-        if mark and not error:
-            block.insist_on_a_comparison()
+        block.stop(outcome.excinfo[1] if outcome.excinfo else None)
+        item.stash[_BLOCK] = block
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Result[pytest.TestReport], None]:
         outcome = yield
-        if outcome.excinfo or _ROWS not in item.stash:
+        if outcome.excinfo or _BLOCK not in item.stash:
             return
-        report, rows = outcome.get_result(), item.stash[_ROWS]
-        del item.stash[_ROWS]
+        report, block = outcome.get_result(), item.stash[_BLOCK]
+        del item.stash[_BLOCK]
+        rows = block.rows
+        if report.passed and item.get_closest_marker(MARKER):
+            block.insist_on_a_comparison()
+        elif block.has_failed and not block.has_wrong_results and (report.skipped or block.met_its_own_bug):
+            # The error was expected, or is the test's own affair.
+            rows = [replace(row, outcome=Outcome.SKIPPED, findings=[]) for row in rows]
         if any(row.outcome == Outcome.FAILED for row in rows):
             _fail(report, item, rows)
         elif not any(row.details["operators"]["distinct"] or row.details["operators"]["unverified"] for row in rows):

@@ -123,7 +123,7 @@ def print_verified_tests(terminalreporter: pytest.TerminalReporter, reports: Ite
         if by_device.setdefault(row.device, row) is not row:
             _add(by_device[row.device].details["operators"], row.details["operators"])
     if rows:
-        terminalreporter.section(f"gpucompat: the operators of {len({row.id for row in rows})} verified tests")
+        terminalreporter.section(f"gpucompat: verified tests ({len({row.id for row in rows})})")
         terminalreporter.line(printable("\n".join(tally_lines(list(by_device.values())))))
 
 

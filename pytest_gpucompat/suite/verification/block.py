@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import time
 from typing import Iterator, Mapping, Sequence
 
 from ...matrix.facts import Matrix, host_name
@@ -43,9 +42,8 @@ class Block:
             raise CheckFailed(refusal, [Finding("requirement-unmet", culprit="torch", evidence=[refusal])])
         from ...workload.child.watching import Watch
 
-        self._started = time.monotonic()
         folder = self._undo.enter_context(Peers().folder(self._orders))
-        self._ledger = Ledger(folder)
+        self._maker = RowMaker(self._name, self._host, Ledger(folder), self._matrix, self._orders.devices[0])
         self._undo.enter_context(_variables(folder.variables(os.environ)))
         self._watch = Watch(folder)
         self._watch.start()
@@ -54,19 +52,26 @@ class Block:
         """`error`: what ended the code, if anything did."""
         with self._undo:
             self._watch.stop()
-            ledger = self._ledger
+            ledger = self._maker.ledger
             ledger.read()
             escaped = [each for each in ledger.uncaught if each.in_thread]
             if isinstance(error, Exception):
                 escaped += [uncaught(error), *ledger.uncaught]
             problems = [*wrong_results(ledger), *unhandled_errors(ledger, escaped)]
-            seconds = time.monotonic() - self._started
-            maker = RowMaker(self._name, self._host, ledger, self._matrix, self._orders.devices[0], seconds)
-            self.rows = maker.rows(problems, f"it ended with {type(error).__name__}" if error else None)
+            self.rows = self._maker.rows(problems, f"it ended with {type(error).__name__}" if error else None)
 
     @property
     def has_failed(self) -> bool:
         return any(row.outcome == Outcome.FAILED for row in self.rows)
+
+    @property
+    def has_wrong_results(self) -> bool:
+        return bool(self._maker.ledger.wrong)
+
+    @property
+    def met_its_own_bug(self) -> bool:
+        """Then the exception says it best, and the program may be waiting for it."""
+        return self.has_failed and all(each.cause == "not-environment" for row in self.rows for each in row.findings)
 
     def insist_on_a_comparison(self) -> None:
         if all(row.outcome == Outcome.SKIPPED for row in self.rows):
@@ -96,18 +101,13 @@ def verify_operators(device: str = "auto", *, save_tensors: bool = False) -> Ite
         yield
     except BaseException as error:
         block.stop(error)
-        if block.has_failed and not isinstance(error, KeyboardInterrupt) and not is_own_bug(block.rows):
+        if block.has_failed and not isinstance(error, KeyboardInterrupt) and not block.met_its_own_bug:
             raise failure_of(block.rows) from error
         raise
     block.stop(None)
     block.insist_on_a_comparison()
     if block.has_failed:
         raise failure_of(block.rows)
-
-
-def is_own_bug(rows: Sequence[Row]) -> bool:
-    """Then the exception says it best, and the program may be waiting for it."""
-    return all(each.cause == "not-environment" for row in rows for each in row.findings)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,8 @@ import re
 import shlex
 import shutil
 import tempfile
-from dataclasses import asdict, dataclass, replace
+import time
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Sequence
@@ -33,9 +34,9 @@ class RowMaker:
     matrix: Matrix
     # The row's, if no call was judged.
     device: str
-    seconds: float
     # Where scripts go. None is a new temporary folder.
     repro_folder: Path | None = None
+    _started: float = field(default_factory=time.monotonic, init=False)
 
     def rows(self, problems: Sequence[Problem], unfinished: str | None = None) -> list[Row]:
         """`unfinished`: why the program did not run to its end. What it did until then is no pass."""
@@ -56,7 +57,9 @@ class RowMaker:
     def _row(self, device: str, unfinished: str | None) -> Row:
         ledger = self.ledger
         tally = ledger.tally([device])
-        row = Row(VERIFY_PREFIX + self.name, self.host, device, Outcome.PASSED, round(self.seconds, 3))
+        row = Row(
+            VERIFY_PREFIX + self.name, self.host, device, Outcome.PASSED, round(time.monotonic() - self._started, 3)
+        )
         row.details["operators"] = tally
         if ledger.ranks:
             row.details["ranks"] = ledger.ranks
@@ -110,8 +113,9 @@ class RowMaker:
         try:
             path = self._folder_for_scripts / f"{name}.py"
             path.write_text(problem.repro.script, "utf-8")
-            path.with_suffix(".pt").unlink(missing_ok=True)  # The script would take an earlier run's for its own.
-            if problem.repro.tensors:
+            if not problem.repro.tensors:
+                path.with_suffix(".pt").unlink(missing_ok=True)  # The script would take an earlier run's for its own.
+            elif os.path.exists(problem.repro.tensors):  # Rows are made more than once.
                 shutil.move(problem.repro.tensors, path.with_suffix(".pt"))
         except OSError:
             return None  # The report still holds its text.

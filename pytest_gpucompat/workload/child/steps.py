@@ -49,7 +49,10 @@ class StepCounter:
     def _wait_for_the_other_ranks(self) -> None:
         """A rank that left first would break their connections. A barrier could be taken for another collective."""
         (self._folder.path / f"done.{os.getpid()}").touch()
-        ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or torch.distributed.get_world_size())
+        others = set(self._folder.readings()) - ancestors(os.getpid())
         deadline = time.monotonic() + _SECONDS_FOR_OTHER_RANKS
-        while len(list(self._folder.path.glob("done.*"))) < ranks and time.monotonic() < deadline:
+        while any(map(self._is_working, others)) and time.monotonic() < deadline:
             time.sleep(0.02)
+
+    def _is_working(self, pid: int) -> bool:
+        return os.path.exists(f"/proc/{pid}") and not (self._folder.path / f"done.{pid}").exists()
