@@ -32,6 +32,6 @@ def test_nccl_ranks(project):
     project.write("test_it.py", TESTS)
     result = project.pytest()
     assert result.tally.startswith("2 failed, 2 passed, 1 skipped")
-    for words in ("rank 1 never reached the collective", "test_asserts - rank 1: assert 1 == 0", "needs 1000 ranks"):
+    for words in ("rank 1 never reached the collective", "rank 1 of 2 failed first", "needs 1000 ranks"):
         assert words in result.out
     assert project.processes() == []
