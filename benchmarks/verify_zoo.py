@@ -17,7 +17,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from verify_models import TIMED, ZOO
 
-from pytest_gpucompat.workload.operators.calls import map_tensors, outputs_of, plain_name, tensors_in
+from pytest_gpucompat.workload.operators.calls import map_tensors, plain_name, tensors_in
 from pytest_gpucompat.workload.operators.judgements import Matched, Mismatched
 from pytest_gpucompat.workload.operators.judging import capture, computes_nothing
 
@@ -36,7 +36,8 @@ def signature(tensor):
 
 
 def bytes_of(values):
-    return sum(each.nbytes for each in tensors_in(values) if each.layout == torch.strided)
+    distinct = {id(each): each for each in tensors_in(values) if each.layout == torch.strided}
+    return sum(each.nbytes for each in distinct.values())
 
 
 class Judge(TorchDispatchMode):
@@ -64,11 +65,8 @@ class Judge(TorchDispatchMode):
             return result
         with self.measuring(op):
             self.judgements[key] = captured.judge(result)
-        names = [each.name for each in op._schema.arguments]
         self.extra_memory = max(self.extra_memory, copies + self.last_peak)
-        self.largest_call = max(
-            self.largest_call, bytes_of([args, kwargs, outputs_of(op, dict(zip(names, args)), result)])
-        )
+        self.largest_call = max(self.largest_call, bytes_of([args, kwargs, result]))
         if self.fault:
             self.fault.undo()
         return result

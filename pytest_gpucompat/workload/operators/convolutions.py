@@ -67,6 +67,12 @@ class _Geometry:
         sizes = zip(self.source, self.target, self.kernel, self.stride, self.padding, self.dilation)
         return [(p, max(0, (t - 1) * s + (k - 1) * d + 1 - n - p)) for n, t, k, s, p, d in sizes]
 
+    def with_padding(self, part: Part, source: Operand) -> Part:
+        """With a wide dilation, the padding is many times the image."""
+        padded = math.prod(size + sum(margin) for size, margin in zip(self.source, self._margins()))
+        share = padded / max(1, math.prod(self.source)) - 1
+        return replace(part, scratch=lambda lengths: int(source.elements(lengths) * share / 3))
+
     def _padded(self, source: Tensor) -> Tensor:
         widths = [width for margin in reversed(self._margins()) for width in margin]
         return pad(source, widths) if any(widths) else source
@@ -142,7 +148,8 @@ class _Convolution:
             geometry, needed = self._geometry.for_targets(span) if gathers else self._geometry.for_sources(span)
             product = self._product(geometry.gather if gathers else geometry.scatter, terms, 2)
             operands = self._grouped(output[:, :, span], "ngo"), self._grouped(given[:, :, needed], "ng."), weight
-            yield product.part(name if height >= rows else f"{name}[:, :, {start}:]", *operands, addend)
+            part = product.part(name if height >= rows else f"{name}[:, :, {start}:]", *operands, addend)
+            yield geometry.with_padding(part, operands[1] if gathers else operands[0])
 
     def weight_gradient(self, output: Tensor, target: Tensor, source: Tensor) -> Part:
         terms = len(target) * math.prod(self._geometry.target)
@@ -152,7 +159,7 @@ class _Convolution:
             product.partial_error *= max(1, math.sqrt(len(target)) / 2)
         gradient = Operand(output.unflatten(0, (self._groups, -1)), "goc", output.shape)
         operands = gradient, self._grouped(target, ".go"), self._grouped(source, ".gc"), Operand(None)
-        return product.part("grad_weight", *operands)
+        return self._geometry.with_padding(product.part("grad_weight", *operands), operands[2])
 
 
 def _is_plain(call: Call) -> bool:

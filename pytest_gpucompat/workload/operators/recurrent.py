@@ -124,9 +124,12 @@ def _part(call: Call, run: Run, inputs: Sequence[Tensor], outputs: Mapping[str, 
     share = growth(max(each.numel() // each.shape[-1] + each.shape[-1] for each in inputs), dtype) + 8 * step
     if "backward" in call.name:
         share += 8 * narrow_unit(dtype)  # The forward pass has left its gates rounded.
+    # A parameter's gradient adds up what has underflowed in every step of every sequence.
+    rows = inputs[0].numel() // inputs[0].shape[-1]
+    floors = [(16 + 2 * rows if "weight" in name or "bias" in name else 16) * underflow(dtype) for name in outputs]
 
     def reference(*tensors: Tensor) -> list[Expected]:
-        return [Expected(each, share * magnitude(each) + 64 * underflow(dtype)) for each in run(tensors)]
+        return [Expected(each, share * magnitude(each) + floor) for each, floor in zip(run(tensors), floors)]
 
     def second_look(*tensors: Tensor) -> list[Expected]:
         # ReLU's gradient jumps, so push every unit that rounding may have pushed over.

@@ -14,7 +14,7 @@ from .parts import Expected, Operand, Part, Rule, axes_except, for_all
 from .rerun import Rerun, rerun_part
 from .rounding import growth, inexact, narrow_unit, squared, sum_slack, underflow, unit, working_unit
 
-_STREAMED_BYTES = 64 << 20
+_STREAMED_BYTES = 32 << 20
 
 
 def reduced_dims(call: Call) -> list[int]:
@@ -54,7 +54,9 @@ def summed(
     if len(dims) == tensor.dim():
 
         def streamed() -> list[Expected]:
-            both = _streamed_sum(tensor, lambda x: torch.stack([x.sum(), squared(x).sum()])).reshape(2, *output.shape)
+            both = _streamed_sum(
+                tensor, lambda x: torch.stack([x.sum(), torch.vdot(x.flatten(), x.flatten())])
+            ).reshape(2, *output.shape)
             return expect(both[0], both[1].real)
 
         return Part([], {name: Operand(output)}, streamed)

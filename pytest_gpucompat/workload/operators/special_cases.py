@@ -67,6 +67,21 @@ def _cdist(call: Call) -> Iterator[Part]:
     return iter([rerun_part(Rerun(call))])
 
 
+def _histogram(call: Call) -> Iterator[Part]:
+    """Mixtures of experts count integers, which only a GPU can."""
+    if call["self"].is_floating_point() or call["min"] == call["max"]:
+        yield rerun_part(Rerun(call))
+        return
+    bins, low, high = call["bins"], int(call["min"]), int(call["max"])
+
+    def reference(values: Tensor) -> list[Expected]:
+        inside = values[(values >= low) & (values <= high)].long()
+        places = ((inside - low) * bins // (high - low)).clamp_(max=bins - 1)
+        return [Expected(places.bincount(minlength=bins).to(values.dtype))]
+
+    yield Part([Operand(call["self"])], {"result": Operand(call.result)}, reference)
+
+
 def _ctc_loss(call: Call) -> Iterator[Part]:
     """cuDNN normalises the scores itself, and gives their gradient with the loss."""
     scores = call["log_probs"]
@@ -89,6 +104,7 @@ RULES: dict[str, Rule] = {
     "cudnn_grid_sampler": _sample,
     "cudnn_grid_sampler_backward": _sample_backward,
     "_cudnn_ctc_loss": _ctc_loss,
+    "histc": _histogram,
     "log_sigmoid_backward": _log_sigmoid_backward,
     "_euclidean_dist": _distances,
     "_cdist_forward": _cdist,
