@@ -7,6 +7,8 @@ from dataclasses import asdict
 
 from ..diagnosis.clues import Host
 from ..diagnosis.explaining import explain_log
+from ..diagnosis.fixes import with_commands
+from ..diagnosis.fixes.setups import setup_here, setup_of_log
 from ..diagnosis.text.logs import read_log
 from ..matrix.facts import Matrix
 from ..report.terminal import finding_lines
@@ -25,7 +27,11 @@ def run(options: argparse.Namespace) -> int:
         reading = read_log(options.file)
     except OSError as error:
         raise CommandError(f"cannot read {options.file}: {error.strerror or error}") from None
-    findings = explain_log(reading, Host(Matrix()).facts() if options.here else None)
+    if options.here:
+        matrix = Matrix()
+        findings = with_commands(explain_log(reading, Host(matrix).facts()), setup_here(matrix))
+    else:
+        findings = with_commands(explain_log(reading), setup_of_log(reading.machine))
     if options.json:
         say(printable_json({"findings": [asdict(finding) for finding in findings]}))
     elif findings:

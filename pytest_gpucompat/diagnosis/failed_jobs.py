@@ -18,10 +18,12 @@ from .experiments import Laboratory, Lesson
 from .explaining import explain_failure_text, unexplained
 from .hung_jobs import explain_hang
 from .remedies import Lead, Remedy
+from .text.packages import looks_compiled
 
 _NO_ROOM = re.compile("No space left on device|Disk quota exceeded")
 # A context that will not open, or a full GPU, can say anything at all. By fact, the cause.
 _CAN_SAY_ANYTHING = {"no_gpu": "no-device", "nvml_mismatch": "driver-mismatch", "memory_low": "out-of-memory"}
+_MAY_COME_OF_A_LIBRARY = ("unknown", "abi-mismatch", "library-shadowed", "missing-library", "package-mismatch")
 _SHOWN_WHEN_UNDECIDED = ("shadowed", "memory_low", "memory_plenty", "shm_small", "all_libraries_pinned")
 
 
@@ -72,8 +74,21 @@ def _from_the_evidence(job: Job, result: JobResult, audited: Sequence[Finding], 
         first.evidence += [line for name in _SHOWN_WHEN_UNDECIDED for line in facts.holding.get(name, [])[:2]]
     if not job.audit:
         first.evidence += facts.context
+        first.evidence += [line for line in _unmet_requirements(first, result, audited) if line not in first.evidence]
     loaded = {path: host.owner(path) for path in result.facts.loaded}
     return Diagnosis([*findings, *warnings], facts, loaded=loaded)
+
+
+def _unmet_requirements(first: Finding, result: JobResult, audited: Sequence[Finding]) -> list[str]:
+    """Most environments have some that do no harm, so each must have a part in this failure."""
+    lines = []
+    for known in audited:
+        if known.cause == "package-mismatch" and known.culprit and known.evidence:
+            module = import_name(known.culprit).replace(".", "/")
+            of_nvidia = known.culprit.startswith("nvidia-") and first.cause in _MAY_COME_OF_A_LIBRARY
+            if of_nvidia or known.culprit == first.culprit or (module != "torch" and f"/{module}/" in result.traceback):
+                lines.append(known.evidence[0])
+    return list(dict.fromkeys(lines))[:3]
 
 
 def _ran_nothing_of_the_projects(job: Job, result: JobResult) -> bool:
@@ -102,13 +117,19 @@ def _from_the_result(job: Job, result: JobResult, facts: Facts, audited: Sequenc
 def _from_the_text(result: JobResult, facts: Facts, audited: Sequence[Finding]) -> list[Finding]:
     text = "\n".join([result.output, result.traceback, result.message])
     findings = explain_failure_text(text, facts)
+    missing = re.search(r"ModuleNotFoundError: No module named '([\w.]+)'", result.message)
     # The audit has read the binary itself, which beats any reading of an error that came out of it.
-    for known in audited:
+    for known in (each for each in audited if each.is_error):
         module = import_name(known.culprit or "").replace(".", "/")
+        if (
+            missing
+            and not f"{missing[1].replace('.', '/')}/".startswith(f"{module}/")
+            and not looks_compiled(missing[1])
+        ):
+            continue
         agrees = any(each.cause == known.cause for each in findings)
         if re.search(rf"/{re.escape(module)}/", result.traceback) and (agrees or module != "torch"):
             return [replace(known, evidence=list(known.evidence))]
-    missing = re.search(r"ModuleNotFoundError: No module named '([\w.]+)'", result.message)
     if missing and (not findings or findings[0].cause == "missing-package"):
         return [finding("missing-package", missing[1], [result.message])]
     if not findings or findings[0].confidence == Confidence.POSSIBLE:

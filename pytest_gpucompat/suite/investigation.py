@@ -37,7 +37,8 @@ class Investigation:
                     if case not in accepted and _worth_another_try(job, result):
                         to_try.setdefault(result.message if result.root else job, job)
         audits = [result for job, result in results.items() if job.audit and not result.root]
-        audited = [each for result in audits for each in result.findings if each.is_error]
+        found = [each for result in audits for each in result.findings]
+        audited = [each for each in found if each.is_error or each.cause == "package-mismatch"]
         return diagnose(failures, audited, self.matrix, self._laboratory(len(to_try)), list(to_try.values()))
 
     def _laboratory(self, jobs: int) -> Laboratory | None:

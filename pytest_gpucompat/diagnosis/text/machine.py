@@ -15,6 +15,7 @@ _NUMBERS = r"(\d{1,4}(?:\.\d{1,4}){1,2})"
 _LIST_HEADER = re.compile(r"Package Version|# Name Version")
 _LISTED = re.compile(rf"(?<!\S)([A-Za-z][\w.-]{{0,60}})(?:==| ){_VERSION}(?!\S)")
 _MOST_PACKAGES = 2000
+_OTHER_PLATFORM = re.compile(r"aarch64|arm64|ppc64|OS: (?:Microsoft|macOS)|WDDM|\\site-packages|NVIDIA G[BH]\d")
 _GPU_NAME = re.compile(
     r"(?:GPU \d{1,2}: |GPU type: |\| \d{1,2} )((?:NVIDIA|Tesla|GeForce|Quadro|TITAN|A\d)[\w .-]{1,40}?)"
     r"(?= O(?:n|ff)\b| WDDM| TCC| \(| GPU \d| Nvidia driver|\n|$)"
@@ -63,6 +64,8 @@ class LoggedMachine:
     free_mib: int | None = None
     # Versions by normalised name.
     packages: dict[str, str] = field(default_factory=dict)
+    # It shows Windows, macOS or an Arm processor.
+    other_platform: bool = False
 
 
 def machine_in(text: str) -> LoggedMachine:
@@ -89,6 +92,7 @@ def machine_in(text: str) -> LoggedMachine:
         capability=f"{sm[:-1]}.{sm[-1]}" if sm else _capability_of(gpu or ""),
         free_mib=_least_free_mib(text),
         packages=packages,
+        other_platform=bool(_OTHER_PLATFORM.search(text)),
     )
 
 

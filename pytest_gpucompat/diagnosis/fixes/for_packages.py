@@ -1,0 +1,201 @@
+"""Commands for the packages beside torch. A name is printed only if it is in a table here, or in this environment."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from pathlib import Path
+
+from packaging.specifiers import SpecifierSet
+
+from ...binaries.architectures import cuda_that_dropped, first_cuda_if_newer
+from ...matrix.known_libraries import known_library
+from ...matrix.package_names import without_build
+from ...matrix.versions import matches, release
+from .for_torch import change_torch, match_companions, matching
+from .installers import compile_again, conda_install, conda_package, install, reinstall, uninstall
+from .setups import Setup
+from .torch_builds import COMPANIONS
+from .wheels import Origin, demands_on, is_met, origin_of, required_by_torch
+
+# PyPI has their source, and it builds against torch. Each with what keeps it from downloading a binary instead.
+_SOURCE_ON_PYPI = {
+    "causal-conv1d": "CAUSAL_CONV1D_FORCE_BUILD=TRUE",
+    "flash-attn": "FLASH_ATTENTION_FORCE_BUILD=TRUE",
+    "mamba-ssm": "MAMBA_FORCE_BUILD=TRUE",
+    **dict.fromkeys("mmcv mmcv-full torch-cluster torch-scatter torch-sparse torch-spline-conv xformers".split(), ""),
+}
+# PyPI has nothing usable under these names.
+_REPOSITORIES = {
+    "detectron2": "https://github.com/facebookresearch/detectron2.git",
+    "pytorch3d": "https://github.com/facebookresearch/pytorch3d.git",
+    "torchsparse": "https://github.com/mit-han-lab/torchsparse.git",
+}
+_OTHER_SWITCHES = {"apex": "APEX_CPP_EXT=1 APEX_CUDA_EXT=1"}
+# One wheel on PyPI serves every torch and CUDA.
+_PLAIN = """accelerate diffusers einops gradio huggingface-hub librosa lightning matplotlib mmengine ninja numba numpy onnx
+    opencv-python pandas peft pillow protobuf pyarrow pydantic pytorch-lightning pyyaml safetensors scikit-image
+    scikit-learn scipy sentence-transformers tensorboard timm tokenizers torch-geometric torchmetrics transformers trl
+    ultralytics""".split()
+# spconv's wheels on PyPI, by CUDA, with the last Python of each. None has code for a GPU after sm_90.
+_SPCONV = {
+    "10.2": "3.11",
+    "11.3": "3.11",
+    "11.7": "3.11",
+    "11.8": "3.13",
+    "12.1": "3.13",
+    "12.4": "3.13",
+    "12.6": "3.13",
+}
+_LAST_PYTHON_OF_NUMPY_1 = "3.12"
+
+
+def rebuild(setup: Setup, name: str, needs_gpu: bool) -> list[str]:
+    """`needs_gpu`: the fault is in its device code, so the GPU has to be known."""
+    if conda_package(setup, name) or (needs_gpu and not (setup.capabilities and setup.cuda)):
+        return []
+    if any(cuda_that_dropped(sm, setup.cuda) or first_cuda_if_newer(sm, setup.cuda) for sm in setup.capabilities):
+        return change_torch(setup) if needs_gpu else []  # This CUDA cannot compile for the GPU.
+    if name == "flash-attn" and any(release(sm) < (8, 0) for sm in setup.capabilities):
+        return []
+    library, source = known_library(name), _source(setup, name)
+    switches = _SOURCE_ON_PYPI.get(name, "").split()
+    if setup.cuda:
+        switches += (_OTHER_SWITCHES.get(name) or (library.cuda_switch if library else "FORCE_CUDA=1")).split()
+    if not source.arguments or not all("=" in switch for switch in switches):
+        return []
+    variables = dict(switch.split("=", 1) for switch in switches)
+    if setup.cuda and setup.capabilities:
+        variables["TORCH_CUDA_ARCH_LIST"] = ";".join(setup.capabilities)
+    return [*_remove_old_objects(source), compile_again(setup, name, source.arguments, variables)]
+
+
+def _source(setup: Setup, name: str) -> Origin:
+    origin = origin_of(setup, name)
+    if origin and origin.arguments and not origin.is_wheel:
+        return origin
+    if name in _REPOSITORIES:
+        return Origin([f"git+{_REPOSITORIES[name]}"])
+    if name not in _SOURCE_ON_PYPI:
+        return Origin([])
+    version = setup.versions.get(name, "").partition("+")[0]
+    return Origin(["--no-binary", name, f"{name}=={version}" if version else name])
+
+
+def _remove_old_objects(source: Origin) -> list[str]:
+    """setuptools takes them for up to date, whatever torch and GPU they were compiled for."""
+    folders = [path for kind in ("lib", "temp") for path in Path(source.folder or "", "build").glob(f"{kind}.linux-*")]
+    return [shlex.join(["rm", "-r", *map(str, folders)])] if source.folder and folders else []
+
+
+def same_again(setup: Setup, name: str) -> list[str]:
+    """For a package whose files are damaged."""
+    package, origin = conda_package(setup, name), origin_of(setup, name)
+    if package:
+        return [conda_install(setup, package, f"={package.version}={package.build}", again=True)]
+    if origin and origin.arguments:
+        return [reinstall(setup, name, origin.arguments)] if origin.is_wheel else rebuild(setup, name, needs_gpu=False)
+    if name in ("torch", *COMPANIONS):
+        return matching(setup, name)
+    version = setup.versions.get(name, "")
+    # No index has a local version, and `setup.py install` leaves a name that may be a stranger's on PyPI.
+    from_an_index = name in setup.distributions and setup.distributions[name].read_text("INSTALLER") and not origin
+    if not (from_an_index and version) or "+" in version or name in _REPOSITORIES or name in _OTHER_SWITCHES:
+        return rebuild(setup, name, needs_gpu=False)
+    return [reinstall(setup, name, [f"{name}=={version}"])]
+
+
+def keep_one(setup: Setup, names: list[str]) -> list[str]:
+    """For packages that own the same files, so that removing one damages the other."""
+    if not all(name in setup.distributions for name in names):
+        return []
+    required, major = required_by_torch(setup), (setup.cuda or "").partition(".")[0]
+
+    def merit(name: str) -> tuple[bool, bool, bool]:
+        for_this_cuda = bool(major and re.search(rf"-cu(da)?{major}(\d|x)?$", name))
+        return name in required, for_this_cuda, name.endswith("-gpu") or name != without_build(name)
+
+    best, second = sorted(names, key=merit, reverse=True)[:2]
+    if merit(best) == merit(second):
+        return []
+    pinned = str(required.get(best, ""))
+    put_back = [reinstall(setup, best, [best + pinned])] if pinned else same_again(setup, best)
+    return [*uninstall(setup, names), *put_back] if put_back else []
+
+
+def spconv_with_cuda(setup: Setup) -> list[str]:
+    if not setup.cuda or not setup.linux_x86 or any(release(sm) > (9, 0) for sm in setup.capabilities):
+        return []
+    cudas = [cuda for cuda in _SPCONV if release(cuda) <= release(setup.cuda)]
+    if not cudas or (setup.python and matches(setup.python, ">", _SPCONV[cudas[-1]])):
+        return []
+    # All builds of each share one folder.
+    builds = [name for name in setup.distributions if without_build(name) in ("spconv", "cumm")] or ["cumm", "spconv"]
+    wheel = f"spconv-cu{cudas[-1].replace('.', '')}"
+    return [*uninstall(setup, sorted(builds, reverse=True)), install(setup, "spconv", [wheel])]
+
+
+def fit_numpy(setup: Setup, culprit: str, evidence: str) -> list[str]:
+    version = setup.versions.get("numpy")
+    if version and release(version) < (2,):
+        # A module that was built for a later numpy. The last 1.x also loads whatever was built for 2.
+        return _constrain(setup, "numpy", ">=1.26,<2") if release(version) < (1, 26) and _has_numpy_1_26(setup) else []
+    if not (version or "NumPy 1.x" in evidence):
+        return []
+    allowed = all(wanted.contains("1.26.4") for wanted in demands_on(setup, "numpy").values())
+    if allowed and not (setup.python and matches(setup.python, ">", _LAST_PYTHON_OF_NUMPY_1)):
+        return _constrain(setup, "numpy", "<2")
+    if culprit in _PLAIN and culprit != "numpy" and culprit in setup.versions:
+        return _constrain(setup, culprit, f">{setup.versions[culprit].partition('+')[0]}")
+    return []
+
+
+def _has_numpy_1_26(setup: Setup) -> bool:
+    return matches(setup.python or "3.9", ">=", "3.9")
+
+
+def meet_requirements(setup: Setup, name: str) -> list[str]:
+    """For a package whose version, or absence, goes against what others here require."""
+    demands = demands_on(setup, name)
+    if name in required_by_torch(setup):
+        demands["torch"] = required_by_torch(setup)[name]
+    unmet = [requirer for requirer, wanted in demands.items() if not is_met(setup, name, wanted)]
+    if name == "torch":  # Everything else was built for it, so it stays.
+        others = [each for each in unmet if each in ("xformers", "vllm") and not conda_package(setup, each)]
+        wheels = [install(setup, each, ["--only-binary", each, each, *_hold_torch(setup)]) for each in others]
+        return [*match_companions(setup), *wheels]
+    if not unmet:
+        return []
+    wanted = SpecifierSet(",".join(filter(None, map(str, demands.values()))))
+    exact = [each.version for each in wanted if each.operator == "==" and "*" not in each.version]
+    if not all(wanted.contains(version, prereleases=True) for version in exact):
+        return []  # They contradict each other.
+    return _constrain(setup, name, f"=={exact[0]}" if exact else str(wanted))
+
+
+def add_missing(setup: Setup, name: str) -> list[str]:
+    if name in setup.versions:
+        return []
+    if name in COMPANIONS:
+        return matching(setup, name)
+    if name in required_by_torch(setup) or (name in _PLAIN and demands_on(setup, name)):
+        return meet_requirements(setup, name)
+    if name == "spconv":
+        return spconv_with_cuda(setup)[-1:]
+    if name in _PLAIN:
+        return [install(setup, name, [name, *_hold_torch(setup)])]
+    return rebuild(setup, name, needs_gpu=True)
+
+
+def _constrain(setup: Setup, name: str, constraint: str) -> list[str]:
+    package = conda_package(setup, name)
+    if package:
+        return [conda_install(setup, package, constraint)]
+    return [install(setup, name, [name + constraint, *_hold_torch(setup, unless_under=name)])]
+
+
+def _hold_torch(setup: Setup, unless_under: str = "") -> list[str]:
+    """So that the installer does not replace torch on the way. What torch itself builds on cannot ask for that."""
+    if "torch" not in setup.versions or unless_under in ("numpy", *required_by_torch(setup)):
+        return []
+    return [f"torch=={setup.versions['torch'].partition('+')[0]}"]

@@ -1,0 +1,86 @@
+"""Commands for torch itself, for its companions and for the NVIDIA wheels that it requires."""
+
+from __future__ import annotations
+
+from ...matrix.package_names import without_build
+from ...matrix.versions import release
+from .installers import conda_install, conda_package, install, reinstall, uninstall
+from .setups import Setup
+from .torch_builds import COMPANIONS, CPU_INDEX, installed_build, nearest_build, same_release
+from .wheels import is_damaged, is_met, libraries_of, required_by_torch
+
+
+def change_torch(setup: Setup) -> list[str]:
+    """Nothing if the installed build fits by the table, since the fault is then elsewhere."""
+    build, present = nearest_build(setup), installed_build(setup)
+    if not build or (present and present.fits(setup)) or setup.is_out_of_reach("torch"):
+        return []
+    names = ["torch", *(name for name in COMPANIONS if name in setup.versions)]
+    # An installer takes any build of a version for that version, and NVIDIA's wheels for two CUDAs share files.
+    stale = [name for name in required_by_torch(setup) if is_cuda_wheel(name) and name in setup.distributions]
+    stale = stale or [name for name in _usual_wheels(setup) if name in setup.versions and not setup.prefix]
+    pins = [f"{name}=={build.versions[name]}" for name in names]
+    return [*uninstall(setup, [*names, *stale]), install(setup, "torch", pins, build.index)]
+
+
+def is_cuda_wheel(name: str) -> bool:
+    return name.startswith(("nvidia-", "cuda-toolkit"))
+
+
+def _usual_wheels(setup: Setup) -> list[str]:
+    """For a log, which does not say what torch requires. These keep their files' places from one CUDA to the next."""
+    libraries = ("cudnn", "nccl", "cusparselt", "nvshmem")
+    return [f"nvidia-{library}-cu{major}" for library in libraries for major in release(setup.cuda or "")[:1]]
+
+
+def matching(setup: Setup, name: str) -> list[str]:
+    """Install the torch, torchvision or torchaudio that goes with this torch."""
+    builds, present = same_release(setup), installed_build(setup)
+    if not builds or not (present or setup.cpu_torch) or setup.is_out_of_reach(name):
+        return []
+    version = builds[0].versions[name]
+    if conda_package(setup, "torch"):  # No wheel is built against it.
+        package = conda_package(setup, name)
+        return [conda_install(setup, package, f"={version}", again=True)] if package else []
+    index = present.index if present else CPU_INDEX
+    if name not in setup.versions:
+        return [install(setup, name, [f"{name}=={version}"], index)]
+    return [reinstall(setup, name, [f"{name}=={version}"], index)]
+
+
+def match_companions(setup: Setup) -> list[str]:
+    """For those whose version is not the table's."""
+    wanted = next((build.versions for build in same_release(setup)), {})
+    here = [name for name in COMPANIONS if name in setup.versions and name in wanted]
+    wrong = [name for name in here if release(setup.versions[name]) != release(wanted[name])]
+    return [command for name in wrong for command in matching(setup, name)]
+
+
+def restore_wheels(setup: Setup, evidence: str) -> list[str]:
+    """Put back each NVIDIA wheel of torch's that is gone, of another version, damaged or overwritten."""
+    if conda_package(setup, "torch"):
+        return []
+    required = {name: wanted for name, wanted in required_by_torch(setup).items() if is_cuda_wheel(name)}
+    pins, removed = [], []
+    for name, wanted in required.items():
+        rivals = [other for other in _rivals(setup, name) if other not in required]
+        if rivals:
+            removed += [*rivals, name]
+        damaged = name in setup.distributions and is_damaged(setup, name, evidence)
+        if rivals or damaged or not is_met(setup, name, wanted):
+            pins.append(name + (str(wanted) or _present_version(setup, name)))
+    if not pins or any(map(setup.is_out_of_reach, required)):
+        return []
+    return [*uninstall(setup, removed), reinstall(setup, "torch", pins)]
+
+
+def _present_version(setup: Setup, name: str) -> str:
+    return f"=={setup.versions[name]}" if name in setup.versions else ""
+
+
+def _rivals(setup: Setup, name: str) -> list[str]:
+    """The builds of the same library for another CUDA that own the same files."""
+    if name not in setup.distributions:
+        return []
+    others = [each for each in setup.distributions if each != name and without_build(each) == without_build(name)]
+    return [other for other in others if libraries_of(setup, other).keys() & libraries_of(setup, name).keys()]

@@ -1,0 +1,108 @@
+"""torch's official builds, and the nearest one that fits a machine."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Mapping
+
+from ...binaries.architectures import Code, first_cuda_if_newer
+from ...matrix.versions import matches, release
+from .setups import Setup
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+TABLE = Path(__file__).with_suffix(".toml")
+COMPANIONS = ("torchvision", "torchaudio")
+_INDEXES = "https://download.pytorch.org/whl/"
+CPU_INDEX = _INDEXES + "cpu"
+
+
+@dataclass(frozen=True)
+class Build:
+    # Of torch and of each companion.
+    versions: Mapping[str, str]
+    cuda: str
+    architectures: tuple[str, ...]
+    least_driver: int
+    pythons: tuple[str, str]
+    on_pypi: bool
+
+    @property
+    def torch(self) -> tuple[int, ...]:
+        return release(self.versions["torch"])
+
+    @property
+    def index(self) -> str | None:
+        return None if self.on_pypi else f"{_INDEXES}cu{self.cuda.replace('.', '')}"
+
+    def runs_on(self, capability: str) -> bool:
+        """By machine code alone, since NVIDIA's libraries do not follow torch's PTX to a newer GPU."""
+        codes = (Code(release(each)) for each in self.architectures)
+        has_code = any(code.runs_on(release(capability), cuda=self.cuda) for code in codes)
+        return has_code and not first_cuda_if_newer(capability, self.cuda)
+
+    def fits(self, setup: Setup) -> bool:
+        first, last = self.pythons
+        if setup.python and not (matches(setup.python, ">=", first) and matches(setup.python, "<=", last)):
+            return False
+        return all(map(self.runs_on, setup.capabilities)) and self.least_driver <= (setup.driver or self.least_driver)
+
+
+def parse_builds(text: str) -> list[Build]:
+    table = tomllib.loads(text)
+    return [
+        Build(
+            versions={name: entry[name] for name in ("torch", *COMPANIONS)},
+            cuda=cuda,
+            architectures=tuple(architectures.split()),
+            least_driver=table["drivers"].get(cuda) or table["drivers"][cuda.partition(".")[0]],
+            pythons=tuple(entry["pythons"]),
+            on_pypi=cuda == entry["pypi"],
+        )
+        for entry in table["release"]
+        for cuda, architectures in entry["cuda"].items()
+    ]
+
+
+@functools.lru_cache(maxsize=None)
+def builds() -> list[Build]:
+    return parse_builds(TABLE.read_text("utf-8"))
+
+
+def same_release(setup: Setup) -> list[Build]:
+    """Empty for a torch that the table does not describe: a newer one, a nightly, a vendor's, another processor's."""
+    return [build for build in builds() if build.torch == setup.official_torch]
+
+
+def installed_build(setup: Setup) -> Build | None:
+    """A log that shows a bare version and no CUDA shows PyPI's build."""
+    if setup.cpu_torch:
+        return None
+    return next(
+        (each for each in same_release(setup) if each.cuda == setup.cuda or (each.on_pypi and not setup.cuda)), None
+    )
+
+
+def nearest_build(setup: Setup) -> Build | None:
+    """None if the facts are too few, or if nothing fits."""
+    if not (setup.capabilities and same_release(setup)):
+        return None
+    torch = same_release(setup)[0].torch
+    series = sorted({build.torch[:2] for build in builds()})
+    present = installed_build(setup)
+
+    def distance(build: Build) -> tuple[tuple[int, ...], bool, bool, int, tuple[int, ...]]:
+        steps = series.index(build.torch[:2]) - series.index(torch[:2])
+        # An unknown driver is most likely to run the CUDA that was chosen for it.
+        risks_the_driver = bool(not setup.driver and present and build.least_driver > present.least_driver)
+        nearest_release = (abs(steps), steps < 0, build.torch != torch, -build.torch[2])
+        # Within one major CUDA, the oldest asks least of the driver's compiler.
+        return nearest_release, risks_the_driver, not build.on_pypi, -build.least_driver, release(build.cuda)
+
+    return min((build for build in builds() if build.fits(setup)), key=distance, default=None)
