@@ -86,7 +86,9 @@ class Environment:
 
         boot = self.boot()
         self.engine.retire(keep=[boot])
-        return Suite(self.engine, self.matrix, boot, self.host, self.reproduce, outcomes=self.outcomes)
+        suite = Suite(self.engine, self.matrix, boot, self.host, self.reproduce, outcomes=self.outcomes)
+        suite.targets, suite.target_driver = self.settings.targets, self.settings.target_driver
+        return suite
 
     def plugin_modules(self) -> list[ModuleType]:
         """Those that may declare checks."""
