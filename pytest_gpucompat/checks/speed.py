@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 _MIB = 1 << 20
 _GPU_MEMORY = 1.1
 # Work is timed in stretches, each long enough to span a neighbour's turn on the GPU.
-_STRETCH_SECONDS, _STRETCHES, _SUSTAINED_STRETCHES = 0.008, 7, 24
+_STRETCH_SECONDS, _STRETCHES = 0.008, 7
+# A GPU runs above its power limit for the first twentieth of a second.
+_SUSTAINED_STRETCHES = 24
 _HICCUP = 1.2
 _LAUNCHES, _LAUNCH_TRIALS = 200, 100
 _PERIOD = 1 << 16
@@ -44,9 +46,9 @@ def speed_of_products(run: Run) -> None:
     del exact
     # Timed on normal values, as in training. Ones and zeros draw less power, and so run at a higher clock.
     product = Product(run, (side, side, side), dtype, exact=False)
-    seconds_each = _sustained_seconds_each if run.on_gpu else _seconds_each
+    work = functools.partial(torch.mm, product.left, product.right, out=output)
     with run.timing():
-        seconds = seconds_each(run, lambda: torch.mm(product.left, product.right, out=output))
+        seconds = _mean_seconds_each(run, work, _SUSTAINED_STRETCHES) if run.on_gpu else _seconds_each(run, work)
     product.verify(output, "the timed product")
     run.measure(f"gemm_{dtype}", _rounded(2 * side**3 / seconds / 1e12), "TFLOPS")
 
@@ -76,10 +78,11 @@ def speed_of_copies(run: Run) -> None:
     host = torch.empty(source.shape, dtype=source.dtype, pin_memory=True).zero_()
     target = torch.zeros_like(source)
     with run.timing(whole_host=True):
-        out = _seconds_each(run, lambda: host.copy_(source, non_blocking=True))
-        back = _seconds_each(run, lambda: target.copy_(host, non_blocking=True))
+        out = _mean_seconds_each(run, lambda: host.copy_(source, non_blocking=True), _STRETCHES)
+        back = _mean_seconds_each(run, lambda: target.copy_(host, non_blocking=True), _STRETCHES)
     _verify_copy(run, target, pattern, "the copy to the host and back")
-    run.record(over_link=True)
+    # On a healthy host these differ by a sixth from run to run.
+    run.record(over_link=True, host_bound=True)
     peak = _sensors(run).link_peak()
     run.measure("host_to_device", _rounded(size / back / 1e9), "GB/s", peak=peak)
     run.measure("device_to_host", _rounded(size / out / 1e9), "GB/s", peak=peak)
@@ -154,9 +157,9 @@ def _seconds_each(run: Run, work: Callable[[], object]) -> float:
     return min(_stretches(run, work, _STRETCHES))
 
 
-def _sustained_seconds_each(run: Run, work: Callable[[], object]) -> float:
-    """On average, but for hiccups. A GPU runs above its power limit for the first twentieth of a second."""
-    stretches = _stretches(run, work, _SUSTAINED_STRETCHES)
+def _mean_seconds_each(run: Run, work: Callable[[], object], count: int) -> float:
+    """Over so many stretches, but for hiccups."""
+    stretches = _stretches(run, work, count)
     longest = _HICCUP * statistics.median(stretches)
     return statistics.mean(each for each in stretches if each <= longest)
 

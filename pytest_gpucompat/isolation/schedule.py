@@ -46,7 +46,8 @@ class Schedule:
             if self._has_room_for(batch):
                 self._waiting.remove(batch)
                 self.running.append(batch)
-        for batch in list(self.running):
+        # Those at work first, so that a place which one of them gives up goes to the next in line.
+        for batch in sorted(self.running, key=lambda batch: not batch.started):
             batch.crowded |= len(self.running) > 1
             if batch.has_head_start and not self._head_start_is_settled(batch):
                 continue

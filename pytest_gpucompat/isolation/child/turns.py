@@ -1,6 +1,6 @@
 """In a child: how one check gets a device to itself while the run's other children go on with their imports.
 
-Each device is one byte of a file. A child locks its byte for sharing from when it opens the device until it exits.
+Each device is one byte of a file. A child locks its byte for sharing from when it opens the device until it is done.
 These locks end with their process, however it ends, and a forked child does not inherit them.
 """
 
@@ -34,6 +34,10 @@ class Turns:
         """Wait while another check has the device to itself. Without locks, work goes on all the same."""
         with contextlib.suppress(NoTurn):
             self._wait_until(lambda: self._lock(fcntl.LOCK_SH, 1, self._byte))
+
+    def leave(self) -> None:
+        with contextlib.suppress(NoTurn):
+            self._lock(fcntl.LOCK_UN, _TO_THE_END, 0)
 
     @contextlib.contextmanager
     def alone(self, whole_host: bool, team_slot: int | None) -> Iterator[None]:

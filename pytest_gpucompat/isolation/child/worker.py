@@ -58,6 +58,11 @@ class Worker:
         self._turns = Turns(self.journal.folder, device, patience)
         self._turns.share()
 
+    def leave_device(self) -> None:
+        """No kernel follows, so a check that waits for the device need not wait for this process to end."""
+        if self._turns:
+            self._turns.leave()
+
     def open_device(self) -> bool:
         """Where that fails, the failure has been reported."""
         if preloading.record.failure:
