@@ -63,7 +63,7 @@ def main() -> None:
             plain.append(plain_loops())
             findings = [finding["evidence"] for row in rows for finding in row["findings"]]
             warnings += len(findings)
-            print(ours[-1], findings, flush=True)
+            print(ours[-1], "plain:", [round(figure, 1) for figure in plain[-1].values()], findings, flush=True)
     for name in ours[0]:
         figures = [run[name] for run in ours]
         line = f"{name:<16} {statistics.median(figures):.4g} ({min(figures):.4g} to {max(figures):.4g})"
