@@ -125,6 +125,7 @@ def _run_in_step(worker: Worker, batch: Sequence[Job]) -> None:
             told = team.exchange(f"job-{index}", result.to_json())
             result = _combine(list(map(JobResult.from_json, told)), team)
             if index == len(batch) - 1 and not result.failed:
+                worker.leave_device()
                 team.leave()
             # Every rank writes it, so it is on file before any of them can fail the next job.
             worker.report(index, result)
