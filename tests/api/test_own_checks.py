@@ -25,9 +25,8 @@ CHECK = """
 
 
 def test_public_names():
-    names = (
-        "Blame CheckFailed ConditionError DetectionError Finding KernelResult Matrix Run Severity Stack check".split()
-    )
+    names = "Blame CheckFailed ConditionError DetectionError Finding KernelResult Matrix Rank Run Severity".split()
+    names += "Stack check verify_operators".split()
     assert [getattr(pytest_gpucompat, name).__name__ for name in pytest_gpucompat.__all__] == names
 
 
