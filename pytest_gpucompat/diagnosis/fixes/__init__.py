@@ -59,9 +59,8 @@ def _for_a_package(cause: str, name: str, evidence: str, setup: Setup) -> list[s
         return for_torch.match_companions(setup) if name in COMPANIONS else for_packages.meet_requirements(setup, name)
     if cause not in (*_OF_THE_BUILD, *_OF_LOADING) or cause == "library-shadowed":
         return []
-    if cause in ("corrupt-binary", "missing-library") and name in setup.distributions:
-        if is_damaged(setup, name, evidence):
-            return for_packages.same_again(setup, name)
+    if cause in ("corrupt-binary", "missing-library") and is_damaged(setup, name, evidence):
+        return for_packages.same_again(setup, name)
     if cause == "corrupt-binary":
         damaged = [each for each in setup.distributions if is_damaged(setup, each, evidence)]
         return for_packages.same_again(setup, damaged[0] if len(damaged) == 1 else name)

@@ -33,10 +33,10 @@ _REPOSITORIES = {
 }
 _OTHER_SWITCHES = {"apex": "APEX_CPP_EXT=1 APEX_CUDA_EXT=1"}
 # One wheel on PyPI serves every torch and CUDA.
-_PLAIN = """accelerate diffusers einops gradio huggingface-hub librosa lightning matplotlib mmengine ninja numba numpy onnx
-    opencv-python pandas peft pillow protobuf pyarrow pydantic pytorch-lightning pyyaml safetensors scikit-image
-    scikit-learn scipy sentence-transformers tensorboard timm tokenizers torch-geometric torchmetrics transformers trl
-    ultralytics""".split()
+_PLAIN = """accelerate diffusers einops gradio huggingface-hub librosa lightning matplotlib mmengine ninja numba
+    numpy onnx opencv-python pandas peft pillow protobuf pyarrow pydantic pytorch-lightning pyyaml safetensors
+    scikit-image scikit-learn scipy sentence-transformers tensorboard timm tokenizers torch-geometric torchmetrics
+    transformers trl ultralytics""".split()
 # spconv's wheels on PyPI, by CUDA, with the last Python of each. None has code for a GPU after sm_90.
 _SPCONV = {
     "10.2": "3.11",

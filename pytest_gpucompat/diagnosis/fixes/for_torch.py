@@ -20,6 +20,8 @@ def change_torch(setup: Setup) -> list[str]:
     stale = [name for name in required_by_torch(setup) if is_cuda_wheel(name) and name in setup.distributions]
     stale = stale or [name for name in _usual_wheels(setup) if name in setup.versions and not setup.prefix]
     pins = [f"{name}=={build.versions[name]}" for name in names]
+    # The extra index that a CPU build came from may still be configured, and its version would win.
+    pins += [f"{name}!={build.versions[name]}+cpu" for name in names if setup.versions.get(name, "").endswith("+cpu")]
     return [*uninstall(setup, [*names, *stale]), install(setup, "torch", pins, build.index)]
 
 
@@ -66,8 +68,7 @@ def restore_wheels(setup: Setup, evidence: str) -> list[str]:
         rivals = [other for other in _rivals(setup, name) if other not in required]
         if rivals:
             removed += [*rivals, name]
-        damaged = name in setup.distributions and is_damaged(setup, name, evidence)
-        if rivals or damaged or not is_met(setup, name, wanted):
+        if rivals or is_damaged(setup, name, evidence) or not is_met(setup, name, wanted):
             pins.append(name + (str(wanted) or _present_version(setup, name)))
     if not pins or any(map(setup.is_out_of_reach, required)):
         return []
@@ -80,7 +81,5 @@ def _present_version(setup: Setup, name: str) -> str:
 
 def _rivals(setup: Setup, name: str) -> list[str]:
     """The builds of the same library for another CUDA that own the same files."""
-    if name not in setup.distributions:
-        return []
     others = [each for each in setup.distributions if each != name and without_build(each) == without_build(name)]
     return [other for other in others if libraries_of(setup, other).keys() & libraries_of(setup, name).keys()]

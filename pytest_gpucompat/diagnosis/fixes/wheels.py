@@ -62,7 +62,9 @@ def is_met(setup: Setup, name: str, wanted: SpecifierSet) -> bool:
 
 def libraries_of(setup: Setup, name: str) -> dict[str, int]:
     """The path of each shared library that it installed, with its size then."""
-    distribution = setup.distributions[name]
+    distribution = setup.distributions.get(name)
+    if distribution is None:
+        return {}
     rows = csv.reader((distribution.read_text("RECORD") or "").splitlines())
     return {
         str(distribution.locate_file(row[0])): int(row[2])

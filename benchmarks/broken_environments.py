@@ -1,0 +1,149 @@
+"""Break real environments, run the commands that `gpucompat check` prints, and check again.
+
+    python benchmarks/broken_environments.py --cuda VENV [--cpu VENV] [--conda PREFIX] [NAME ...]
+
+--cuda has pip, and torch for CUDA 13 with torchvision from PyPI, on Python 3.11. --cpu has pip and a +cpu torch.
+--conda has conda-forge's pytorch and torchvision. Each fault gets a hard-linked copy, so they stay as they are.
+It needs uv, g++ and nvcc on the PATH, and downloads some GB. It needs no GPU. Exits with 1 unless all are cured.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+PIP, UV = '"$PY" -m pip install -q', 'uv pip install -q --python "$PY"'
+REMOVE = '"$PY" -m pip uninstall -q -y'
+BUILD = f"{PIP} --no-build-isolation --no-deps"
+# Never in place, since the base shares the file.
+CUT = 'cut_short() { head -c 20000 "$1" > part && mv part "$1"; }; cut_short'
+TORCH = ("binary-torch", "inverse-cpu")
+VISION = ("binary-torchvision", "torchvision-cpu")
+
+SETUP = """
+from setuptools import setup
+from torch.utils.cpp_extension import BuildExtension, {kind}
+
+extension = {kind}("own_ops._C", ["{source}"])
+setup(name="own-ops", version="1.0", packages=["own_ops"], install_requires=["torch"], ext_modules=[extension],
+      cmdclass={{"build_ext": BuildExtension}})
+"""
+MODULE = """
+#include <Python.h>
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_C"};
+PyMODINIT_FUNC PyInit__C() { return PyModule_Create(&definition); }
+"""
+CALLS_TORCH = "#include <c10/core/Device.h>\nbool is_cpu(const char* name) { return c10::Device(name).is_cpu(); }\n"
+KERNEL = "__global__ void fill(int* out) { *out = 42; }\nvoid launch(int* out) { fill<<<1, 1>>>(out); }\n"
+PROJECTS = {"cpp": ("CppExtension", "ops.cpp", CALLS_TORCH), "cuda": ("CUDAExtension", "ops.cu", KERNEL)}
+
+
+class Fault(NamedTuple):
+    # A shell line. $PY is the environment's Python, and $SITE its packages.
+    breaking: str
+    # Arguments of `gpucompat check`.
+    checks: tuple
+    base: str = "cuda"
+
+
+FAULTS = {
+    "old-torchvision-pip": Fault(f"{PIP} --no-deps torchvision==0.20.1", VISION),
+    "old-torchvision-uv": Fault(f"{UV} --no-deps torchvision==0.24.1", VISION),
+    "truncated-torchvision": Fault(f'{CUT} "$SITE"/torchvision/_C*.so', VISION),
+    "removed-cupti": Fault(f"{REMOVE} nvidia-cuda-cupti", TORCH),
+    "deleted-library": Fault('rm "$SITE"/nvidia/cu13/lib/libcufile.so.0', TORCH),
+    "truncated-library": Fault(f'{CUT} "$SITE"/nvidia/cu13/lib/libcufile.so.0', TORCH),
+    "removed-typing-extensions": Fault(f"{REMOVE} typing-extensions", TORCH),
+    "old-nccl-uv": Fault(f"{UV} --no-deps nvidia-nccl-cu13==2.27.7", TORCH),
+    "nccl-cu12-over-cu13": Fault(f"{PIP} --no-deps nvidia-nccl-cu12==2.21.5", TORCH),
+    "opencv-for-numpy-1": Fault(f"{UV} --no-deps opencv-python-headless==4.8.1.78", ("-k", "import and cv2")),
+    "other-cxx-abi": Fault(
+        f"CXXFLAGS=-D_GLIBCXX_USE_CXX11_ABI=0 CFLAGS=-D_GLIBCXX_USE_CXX11_ABI=0 {BUILD} ./cpp", ("binary-own-ops",)
+    ),
+    "other-architecture": Fault(f"TORCH_CUDA_ARCH_LIST=7.5 {BUILD} ./cuda", ("--target=sm_90", "binary-own-ops")),
+    "cpu-spconv-uv": Fault(f"{UV} spconv", ("--target=sm_89", "-k", "binary and spconv")),
+    "onnxruntime-over-gpu": Fault(
+        f"{UV} onnxruntime-gpu && {PIP} --no-deps onnxruntime", ("--target=sm_90", "-k", "binary and onnxruntime")
+    ),
+    "cpu-torch": Fault("true", ("--target=sm_90", *TORCH), base="cpu"),
+    "truncated-conda-torchvision": Fault(f'{CUT} "$SITE"/torchvision/_C*.so', VISION, base="conda"),
+}
+
+
+def write_projects(folder):
+    for name, (kind, source, code) in PROJECTS.items():
+        (folder / name / "own_ops").mkdir(parents=True)
+        (folder / name / "own_ops" / "__init__.py").write_text("import torch\nfrom . import _C\n")
+        (folder / name / "setup.py").write_text(SETUP.format(kind=kind, source=source))
+        (folder / name / source).write_text(MODULE + code)
+
+
+def check(python, fault, report):
+    """The exit code, and the findings."""
+    command = [sys.executable, "-m", "pytest_gpucompat", "check", f"--python={python}", "--device=cpu"]
+    done = subprocess.run([*command, f"--report={report}", *fault.checks], capture_output=True, text=True)
+    if done.returncode not in (0, 1):
+        raise RuntimeError(f"the checks did not run:\n{done.stdout}{done.stderr}")
+    rows = json.loads(report.read_text())["results"]
+    return done.returncode, [finding for row in rows for finding in row["findings"]]
+
+
+def is_cured(fault, base, folder):
+    """Only the commands of the first finding that has any are run, as a person would."""
+    subprocess.run(["cp", "-al", base, folder / "env"], check=True)
+    write_projects(folder)
+    python, site = folder / "env/bin/python", next(folder.glob("env/lib/python3.??/site-packages"))
+
+    def shell(line):
+        environ = {**os.environ, "PY": str(python), "SITE": str(site)}
+        done = subprocess.run(["bash", "-c", line], cwd=folder, env=environ, capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(f"{line} failed:\n{done.stdout[-1500:]}{done.stderr[-1500:]}")
+
+    shell(fault.breaking)
+    code, findings = check(python, fault, folder / "before.json")
+    chosen = next((each for each in findings if each["commands"]), None)
+    if code == 0 or not chosen:
+        raise RuntimeError(f"the checks ended with {code}, and found {findings}")
+    print(f"  {chosen['cause']}, {chosen['culprit']}")
+    for command in chosen["commands"]:
+        print(f"  $ {command}", flush=True)
+        shell(command)
+    code, findings = check(python, fault, folder / "after.json")
+    for finding in findings:
+        print(f"  remains: {finding['severity']} {finding['cause']}, {finding['evidence'][:1]}")
+    return code == 0
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    for base in ("cuda", "cpu", "conda"):
+        parser.add_argument(f"--{base}", type=Path)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(FAULTS))
+    options = parser.parse_args()
+    names = options.names or [name for name, fault in FAULTS.items() if getattr(options, fault.base)]
+    if not names or not all(name in FAULTS and getattr(options, FAULTS[name].base) for name in names):
+        parser.error("name known faults, and give the base environment of each")
+    cured = 0
+    for name in names:
+        print(name, flush=True)
+        started = time.monotonic()
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                passed = is_cured(FAULTS[name], getattr(options, FAULTS[name].base).resolve(), Path(folder))
+            except RuntimeError as error:
+                print(f"  {error}")
+                passed = False
+        print(f"  {'cured' if passed else 'NOT CURED'} in {time.monotonic() - started:.0f} s", flush=True)
+        cured += passed
+    print(f"{cured} of {len(names)} cured")
+    return int(cured < len(names))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
