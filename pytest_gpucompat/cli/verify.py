@@ -10,6 +10,7 @@ import shutil
 import sys
 from functools import partial
 from pathlib import Path
+from typing import Sequence
 
 from ..matrix.conditions import gpu_obstacle, parse_condition, unmet
 from ..matrix.facts import Matrix, host_name
@@ -22,7 +23,7 @@ from ..suite.verification.rows import RowMaker
 from ..suite.verification.tallies import VERIFY_PREFIX, tally_lines
 from ..workload.folder import Orders, too_old
 from ..workload.launcher import Peers
-from ..workload.ledger import Ledger
+from ..workload.ledger import Ledger, Unreturned
 from ..workload.processes import read_stacks
 from ..workload.supervising import Ending, Supervisor
 from .output import CommandError, complain
@@ -141,7 +142,7 @@ def _rows(maker: RowMaker, ending: Ending) -> list[Row]:
     fatal = problems.of_the_ending(ledger, ending)
     unfinished = fatal[0].reason if fatal else None
     if ending.interrupted_by and not fatal:
-        unfinished = f"interrupted by {ending.interrupted_by.name}{_whereabouts(ledger)}"
+        unfinished = f"interrupted by {ending.interrupted_by.name}{_whereabouts(ending.interrupted_in)}"
     rows = maker.rows([*problems.wrong_results(ledger), *fatal], unfinished)
     if not unfinished:
         rows[0].findings += problems.lost_work(ledger)
@@ -151,11 +152,12 @@ def _rows(maker: RowMaker, ending: Ending) -> list[Row]:
 
 
 def _unfinished_rows(maker: RowMaker) -> list[Row]:
-    return maker.rows(problems.wrong_results(maker.ledger), f"the program had not ended{_whereabouts(maker.ledger)}")
+    ledger = maker.ledger
+    return maker.rows(problems.wrong_results(ledger), f"the program had not ended{_whereabouts(ledger.unreturned())}")
 
 
-def _whereabouts(ledger: Ledger) -> str:
-    return "".join(f", in {each.operator}" for each in ledger.unreturned()[:1])
+def _whereabouts(calls: Sequence[Unreturned]) -> str:
+    return "".join(f", in {each.operator}" for each in calls[:1])
 
 
 def _step_lines(ledger: Ledger, asked: int | None) -> list[str]:

@@ -30,6 +30,7 @@ class Ending:
     code: int = 0
     pid: int = 0
     interrupted_by: signal.Signals | None = None
+    interrupted_in: Sequence[Unreturned] = ()
     hung: Unreturned | None = None
     hung_seconds: float = 0.0
     # It made all the steps that were asked for, so what it did afterwards does not count.
@@ -77,15 +78,16 @@ class Supervisor:
     def _wait(self, child: subprocess.Popen[bytes]) -> None:
         ledger, has_exited = self._ledger, False
         while True:
+            # Before a new reading: Ctrl-C may have ended the call that the program was in.
+            if self._ending.interrupted_by:
+                self._interrupt(child, self._ending.interrupted_by)
+                return
             if not has_exited and child.poll() is not None:
                 has_exited = True
                 ledger.folder.send(Exited(os.getpid(), child.returncode))
             ledger.read()
             self._on_progress()
             if len(ledger.exits) >= self._peers.count or (has_exited and not self._peers.leads):
-                return
-            if self._ending.interrupted_by:
-                self._interrupt(child, self._ending.interrupted_by)
                 return
             if self._peers.leads and self._must_end():
                 return
@@ -128,6 +130,7 @@ class Supervisor:
         return False
 
     def _interrupt(self, child: subprocess.Popen[bytes], number: signal.Signals) -> None:
+        self._ending.interrupted_in = self._ledger.unreturned()
         self._note_stillness()
         self._find_hang(_STUCK_SECONDS, [Phase.FIRST_CALL, Phase.REPEATED_CALL])
         processes.dump_stacks(self._ledger.folder, self._ledger.readings)
