@@ -10,7 +10,7 @@ from support.operators import judge, scaled, train  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.nn import functional as F  # noqa: E402
 
-from pytest_gpucompat.workload.operators import comparing, convolutions, judgements  # noqa: E402
+from pytest_gpucompat.workload.operators import comparing, convolutions, judgements, products  # noqa: E402
 from pytest_gpucompat.workload.operators.judgements import Matched, Mismatched, Unverified  # noqa: E402
 from pytest_gpucompat.workload.operators.judging import capture, computes_nothing  # noqa: E402
 
@@ -131,6 +131,19 @@ def test_a_volume_is_judged_in_slabs(monkeypatch, name, program):
     monkeypatch.setattr(convolutions, "_SLAB_ELEMENTS", 50)
     assert isinstance(judge(name, lambda: program(torch.float32)), Matched)
     assert isinstance(judge(name, lambda: program(torch.float32), lambda out: out[:, :, -1].add_(1)), Mismatched)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "error"), [(torch.float32, 0.005), (torch.bfloat16, 0.5), (torch.float32, torch.nan)]
+)
+def test_checksums_lead_to_one_wrong_element_of_a_large_product(monkeypatch, dtype, error):
+    monkeypatch.setattr(products, "_MOST_PRODUCTS", 0)
+
+    def program():
+        nn.Linear(64, 1000, dtype=dtype)(torch.randn(700, 64, dtype=dtype))
+
+    assert judge("addmm", program).sampled
+    assert judge("addmm", program, lambda output: output[650, 997].add_(error)).index == (650, 997)
 
 
 INF, NAN = float("inf"), float("nan")

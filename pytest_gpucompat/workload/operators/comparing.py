@@ -1,7 +1,7 @@
 """Comparing a part with its reference, block by block.
 
 A verdict always comes from the CPU. For a large part, the GPU first compares every element in float64, only to find
-the block that the CPU should see.
+the block that the CPU should see. Without a GPU, checksums do that for matrix products.
 """
 
 from __future__ import annotations
@@ -44,6 +44,7 @@ def compare(parts: Iterable[Part], device: torch.device, gpu_bytes: int) -> Judg
             continue
         has_values = True
         outcomes = _sample(part, device, gpu_bytes) if device.type == "cuda" else None
+        outcomes = outcomes or _located(part)
         is_sample = outcomes is not None
         if outcomes is None:
             lengths = part.lengths_within(_CPU_BLOCK)
@@ -90,6 +91,15 @@ def _sample(part: Part, device: torch.device, gpu_bytes: int) -> list[_Outcome] 
     if suspect.mismatch and not any(each.mismatch for each in outcomes):
         return None  # The GPU's float64 is not to be trusted.
     return outcomes
+
+
+def _located(part: Part) -> list[_Outcome] | None:
+    suspect = part.locate() if part.locate else None
+    if suspect is None:
+        return None
+    # A block elsewhere shows an error that is small in each element, but is in all of them.
+    first = part.block_around({}, part.lengths_within(_SMALL))
+    return [_assess(part, block, _CPU) for block in (suspect, first)]
 
 
 def widened(tensor: Tensor, device: torch.device = _CPU) -> Tensor:

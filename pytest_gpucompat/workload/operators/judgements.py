@@ -19,7 +19,7 @@ REFERENCE_FAILED = "the reference failed"
 
 @dataclass(frozen=True)
 class Matched:
-    # True if the CPU saw only some blocks: those that a float64 pass on the GPU found worst, and others.
+    # True if the CPU saw only some blocks: the one that a search of all elements found worst, and others.
     sampled: bool = False
     # The largest error, as a share of its bound
     closeness: float = 0.0

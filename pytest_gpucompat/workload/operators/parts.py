@@ -59,6 +59,8 @@ class Part:
     scratch: Callable[[Mapping[str, int]], int] | None = None
     # Whether algorithms differ in how far they spread an infinity or a NaN of these inputs
     contagious: Sequence[Tensor] = ()
+    # Finds the block with the largest error cheaply, without a GPU
+    locate: Callable[[], Block | None] | None = None
 
     def extents(self) -> dict[str, int]:
         extents: dict[str, int] = {}

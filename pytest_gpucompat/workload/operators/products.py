@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .calls import Call
+from .checksums import worst_place
 from .judgements import NO_REFERENCE, CannotVerify
 from .parts import Expected, Operand, Part, Rule, broadcast, for_all
 from .rerun import Rerun, rerun_part
@@ -18,6 +19,8 @@ from .rounding import TF32_UNIT, growth, inexact, narrow_unit, operand_unit, squ
 # Independent roundings add up to less than this many times their root sum of squares.
 _DEVIATIONS = 8
 _SPLITS = 8
+# That the CPU multiplies again in full
+_MOST_PRODUCTS = 1 << 31
 
 
 @dataclass
@@ -122,7 +125,11 @@ def _matmul(call: Call) -> Iterator[Part]:
     else:
         axes, left_axes, right_axes = ("bij", "bi.", "b.j") if left.dim() == 3 else ("ij", "i.", ".j")
     operands = Operand(left, left_axes), Operand(right, right_axes), broadcast(addend, axes)
-    yield product.part("result", Operand(output, axes), *operands)
+    part = product.part("result", Operand(output, axes), *operands)
+    is_plain = axes == "ij" and not output.is_complex() and (product.alpha, product.beta) == (1, 1)
+    if is_plain and output.numel() * product.terms > _MOST_PRODUCTS:
+        part.locate = lambda: worst_place(left, right, output, addend)
+    yield part
 
 
 def _integer_matmul(call: Call) -> Iterator[Part]:
