@@ -163,3 +163,10 @@ def test_refusals_take_one_line(project, any_torch):
         result = project.cli(*VERIFY, script)
         assert result.code == 2 and words in result.out and result.out.count("\n") == 1
         assert result.report["verdict"] == "incomplete"
+
+
+def test_a_torch_that_cannot_be_watched_is_not_the_programs_fault(project, any_torch):
+    project.write("torch/__init__.py", "__version__ = '9.0'")
+    project.write("train.py", "import torch")
+    result = project.cli(*VERIFY, "train.py")
+    assert result.code == 2 and "cannot verify with torch 9.0" in result.out

@@ -59,6 +59,15 @@ def test_the_script_shows_the_fault_and_holds_data_only_on_request(torch, wrong_
         runpy.run_path(str(script))
 
 
+def test_the_script_for_attention_goes_through_its_backward(torch, replace_kernel, tmp_path):
+    inputs = [torch.randn(1, 2, 8, 4, requires_grad=True) for _ in range(3)]
+    backward = "_scaled_dot_product_flash_attention_for_cpu_backward"
+    replace_kernel(backward, lambda grad, *rest, **options: (grad + 1, grad + 1, grad + 1))
+    failure_of(lambda: torch.nn.functional.scaled_dot_product_attention(*inputs).square().sum().backward())
+    with pytest.raises(SystemExit, match="True"):
+        runpy.run_path(str(next(tmp_path.rglob("repro_*.py"))))
+
+
 def test_a_fault_that_comes_and_goes_says_so(torch, replace_kernel):
     errors = [1.0]
     replace_kernel("cosh", lambda x: (x.exp() + (-x).exp()) / 2 + (errors.pop() if errors else 0))

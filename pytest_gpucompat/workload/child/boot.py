@@ -32,11 +32,15 @@ def _watch(folder: Folder, torch: ModuleType) -> None:
     if refusal:
         folder.send(Refused(os.getpid(), refusal))
         return
-    from .watching import Watch
+    try:
+        from .watching import Watch
 
-    watch = Watch(folder)
-    watch.start()
-    atexit.register(watch.stop)
+        watch = Watch(folder)
+        watch.start()
+    except Exception as error:  # Raised from the program's `import torch`, it would look like the program's.
+        folder.send(Refused(os.getpid(), f"cannot verify with torch {torch.__version__}: {error!r}"))
+    else:
+        atexit.register(watch.stop)
 
 
 def _dump_stacks_to(folder: Folder) -> None:

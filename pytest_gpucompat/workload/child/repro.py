@@ -16,6 +16,7 @@ import os
 import sys
 
 import torch
+import torch.nn.attention
 from torch.utils._pytree import tree_flatten, tree_map
 {setup}
 
@@ -46,10 +47,9 @@ if os.path.exists(saved):
     args, kwargs = torch.load(saved)
 
 wide_args, wide_kwargs = tree_map(wide, (args, kwargs))
-actual = operator(*args, **kwargs)
-{reference}
+{comparison}
 wrong = False
-for got, want in zip(tree_flatten(args if actual is None else actual)[0], tree_flatten(expected)[0]):
+for got, want in zip(tree_flatten(actual)[0], tree_flatten(expected)[0]):
     if isinstance(got, torch.Tensor) and isinstance(want, torch.Tensor) and got.numel() and got.shape == want.shape:
         allowed = {{torch.bfloat16: 2e-2, torch.float16: 4e-3}}.get(got.dtype, {float32_error})
         got, want = (each.to_dense().cpu().to(torch.complex128).nan_to_num() for each in (got, want))
@@ -59,18 +59,48 @@ for got, want in zip(tree_flatten(args if actual is None else actual)[0], tree_f
 sys.exit(wrong)
 '''
 _SAME_OPERATOR = """\
+actual = operator(*args, **kwargs)
 try:
     expected = operator(*wide_args, **wide_kwargs)
-except NotImplementedError:
-    print("It ran. torch has no float64 kernel for it on the CPU, so this script cannot judge the result.")
+except RuntimeError as error:
+    print(f"It ran, but this script cannot judge the result. In float64 on the CPU: {str(error)[:200]}")
     sys.exit(2)
-expected = wide_args if expected is None else expected"""
-_ATTENTION = """\
-given = {**dict(zip([each.name for each in operator._schema.arguments], wide_args)), **wide_kwargs}
-options = {"attn_mask": given.get("attn_bias"), "is_causal": given.get("is_causal", False), "scale": given.get("scale")}
-query, key, value = wide_args[:3]
-key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
-expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, **options)"""
+if actual is None:
+    actual, expected = args, wide_args"""
+_CUDNN_BATCH_NORM = """\
+actual = operator(*args, **kwargs)[0]
+expected = torch.ops.aten.native_batch_norm(*wide_args, **wide_kwargs)[0]"""
+_CUDNN_BATCH_NORM_BACKWARD = """\
+actual = operator(*args, **kwargs)
+x, grad, *state, epsilon, _ = wide_args
+expected = torch.ops.aten.native_batch_norm_backward(grad, x, *state, True, epsilon, [True] * 3)"""
+_ATTENTION = """
+def attend(args, kwargs, backend):
+    given = {{**dict(zip([each.name for each in operator._schema.arguments], args)), **kwargs}}
+    query, key, value = (given[name].detach().requires_grad_() for name in ("query", "key", "value"))
+    options = {{"is_causal": given.get("is_causal", False), "scale": given.get("scale")}}
+    if key.shape[1] != query.shape[1]:
+        options["enable_gqa"] = True
+    mask = given.get("attn_bias", given.get("attn_mask"))
+    with torch.nn.attention.sdpa_kernel(getattr(torch.nn.attention.SDPBackend, backend)):
+        output = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, **options)
+    return {result}
+
+
+actual, expected = attend(args, kwargs, {backend!r}), attend(wide_args, wide_kwargs, "MATH")"""
+_ATTENTION_BACKENDS = {"flash": "FLASH_ATTENTION", "efficient": "EFFICIENT_ATTENTION", "cudnn": "CUDNN_ATTENTION"}
+
+
+def _comparison(name: str) -> str:
+    """Lines that set `actual` and `expected`."""
+    for word, backend in _ATTENTION_BACKENDS.items():
+        if name.startswith(f"aten._scaled_dot_product_{word}"):
+            gradients = "torch.autograd.grad(output, (query, key, value), args[0])"
+            return _ATTENTION.format(
+                backend=backend, result=gradients if name.endswith("backward") else "output.detach()"
+            )
+    twins = {"aten.cudnn_batch_norm": _CUDNN_BATCH_NORM, "aten.cudnn_batch_norm_backward": _CUDNN_BATCH_NORM_BACKWARD}
+    return twins.get(name, _SAME_OPERATOR)
 
 
 def signature(overload: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> str:
@@ -101,14 +131,13 @@ def repro_script(operator: Operator, args: Sequence[object], kwargs: Mapping[str
     setup = [f"torch.backends.{name} = {value!r}" for name, value in settings.items()]
     if not operator.is_torchs:
         setup.append(f"# Import the package that registers {operator.name} here.")
-    is_attention = operator.name.startswith("aten._scaled_dot_product") and not operator.name.endswith("backward")
     return _SCRIPT.format(
         overload=operator.overload,
         version=torch.__version__,
         setup="".join(f"\n{line}" for line in setup) + "\n" if setup else "",
         args=_lines("[]", args, _expression),
         kwargs=_lines("{}", list(kwargs), lambda name: f"{name!r}: {_expression(kwargs[name])}"),
-        reference=_ATTENTION if is_attention else _SAME_OPERATOR,
+        comparison=_comparison(operator.name),
         float32_error=3e-3 if operator.reads_switches else 1e-4,  # Those may use TF32.
     )
 
