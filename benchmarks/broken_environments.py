@@ -22,8 +22,8 @@ REMOVE = '"$PY" -m pip uninstall -q -y'
 BUILD = f"{PIP} --no-build-isolation --no-deps"
 # Never in place, since the base shares the file.
 CUT = 'cut_short() { head -c 20000 "$1" > part && mv part "$1"; }; cut_short'
-TORCH = ("binary-torch", "inverse-cpu")
-VISION = ("binary-torchvision", "torchvision-cpu")
+TORCH = ("-k", "binary-torch or inverse")
+VISION = ("-k", "torchvision")
 
 SETUP = """
 from setuptools import setup
@@ -61,7 +61,7 @@ FAULTS = {
     "removed-typing-extensions": Fault(f"{REMOVE} typing-extensions", TORCH),
     "old-nccl-uv": Fault(f"{UV} --no-deps nvidia-nccl-cu13==2.27.7", TORCH),
     "nccl-cu12-over-cu13": Fault(f"{PIP} --no-deps nvidia-nccl-cu12==2.21.5", TORCH),
-    "opencv-for-numpy-1": Fault(f"{UV} --no-deps opencv-python-headless==4.8.1.78", ("-k", "import and cv2")),
+    "opencv-for-numpy-1": Fault(f"{UV} --no-deps opencv-python-headless==4.8.1.78", ("-k", "cv2 or opencv")),
     "other-cxx-abi": Fault(
         f"CXXFLAGS=-D_GLIBCXX_USE_CXX11_ABI=0 CFLAGS=-D_GLIBCXX_USE_CXX11_ABI=0 {BUILD} ./cpp", ("binary-own-ops",)
     ),
@@ -89,7 +89,7 @@ def check(python, fault, report):
     done = subprocess.run([*command, f"--report={report}", *fault.checks], capture_output=True, text=True)
     if done.returncode not in (0, 1):
         raise RuntimeError(f"the checks did not run:\n{done.stdout}{done.stderr}")
-    rows = json.loads(report.read_text())["results"]
+    rows = json.loads(report.read_text())["checks"]
     return done.returncode, [finding for row in rows for finding in row["findings"]]
 
 
