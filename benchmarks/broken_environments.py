@@ -22,7 +22,7 @@ REMOVE = '"$PY" -m pip uninstall -q -y'
 BUILD = f"{PIP} --no-build-isolation --no-deps"
 # Never in place, since the base shares the file.
 CUT = 'cut_short() { head -c 20000 "$1" > part && mv part "$1"; }; cut_short'
-TORCH = ("-k", "binary-torch or inverse")
+TORCH = ("-k", "inverse")
 VISION = ("-k", "torchvision")
 
 SETUP = """
@@ -55,8 +55,8 @@ FAULTS = {
     "old-torchvision-pip": Fault(f"{PIP} --no-deps torchvision==0.20.1", VISION),
     "old-torchvision-uv": Fault(f"{UV} --no-deps torchvision==0.24.1", VISION),
     "truncated-torchvision": Fault(f'{CUT} "$SITE"/torchvision/_C*.so', VISION),
-    "removed-cupti": Fault(f"{REMOVE} nvidia-cuda-cupti", TORCH),
-    "deleted-library": Fault('rm "$SITE"/nvidia/cu13/lib/libcufile.so.0', TORCH),
+    "removed-nvshmem": Fault(f"{REMOVE} nvidia-nvshmem-cu13", TORCH),
+    "deleted-library": Fault('rm "$SITE"/nvidia/nvshmem/lib/libnvshmem_host.so.3', TORCH),
     "truncated-library": Fault(f'{CUT} "$SITE"/nvidia/cu13/lib/libcufile.so.0', TORCH),
     "removed-typing-extensions": Fault(f"{REMOVE} typing-extensions", TORCH),
     "old-nccl-uv": Fault(f"{UV} --no-deps nvidia-nccl-cu13==2.27.7", TORCH),
@@ -70,7 +70,7 @@ FAULTS = {
     "onnxruntime-over-gpu": Fault(
         f"{UV} onnxruntime-gpu && {PIP} --no-deps onnxruntime", ("--target=sm_90", "-k", "binary and onnxruntime")
     ),
-    "cpu-torch": Fault("true", ("--target=sm_90", *TORCH), base="cpu"),
+    "cpu-torch": Fault("true", ("--target=sm_90", "binary-torch"), base="cpu"),
     "truncated-conda-torchvision": Fault(f'{CUT} "$SITE"/torchvision/_C*.so', VISION, base="conda"),
 }
 
@@ -86,6 +86,7 @@ def write_projects(folder):
 def check(python, fault, report):
     """The exit code, and the findings."""
     command = [sys.executable, "-m", "pytest_gpucompat", "check", f"--python={python}", "--device=cpu"]
+    command.append("--diagnose=0")
     done = subprocess.run([*command, f"--report={report}", *fault.checks], capture_output=True, text=True)
     if done.returncode not in (0, 1):
         raise RuntimeError(f"the checks did not run:\n{done.stdout}{done.stderr}")
