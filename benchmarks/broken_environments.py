@@ -109,16 +109,16 @@ def is_cured(fault, base, folder):
     shell(fault.breaking)
     code, findings = check(python, fault, folder / "before.json")
     chosen = next((each for each in findings if each["commands"]), None)
-    if code == 0 or not chosen:
+    if not chosen:
         raise RuntimeError(f"the checks ended with {code}, and found {findings}")
-    print(f"  {chosen['cause']}, {chosen['culprit']}")
+    print(f"  {chosen['severity']}: {chosen['cause']}, {chosen['culprit']}")
     for command in chosen["commands"]:
         print(f"  $ {command}", flush=True)
         shell(command)
     code, findings = check(python, fault, folder / "after.json")
     for finding in findings:
         print(f"  remains: {finding['severity']} {finding['cause']}, {finding['evidence'][:1]}")
-    return code == 0
+    return code == 0 and not any(each["culprit"] == chosen["culprit"] for each in findings)
 
 
 def main():

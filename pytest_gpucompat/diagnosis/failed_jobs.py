@@ -16,6 +16,8 @@ from ..model.words import Confidence
 from .clues import Facts, Host
 from .experiments import Laboratory, Lesson
 from .explaining import explain_failure_text, unexplained
+from .fixes.setups import setup_here
+from .fixes.wheels import truncated_libraries
 from .hung_jobs import explain_hang
 from .remedies import Lead, Remedy
 from .text.packages import looks_compiled
@@ -50,6 +52,12 @@ def diagnose(
     """`audited`: what the audit found wrong. `to_try`: the jobs to experiment on."""
     host = Host(matrix)
     diagnoses = {job: _from_the_evidence(job, result, audited, host) for job, result in failures.items()}
+    # The loader maps a truncated library whole, and the first touch of the missing part kills without a word.
+    killed = [each for job, each in diagnoses.items() if "SIGBUS" in failures[job].message]
+    silent = [each for each in killed if each.findings[0].cause == "unknown"]
+    for truncated in truncated_libraries(setup_here(matrix))[:1] if silent else ():
+        for each in silent:
+            each.findings[0] = replace(truncated, evidence=[*each.findings[0].evidence[:1], *truncated.evidence])
     if laboratory and to_try:
 
         def kind(job: Job) -> Hashable:

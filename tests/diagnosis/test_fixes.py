@@ -9,6 +9,7 @@ from pytest_gpucompat.diagnosis.explaining import explain_log
 from pytest_gpucompat.diagnosis.fixes import with_commands
 from pytest_gpucompat.diagnosis.fixes.setups import Setup, setup_of_log
 from pytest_gpucompat.diagnosis.fixes.torch_builds import builds, nearest_build
+from pytest_gpucompat.diagnosis.fixes.wheels import truncated_libraries
 from pytest_gpucompat.diagnosis.text.logs import read_log
 from pytest_gpucompat.model.findings import Finding
 
@@ -226,3 +227,11 @@ def test_a_log_cannot_choose_what_is_installed(tmp_path):
         setup = Setup("2.9.1", "12.8", capabilities=("8.9",), versions={culprit: "1.0", "numpy": "2.0"})
         findings = with_commands([Finding(cause, culprit=culprit) for cause in causes.split()], setup)
         assert "stranger" not in shlex.join(line for each in findings for line in each.commands)
+
+
+def test_a_library_that_is_shorter_than_its_record_and_unreadable_is_named(here):
+    setup = Setup(distributions=here.distributions)
+    assert truncated_libraries(setup) == []
+    (here.prefix / "libnccl.so.2").write_bytes(b"\x7fELF")
+    [found] = truncated_libraries(setup)
+    assert here.commands(found.cause, found.culprit, found.evidence[0]) == [f"{AGAIN} nvidia-nccl-cu12==2.27.5"]

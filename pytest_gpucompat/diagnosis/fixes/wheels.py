@@ -13,7 +13,12 @@ from urllib.request import url2pathname
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 
+from ...binaries.elf import BadBinary
+from ...binaries.loader import read_elf
 from ...matrix.package_names import normalise
+from ...model.causes import finding
+from ...model.findings import Finding
+from ...model.words import Confidence
 from .setups import Setup
 
 
@@ -80,6 +85,20 @@ def is_damaged(setup: Setup, name: str, mentioned_in: str) -> bool:
         for path, size in libraries_of(setup, name).items()
         if os.path.basename(path) in mentioned_in
     )
+
+
+def truncated_libraries(setup: Setup) -> list[Finding]:
+    """A library that was stripped is shorter than its record too, but can still be read."""
+    findings = []
+    for name in setup.distributions:
+        for path, size in libraries_of(setup, name).items():
+            if os.path.isfile(path) and os.path.getsize(path) < size:
+                try:
+                    read_elf(path)
+                except BadBinary:
+                    evidence = [f"{path} has {os.path.getsize(path)} bytes, and was installed with {size}"]
+                    findings.append(finding("corrupt-binary", name, evidence, confidence=Confidence.LIKELY))
+    return findings
 
 
 def origin_of(setup: Setup, name: str) -> Origin | None:
