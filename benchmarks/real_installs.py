@@ -43,7 +43,7 @@ ROWS = (
     Row("cupy-cuda12", ("install cupy-cuda12x==14.2.0",), "cupy-cuda12x"),
     Row("onnxruntime-cpu-over-gpu", ("install onnxruntime-gpu", "install onnxruntime"), "onnxruntime"),
     Row("old-bitsandbytes", ("install bitsandbytes==0.45.5",), "bitsandbytes"),
-    Row("faiss", ("install faiss-gpu==1.15.1",), "faiss-gpu"),
+    Row("faiss", ("install --no-deps faiss-gpu==1.15.1",), "faiss-gpu"),
     Row("tensorrt-without-libs", ("install --no-deps tensorrt-cu13-bindings",), "tensorrt-cu13-libs"),
     Row("torchao", ("install torchao==0.18.0",)),
     Row("cuda13-libraries", ("install onnxruntime-gpu cupy-cuda13x bitsandbytes",)),

@@ -7,15 +7,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import ContextManager, Iterable
 
+from ..matrix.installed import Libraries
 from ..matrix.loaded_libraries import loaded_libraries
 from ..matrix.process import startup_environ
+from ..matrix.versions import release
 from ..model.causes import finding
 from ..model.findings import Finding
 from ..model.words import Severity
+from .cuda_libraries import chosen_binary_findings, cudnn_findings, missing_part_findings
 from .discovery import Audit
-from .mixed import overlap_findings, stray_findings
+from .mismatches import mismatch_findings
+from .mixed import overlap_findings, overwritten_finding, stray_findings
 from .packages import Package
-from .will_it_load import load_findings
+from .target_driver import driver_findings, target_driver
+from .will_it_load import Needs, load_findings
 from .will_it_run import architecture_findings, cpu_build_findings
 
 _MOST_FURTHER_FILES = 2
@@ -27,14 +32,32 @@ def audit_findings(audit: Audit, scratch: Path, while_loading: ContextManager[ob
     # The loader read the variable when the process started, and ignores later changes.
     library_path = startup_environ().get("LD_LIBRARY_PATH", "")
     with while_loading:
-        findings = _one_of_each_kind(load_findings(package, library_path, scratch))
+        needs = Needs(audit["provided"], audit["has_twin"]) if audit["wants_gpu"] else None
+        chosen = chosen_binary_findings(package) if needs else ()
+        findings = _one_of_each_kind([*chosen, *load_findings(package, library_path, scratch, needs)])
     if package.name == "torch":  # conda keeps torch's CUDA half in another package.
         halves = [path for path in loaded_libraries() if os.path.basename(path).startswith("libtorch_cuda")]
         package = replace(package, files=(*package.files, *halves))
-    if audit["wants_gpu"]:
+        if audit["wants_gpu"]:
+            findings += list(missing_part_findings(audit["pinned"])) or cudnn_findings(audit["pinned"])
+        failed = {each.culprit for each in findings if each.is_error}
+        findings += [each for each in mismatch_findings(Libraries(), audit["audited"]) if each.culprit not in failed]
+    overlaps = audit["overlaps"]
+    if audit["wants_gpu"] and audit["overwritten"]:
+        findings.insert(0, overwritten_finding(package.name, package.version, *audit["overwritten"]))
+        overlaps = [each for each in overlaps if audit["overwritten"][0] not in each]
+    elif audit["wants_gpu"]:
         findings += cpu_build_findings(package)
-    findings += architecture_findings(package, audit["gpus"])
-    findings += overlap_findings(audit["overlaps"])
+    gpus = dict(audit["gpus"])
+    if audit["target_driver"]:
+        driver = target_driver(audit["target_driver"], library_path)
+        if not audit["has_twin"]:
+            findings += driver_findings(package, driver, bool(gpus))
+        # The GPUs that are here stand for the hosts' where no target is named.
+        for capability in audit["targets"] or gpus:
+            gpus[capability] = min(filter(None, [gpus[capability], driver.cuda]), key=release, default=None)
+    findings += architecture_findings(package, gpus)
+    findings += overlap_findings(overlaps)
     findings += stray_findings(audit["files"], audit["pinned"])
     findings += [finding("no-device", None, [text], severity=Severity.WARNING) for text in audit["unreachable"]]
     return findings

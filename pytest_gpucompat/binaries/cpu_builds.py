@@ -24,3 +24,8 @@ def cuda_build_fix(distribution: str) -> str | None:
     if library is None or not library.cuda_switch:
         return None
     return (library.cuda_fix or _REBUILD).format(switch=library.cuda_switch, why=_WHY)
+
+
+def has_optional_kernels(distribution: str) -> bool:
+    """It works through torch and Triton, and its binaries only speed up some GPUs."""
+    return distribution == "torchao"

@@ -70,11 +70,11 @@ def parse_driver(text: str) -> str:
     raise ValueError(f"{text!r} is not a driver for CUDA 9 or later; write the driver's version{hint}, such as 535")
 
 
-def cuda_of_driver(driver: str) -> str | None:
-    """What nvidia-smi shows as its CUDA version. None for a driver that is newer than the table."""
+def cuda_of_driver(driver: str, or_at_least: bool = False) -> str | None:
+    """What nvidia-smi shows as its CUDA version. Past the table's end: None, or else the last that it has."""
     branch = release(driver)[0]
     known = [first for first in _CUDA_OF_DRIVER if first <= branch]
-    return _CUDA_OF_DRIVER[known[-1]] if known and branch <= _NEWEST else None
+    return _CUDA_OF_DRIVER[known[-1]] if known and (branch <= _NEWEST or or_at_least) else None
 
 
 def runs_on_driver(cuda: str, driver_cuda: str) -> bool:

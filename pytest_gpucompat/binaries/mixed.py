@@ -22,8 +22,19 @@ def overlap_findings(overlaps: Iterable[Sequence[str]]) -> Iterator[Finding]:
     for one, other, file in overlaps:
         first, second = one.split()[0], other.split()[0]
         evidence = [f"{one} and {other} both own {file}, and the one installed last has overwritten the other"]
-        fix = f"Run pip uninstall {first} {second}, then install the one that you need."
+        fix = f"{_uninstall_both(first, second)} Then install the one that you need again."
         yield finding("library-shadowed", f"{first}, {second}", evidence, fix, Severity.WARNING, Confidence.LIKELY)
+
+
+def overwritten_finding(name: str, version: str, cpu_build: str, file: str) -> Finding:
+    other = cpu_build.split()[0]
+    evidence = [f"the CPU build {cpu_build} was installed over {name} {version}: {file} is the CPU build's"]
+    fix = f"{_uninstall_both(name, other)} Then install {name} again."
+    return finding("cpu-only-build", f"{name}, {other}", evidence, fix)
+
+
+def _uninstall_both(first: str, second: str) -> str:
+    return f"Uninstall both {first} and {second}, since removing one deletes files of the other."
 
 
 def strays(paths: Iterable[str], pinned: Pinned) -> dict[str, str]:
@@ -58,4 +69,10 @@ def stray_findings(files: Sequence[str], pinned: Pinned) -> Iterator[Finding]:
         )
     for folder, evidence in by_folder.items():
         fix = f"If checks fail, take {folder} off LD_LIBRARY_PATH, so that torch's own libraries load."
+        if os.path.basename(os.path.dirname(os.path.dirname(folder))) == "nvidia" and not _on_the_path(folder):
+            fix = f"If checks fail, uninstall the wheel that owns {folder}, and what needs that other CUDA."
         yield finding("library-shadowed", folder, evidence[:4], fix, Severity.WARNING, Confidence.LIKELY)
+
+
+def _on_the_path(folder: str) -> bool:
+    return folder in map(os.path.realpath, os.environ.get("LD_LIBRARY_PATH", "").split(":"))

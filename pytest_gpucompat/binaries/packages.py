@@ -54,7 +54,10 @@ def _from_distribution(name: str, version: str, distribution: metadata.Distribut
     files = [os.path.normpath(os.path.join(root, entry)) for entry in entries]
     if record and not re.search(r'"editable":\s*true', _text(distribution, "direct_url.json")):
         files = list(_usable(files))
-        modules = _modules(re.findall(r'^"?([^,"\n]+\.(?:py|so))"?,', record, re.M)) if files else []
+        if files and installed_by_conda(distribution):  # Its recipes move files after the record is written.
+            files = [file for file in files if os.path.lexists(file)]
+        sources = re.findall(r'^"?([^,"\n]+\.(?:py|so))"?,', record, re.M) if files else []
+        modules = _modules(_as_imported(sources, root))
     else:
         # The code lies outside the record, wherever its import leads.
         folders = [folder for file in files if file.endswith(".pth") for folder in _folders_in(file)]
@@ -63,6 +66,19 @@ def _from_distribution(name: str, version: str, distribution: metadata.Distribut
         files += [file for folder in folders for file in glob.glob(os.path.join(glob.escape(folder), "*.so"))]
     modules = [module for module in modules if module not in _NOT_TO_IMPORT]
     return Package(name, version, _usable(files), tuple(modules), distribution)
+
+
+def installed_by_conda(distribution: metadata.Distribution) -> bool:
+    return _text(distribution, "INSTALLER").strip() == "conda"
+
+
+def recorded_files(package: Package) -> dict[str, tuple[str, str]]:
+    """By path: the hash and the size that each file had when this package was installed."""
+    if package.distribution is None:
+        return {}
+    root = os.path.abspath(str(package.distribution.locate_file("")))
+    rows = csv.reader(_text(package.distribution, "RECORD").splitlines())
+    return {os.path.normpath(os.path.join(root, row[0])): (row[1], row[2]) for row in rows if len(row) == 3 and row[2]}
 
 
 def _text(distribution: metadata.Distribution, name: str) -> str:
@@ -81,6 +97,13 @@ def _usable(files: Iterable[str]) -> tuple[str, ...]:
     objects = [file for file in dict.fromkeys(files) if SHARED_OBJECT.search(file)]
     own = {file for file in objects if file.endswith(EXTENSION_SUFFIXES[0])}
     return tuple(file for file in objects if file in own or _PYTHON_TAG.sub(EXTENSION_SUFFIXES[0], file) not in own)
+
+
+def _as_imported(paths: list[str], root: str) -> list[str]:
+    """A .pth file may put a folder inside the package on `sys.path`."""
+    for inner in [os.path.relpath(each, root) + "/" for each in sys.path if each.startswith(root + "/")]:
+        paths = [path[len(inner) :] if path.startswith(inner) else path for path in paths]
+    return paths
 
 
 def _modules(paths: Iterable[str]) -> list[str]:

@@ -10,13 +10,16 @@ import re
 import sys
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
-from typing import Iterator
+from typing import Collection, Iterator, NamedTuple
 
+from ..matrix.known_libraries import library_behind
 from ..matrix.loaded_libraries import loaded_libraries
 from ..model.causes import finding
 from ..model.findings import Finding
 from ..model.words import Severity
 from . import names
+from .cpu_builds import has_optional_kernels
+from .cuda_libraries import absent_wheel, lacking
 from .elf import ForeignBinary
 from .loader import Loader, Obstacles, read_elf
 from .packages import Package
@@ -27,11 +30,21 @@ from .symbols import TORCH_SYMBOL, explain_symbols
 _OPTIONAL = re.compile(
     r"lib(av[a-z]+|sw(scale|resample)|sox|mpi|pmi|ibverbs|rdmacm|mlx|fabric|uc[pstx]|nvinfer|nvonnx)"
 )
+# torch opens these at the first call of cuSOLVER or NVRTC.
+_TORCH_OPENS_LATER = ("libtorch_cuda_linalg.so", "libcaffe2_nvrtc.so")
+_GPU_BUILD = re.compile(r"-(gpu|cu(da)?\d+x?)(-|$)")
 _REINSTALL = "pip install --force-reinstall --no-deps --no-cache-dir"
 _SYSTEM_VERSION = ("GLIBC", "CXXABI", "GCC_", "GOMP_", "OMP_")
 
 
-def load_findings(package: Package, library_path: str, scratch: Path) -> Iterator[Finding]:
+class Needs(NamedTuple):
+    """For a run that wants a GPU, in which the files that are opened later must load too. See `Audit`."""
+
+    provided: Collection[str]
+    has_twin: bool
+
+
+def load_findings(package: Package, library_path: str, scratch: Path, needs: Needs | None = None) -> Iterator[Finding]:
     loader = Loader(loaded_libraries(), library_path)
     suspects = {file: found for file in package.files if (found := loader.obstacles(file) or _for_another_python(file))}
     if not suspects:
@@ -49,11 +62,31 @@ def load_findings(package: Package, library_path: str, scratch: Path) -> Iterato
         if obstacles.libraries and broken.issuperset(obstacles.libraries):
             continue  # The package would have loaded these first, and they have findings of their own.
         severity = _severity(file, obstacles, attempts, package) if obstacles else None
-        if severity:
+        if severity != Severity.ERROR and needs and _needed_later(package, file, obstacles, loader, needs):
+            described = _describe(package, file, obstacles)
+            described.evidence.append("the package imports all the same, and opens this file when it needs it")
+            yield described
+        elif severity:
             described = _describe(package, file, obstacles)
             described.severity = severity
             described.evidence += _what_happened(file, attempts, severity)
             yield described
+
+
+def _needed_later(package: Package, file: str, obstacles: Obstacles, loader: Loader, needs: Needs) -> bool:
+    if package.name == "torch":
+        return bool(obstacles) and os.path.basename(file) in _TORCH_OPENS_LATER
+    is_for_a_gpu = library_behind(package.name) or _GPU_BUILD.search(package.name)
+    if not (is_for_a_gpu and package.modules and obstacles.libraries) or needs.has_twin:
+        return False
+    if package.name.startswith("nvidia-") and all(names.NVIDIA.match(os.path.basename(each)) for each in package.files):
+        return False  # Whoever needs these libraries answers for them.
+    if any(map(_OPTIONAL.match, obstacles.libraries)) or has_optional_kernels(package.name):
+        return False
+    others = (each for each in package.files if each != file and _unnumbered(each) == _unnumbered(file))
+    alternatives = (loader.obstacles(each).libraries for each in others)
+    links = read_elf(file).needed
+    return all(lacking(missing, links, needs.provided) for missing in (obstacles.libraries, *alternatives))
 
 
 def _for_another_python(file: str) -> Obstacles:
@@ -66,12 +99,16 @@ def _for_another_python(file: str) -> Obstacles:
 def _severity(file: str, obstacles: Obstacles, attempts: Attempts, package: Package) -> Severity | None:
     real = os.path.realpath(file)
     if real not in attempts.loads:
+        if has_optional_kernels(package.name) and not attempts.import_error:
+            return None
         if obstacles.damage:
             # Python does not even try a module that it cannot open.
             blocks = attempts.import_error and os.path.basename(file).split(".")[0] in attempts.import_error
             return Severity.ERROR if blocks else Severity.WARNING
         worth_a_word = obstacles.links_torch and package.name != "torch" and not _only_optional(obstacles)
-        return Severity.WARNING if worth_a_word else None
+        # Of a row of numbered builds, such as one for each torch, the package picks its own or does without.
+        is_one_of_many = sum(_unnumbered(each) == _unnumbered(file) for each in package.files) > 1
+        return Severity.WARNING if worth_a_word and not is_one_of_many else None
     if attempts.loads[real] is None:
         return None
     loaded = {path for path, error in attempts.loads.items() if error is None}
@@ -113,6 +150,9 @@ def _describe(package: Package, file: str, obstacles: Obstacles) -> Finding:
         evidence += [f"{name} is needed through {by}" for name, by in obstacles.libraries.items() if by != file][:3]
         if not any(map(names.concerns_the_gpu_stack, obstacles.libraries)):
             return finding("missing-library", package.name, evidence)
+        if wheel := absent_wheel(package, obstacles.libraries):
+            fix = f"Install {wheel}, in the release that {package.name} {package.version} was built for."
+            return finding("missing-library", wheel, evidence, fix)
         build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is a CPU-only build"
         evidence.append(f"{package.name} {package.version} is a CUDA build, and {stack} {build}")
         fix = f"Install the build of {package.name} that was made for {stack}, or the torch that it was made for."

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
+import re
 import sys
 from collections import Counter
 from typing import Iterator, Mapping
@@ -18,7 +19,7 @@ from ..model.findings import Finding
 from ..model.words import Confidence, Severity
 from . import names
 from .architectures import Code, cuda_that_dropped, first_cuda_if_newer
-from .cpu_builds import CPU_BUILD_WORDS, GENERAL_FIX, cuda_build_fix
+from .cpu_builds import CPU_BUILD_WORDS, GENERAL_FIX, cuda_build_fix, has_optional_kernels
 from .elf import BadBinary, Elf
 from .fatbin import read_device_code
 from .loader import read_elf
@@ -27,8 +28,11 @@ from .torch_architectures import TORCH_KERNELS, torch_lists
 
 # cuFFT keeps most of its kernels outside the section that lists architectures.
 _UNREADABLE_DEVICE_CODE = "libcufft"
+# The others of NVIDIA's libraries, such as NVBLAS, come along in a wheel and are not called.
+_CALLED = re.compile(r"lib(cublas(Lt)?|cudnn\w*|cusolver|cusparse(Lt)?|curand|nccl)(-[0-9a-f]{8})?")
 # torch installs these everywhere, and calls them only on GPUs that have the hardware.
 _USED_FROM = {"libcusparseLt": (8, 0)}
+_NAMES_AN_ARCHITECTURE = re.compile(r"sm_?\d\d|_\d{2,3}[af](?![a-z])|hopper|blackwell")
 
 
 def cpu_build_findings(package: Package) -> Iterator[Finding]:
@@ -40,7 +44,7 @@ def cpu_build_findings(package: Package) -> Iterator[Finding]:
         if not torch.version.cuda:
             yield finding("cpu-only-build", "torch", [f"torch {torch.__version__} was built without CUDA"], fix)
         return
-    binaries = [elf for elf in _readable(package) if not _is_nvidias(elf)]
+    binaries = [elf for elf in readable(package) if not _is_nvidias(elf)]
     links_cuda = any(names.NVIDIA.match(name) for elf in binaries for name in elf.needed)
     if not binaries or links_cuda or any(elf.device_code for elf in binaries):
         return
@@ -55,7 +59,7 @@ def cpu_build_findings(package: Package) -> Iterator[Finding]:
 def architecture_findings(package: Package, gpus: Mapping[str, str | None]) -> Iterator[Finding]:
     """`gpus`: each capability, with its driver's CUDA version where that is known."""
     code: dict[Elf, Counter[frozenset[Code]]] = {}
-    for elf in _readable(package) if gpus else ():
+    for elf in readable(package) if gpus else ():
         if elf.device_code and not os.path.basename(elf.path).startswith(_UNREADABLE_DEVICE_CODE):
             try:
                 code[elf] = read_device_code(elf)
@@ -72,6 +76,7 @@ def architecture_findings(package: Package, gpus: Mapping[str, str | None]) -> I
         # Many libraries keep some source files for one architecture, and choose among them at run time.
         gaps = [elf for elf, share in shares.items() if share == 0 or (elf in own and share < 0.5)]
         gaps = [elf for elf in gaps if release(capability) >= _USED_FROM.get(_stem(elf), ())]
+        gaps = [elf for elf in gaps if not _is_nvidias(elf) or _CALLED.fullmatch(_stem(elf))]
         if package.name == "torch":
             kernels = [elf for elf in own if TORCH_KERNELS.fullmatch(_stem(elf))]
             # What torch links in, such as MAGMA, has its own list of architectures, and torch knows when to call it.
@@ -80,6 +85,11 @@ def architecture_findings(package: Package, gpus: Mapping[str, str | None]) -> I
             fatal = any(elf in gaps for elf in kernels)
         else:
             fatal = bool(own and package.modules) and not any(shares[elf] for elf in own)
+            if own and (not fatal or has_optional_kernels(package.name) or all(map(_named_for_one_gpu, own))):
+                usable = {_unnumbered(elf) for elf in own if elf not in gaps}
+                gaps = [elf for elf in gaps if _unnumbered(elf) not in usable]
+                gaps = [elf for elf in gaps if elf not in own or _left_behind(code[elf], capability, driver_cuda)]
+                fatal = fatal and not has_optional_kernels(package.name)
         if gaps:
             worst = {elf: code[elf] for elf in sorted(gaps, key=lambda elf: elf not in own)[:3]}
             yield _gap(package, worst, gpus, capability, Severity.ERROR if fatal else Severity.WARNING, bool(own))
@@ -91,6 +101,27 @@ def architecture_findings(package: Package, gpus: Mapping[str, str | None]) -> I
             yield finding(
                 "arch-unsupported", "torch", evidence, fix, severity=Severity.WARNING, confidence=Confidence.POSSIBLE
             )
+
+
+def _left_behind(containers: Counter[frozenset[Code]], capability: str, driver_cuda: str | None) -> bool:
+    """Whether most of it fails to run, apart from kernels that use what only other GPUs have."""
+    gpu = release(capability)
+    general = Counter(
+        {
+            entries: count
+            for entries, count in containers.items()
+            if any(each.runs_on(gpu) or (not each.suffix and each.capability < gpu) for each in entries)
+        }
+    )
+    return bool(general) and _runnable_share(general, capability, driver_cuda) < 0.5
+
+
+def _named_for_one_gpu(elf: Elf) -> bool:
+    return bool(_NAMES_AN_ARCHITECTURE.search(os.path.basename(elf.path).partition(".")[0]))
+
+
+def _unnumbered(elf: Elf) -> str:
+    return re.sub(r"\d+", "", elf.path)
 
 
 def _gap(
@@ -135,7 +166,7 @@ def _runnable_share(containers: Counter[frozenset[Code]], capability: str, drive
     return sum(runnable) / sum(containers.values())
 
 
-def _readable(package: Package) -> Iterator[Elf]:
+def readable(package: Package) -> Iterator[Elf]:
     for file in dict.fromkeys(map(os.path.realpath, package.files)):
         with contextlib.suppress(BadBinary):  # The load audit reports it.
             yield read_elf(file)

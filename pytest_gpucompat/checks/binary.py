@@ -9,7 +9,7 @@ from ..binaries.discovery import Audit, plan_audits
 
 
 def _packages(stack: Stack) -> Iterator[dict[str, object]]:
-    for package in plan_audits(stack.matrix, stack.targets, stack.device):
+    for package in plan_audits(stack.matrix, stack.targets, stack.device, stack.target_driver):
         yield {"id": package["name"], "package": package}
 
 

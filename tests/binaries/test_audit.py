@@ -192,3 +192,14 @@ def test_what_torch_links_in_may_lack_a_listed_architecture(tmp_path, monkeypatc
     sparse = magma.rename(magma.with_name("libcusparseLt.so.0"))
     assert findings("nvidia-cusparselt-cu13", [sparse], "7.5") == []
     assert [each.severity for each in findings("nvidia-cusparselt-cu13", [sparse], "9.0")] == ["warning"]
+
+
+@needs_nvcc
+def test_ptx_against_a_target_driver(project):
+    for name, code in (("machine", "sm_80"), ("ptx", "compute_80")):
+        package = Package(project.folder, name)
+        package.device_code("_C.so", code)
+        package.record()
+    for targets in ([], ["--gpucompat-target=8.0"]):
+        result = audit(project, "-k", "machine or ptx", "--gpucompat-target-driver=440", *targets)
+        assert result.named("failed") == ["binary-ptx"] and "error driver-too-old" in told(result, "ptx")

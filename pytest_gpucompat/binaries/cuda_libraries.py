@@ -1,0 +1,125 @@
+"""The CUDA libraries that a package needs only later: are they there, new enough, and whose are they?
+
+Runs in a check's child, which has imported torch.
+"""
+
+from __future__ import annotations
+
+import glob
+import multiprocessing
+import os
+import re
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import Collection, Iterable, Iterator
+
+from ..matrix.known_libraries import known_library
+from ..matrix.loaded_libraries import loaded_libraries
+from ..matrix.versions import release
+from ..model.causes import finding
+from ..model.findings import Finding
+from .mixed import Pinned
+from .packages import Package
+
+# No package that links one of these has a way round it.
+_ESSENTIAL = re.compile(r"lib(cudart|cublas|cublasLt|cusolver|cusparse|cufft|curand|nvrtc|nvJitLink)\.so")
+# cuDNN and NVRTC open these by name, at the first convolution or compilation.
+_PARTS = re.compile(r"libcudnn_|libnvrtc-builtins\.so")
+_TENSORRT = re.compile(r"lib(nvinfer|nvonnxparser)")
+_WHEELS = {"cudart": "cuda-runtime", "cublaslt": "cublas", "nvrtc": "cuda-nvrtc", "cupti": "cuda-cupti"}
+_WHEEL_LIBRARY = re.compile(
+    r"lib(cudart|cublas|cusolver|cusparse(?:Lt)?|cufft|curand|nvrtc|nvJitLink|cupti|cudnn|nccl)"
+)
+# From CUDA 13 on, only these wheels have the CUDA in their names.
+_ALWAYS_SUFFIXED = ("cudnn", "nccl", "cusparselt")
+# From this release on, bitsandbytes takes another binary of the same major CUDA.
+_TAKES_THE_NEAREST = (0, 50)
+
+
+def lacking(missing: Iterable[str], links: Iterable[str], provided: Collection[str]) -> list[str]:
+    """Those of a file's `missing` libraries that it cannot do without, and that its package could find nowhere.
+
+    A file that `links` cuDNN and nothing essential is a binding, which a package such as CuPy does without.
+    """
+    computes = any(map(_ESSENTIAL.match, links))
+    needed = [name for name in missing if _ESSENTIAL.match(name) or (computes and name.startswith("libcudnn.so"))]
+    return [name for name in needed if name not in provided and not _in_a_toolkit(name)]
+
+
+def _in_a_toolkit(name: str) -> bool:
+    """Packages search these themselves, where the loader does not."""
+    roots = filter(None, [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"])
+    return any(glob.glob(os.path.join(glob.escape(root), "lib*", name)) for root in roots)
+
+
+def absent_wheel(package: Package, missing: Iterable[str]) -> str | None:
+    """The distribution that would bring the first of these libraries, unless they are another CUDA's than torch's."""
+    missing, cuda = list(missing), sys.modules["torch"].version.cuda
+    built_for = re.search(r"-cu(?:da)?(\d\d)", package.name)
+    major = int(built_for[1]) if built_for else release(cuda or "0")[0]
+    if missing and all(map(_TENSORRT.match, missing)):
+        return f"tensorrt-cu{major}-libs" if major else "tensorrt-libs"
+    if not cuda or major != release(cuda)[0]:
+        return None
+    torchs = {os.path.basename(path).partition(".so")[0] for path in loaded_libraries()}
+    if package.name != "torch" and any(name.partition(".so")[0] in torchs for name in missing):
+        return None
+    library = next((found[1].lower() for name in missing if (found := _WHEEL_LIBRARY.match(name))), None)
+    if library is None:
+        return None
+    suffix = f"-cu{major}" if major < 13 or library in _ALWAYS_SUFFIXED else ""
+    return f"nvidia-{_WHEELS.get(library, library)}{suffix}"
+
+
+def missing_part_findings(pinned: Pinned) -> Iterator[Finding]:
+    for name, (path, wheel) in pinned.items():
+        if _PARTS.match(name) and not os.path.exists(path):
+            culprit = wheel.split()[0]
+            evidence = [f"{path} is gone from {wheel}, and is opened only when it is first needed"]
+            yield finding("missing-library", culprit, evidence, f"Reinstall {wheel}.")
+            return
+
+
+def cudnn_findings(pinned: Pinned) -> Iterator[Finding]:
+    """torch makes the same comparison at the first convolution, and raises."""
+    if not sys.modules["torch"].version.cuda or os.environ.get("PYTORCH_SKIP_CUDNN_COMPATIBILITY_CHECK") == "1":
+        return
+    # In a fork, because a cuDNN that lacks a part aborts.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as fork:
+        try:
+            built, found = fork.submit(_cudnn_versions).result()
+        except BrokenProcessPool:
+            yield finding("missing-library", "cudnn", ["cuDNN crashes when it is asked for its version"])
+            return
+    if found[:1] == built[:1] and found[:2] >= built[:2]:
+        return
+    wanted, has = (".".join(map(str, version)) for version in (built, found))
+    path = next((path for path in loaded_libraries() if os.path.basename(path).startswith("libcudnn.so")), "")
+    evidence = [f"torch was built against cuDNN {wanted} and loads {has}, so it refuses to run a convolution", path]
+    pin = next((pin for name, pin in pinned.items() if name.startswith("libcudnn.so")), None)
+    if pin and os.path.realpath(pin[0]) != path:
+        fix = f"Take {os.path.dirname(path)} off the loader's path, so that the cuDNN of {pin[1]} loads."
+        yield finding("library-shadowed", os.path.dirname(path), evidence, fix)
+    else:
+        culprit = pin[1].split()[0] if pin else "cudnn"
+        yield finding("package-mismatch", culprit, evidence, f"Install {culprit} {wanted}, which torch was built for.")
+
+
+def _cudnn_versions() -> tuple[tuple[int, ...], tuple[int, ...]]:
+    cudnn = getattr(sys.modules["torch"]._C, "_cudnn", None)
+    return (cudnn.getCompileVersion(), cudnn.getRuntimeVersion()) if cudnn else ((), ())
+
+
+def chosen_binary_findings(package: Package) -> Iterator[Finding]:
+    """A package with a binary for each CUDA picks by torch's version, whichever of them would load."""
+    known, cuda = known_library(package.name), sys.modules["torch"].version.cuda
+    tags = (re.search(r"cuda(\d\d)(\d)\D", os.path.basename(file)) for file in package.files)
+    built = sorted({f"{tag[1]}.{tag[2]}" for tag in tags if tag})
+    if not (known and known.chooses_binary and cuda and built) or os.environ.get("BNB_CUDA_VERSION"):
+        return
+    parts = 1 if release(package.version) >= _TAKES_THE_NEAREST else 2
+    if release(cuda)[:parts] not in [release(each)[:parts] for each in built]:
+        evidence = [f"{package.name} {package.version} has no binary for CUDA {cuda}, only for {', '.join(built)}"]
+        fix = f"Install a release of {package.name} that has a binary for CUDA {cuda}, which torch is built for."
+        yield finding("missing-library", package.name, evidence, fix)

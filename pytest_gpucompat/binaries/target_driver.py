@@ -1,0 +1,92 @@
+"""Will it run on the driver of the hosts that it is meant for? Runs in a check's child, which has imported torch."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+import re
+import sys
+from typing import Iterator, NamedTuple
+
+from ..matrix.versions import release
+from ..model.causes import finding
+from ..model.findings import Finding
+from .drivers import cuda_of_driver, first_driver, runs_on_driver, takes_forward_package
+from .elf import BadBinary
+from .fatbin import read_device_code
+from .packages import Package
+from .will_it_run import readable
+
+# NVIDIA's container runtime and entry point put these on the loader's path where the host needs them.
+_FORWARD_FOLDERS = ("/usr/local/cuda/compat", "/usr/local/cuda/compat/lib.real")
+
+
+class TargetDriver(NamedTuple):
+    version: str
+    # The newest CUDA that it runs, with the image's help. None if it is newer than any that is known.
+    cuda: str | None
+    # What became of the image's forward-compatibility package.
+    notes: tuple[str, ...] = ()
+
+
+def target_driver(version: str, library_path: str) -> TargetDriver:
+    own, notes = cuda_of_driver(version), []
+    folders = [folder for folder in library_path.split(":") if "compat" in folder]
+    for folder in [*folders, *_FORWARD_FOLDERS]:
+        for file in glob.glob(os.path.join(glob.escape(folder), "libcuda.so.[1-9][0-9][0-9].*")):
+            brings = cuda_of_driver(file.rpartition(".so.")[2], or_at_least=True)
+            if own and brings and release(brings) > release(own):
+                if takes_forward_package(version, brings):
+                    return TargetDriver(version, brings, (f"{file} brings CUDA {brings}, on data-centre GPUs only",))
+                notes.append(f"{file} brings CUDA {brings}, but NVIDIA does not support it on driver {version}")
+    return TargetDriver(version, own, tuple(notes))
+
+
+def driver_findings(package: Package, driver: TargetDriver, has_targets: bool) -> Iterator[Finding]:
+    """With targets, the audit of architectures judges the PTX."""
+    if driver.cuda is None or not package.modules or package.name.startswith("nvidia-"):
+        return
+    cuda = sys.modules["torch"].version.cuda if package.name == "torch" else _oldest_runtime(package)
+    has = f"driver {driver.version} runs CUDA {driver.cuda}"
+    # An extension for torch's own CUDA has the same fault as torch, and the same cure.
+    follows_torch = package.name != "torch" and release(cuda or "")[:1] == release(_torchs_cuda())[:1]
+    if cuda and not follows_torch and not runs_on_driver(cuda, driver.cuda):
+        evidence = [f"{package.name} {package.version} is built for CUDA {cuda}, and {has}", *driver.notes]
+        fix = (
+            f"Install a build of {package.name} for CUDA {release(driver.cuda)[0]}, or update the hosts to driver "
+            f"{first_driver(cuda) or 'of that CUDA'} or later. On data-centre GPUs, NVIDIA's cuda-compat package in "
+            "the image may do instead."
+        )
+        yield finding("driver-too-old", package.name, evidence, fix)
+    elif not has_targets and (needed := _cuda_for_its_ptx(package)) > release(driver.cuda):
+        cuda = ".".join(map(str, needed))
+        evidence = [f"{package.name} {package.version} has only PTX, of CUDA {cuda}, and {has}", *driver.notes]
+        fix = (
+            f"Rebuild {package.name} with machine code for your GPUs, or update the hosts to a driver for CUDA {cuda}."
+        )
+        yield finding("driver-too-old", package.name, evidence, fix)
+
+
+def _torchs_cuda() -> str:
+    return sys.modules["torch"].version.cuda or ""
+
+
+def _oldest_runtime(package: Package) -> str | None:
+    """The major CUDA that its name or its links show."""
+    linked = (re.match(r"lib(?:cudart|cublas)\.so\.(\d+)", name) for elf in readable(package) for name in elf.needed)
+    majors = [int(found[1]) for found in linked if found]
+    named = re.search(r"-cu(?:da)?(\d\d)", package.name)
+    return str(min(majors)) if majors else named[1] if named else None
+
+
+def _cuda_for_its_ptx(package: Package) -> tuple[int, ...]:
+    """Empty unless PTX is all that it has."""
+    needs = []
+    for elf in readable(package):
+        with contextlib.suppress(BadBinary):
+            for entries in read_device_code(elf):
+                if not all(entry.isa for entry in entries):
+                    return ()
+                needs += [entry.needs_cuda for entry in entries]
+    return min(needs, default=())
