@@ -63,16 +63,17 @@ def restore_wheels(setup: Setup, evidence: str) -> list[str]:
     if conda_package(setup, "torch"):
         return []
     required = {name: wanted for name, wanted in required_by_torch(setup).items() if is_cuda_wheel(name)}
-    pins, removed = [], []
+    pins: dict[str, str] = {}
+    removed = []
     for name, wanted in required.items():
         rivals = [other for other in _rivals(setup, name) if other not in required]
         if rivals:
             removed += [*rivals, name]
         if rivals or is_damaged(setup, name, evidence) or not is_met(setup, name, wanted):
-            pins.append(name + (str(wanted) or _present_version(setup, name)))
+            pins[name] = name + (str(wanted) or _present_version(setup, name))
     if not pins or any(map(setup.is_out_of_reach, required)):
         return []
-    return [*uninstall(setup, removed), reinstall(setup, "torch", pins)]
+    return [*uninstall(setup, removed), reinstall(setup, next(iter(pins)), list(pins.values()))]
 
 
 def _present_version(setup: Setup, name: str) -> str:
