@@ -43,7 +43,14 @@ def spawn(journal: Journal, batch: Sequence[Job]) -> None:
     slots = range(len(batch[0].devices))
     for slot in slots:
         journal.send(Entered(Phase.SPAWN, slot))
-    processes = (_spawn_without_torch if head_start else _spawn_with_torch)(str(journal.folder), len(slots))
+    if head_start:
+        processes = _spawn_without_torch(str(journal.folder), len(slots))
+    else:
+        import torch.multiprocessing
+
+        # This must outlive the ranks' start: in old torch it holds queues that they open.
+        context = torch.multiprocessing.spawn(_rank, (str(journal.folder),), nprocs=len(slots), join=False)
+        processes = context.processes
     running = {process.sentinel: slot for slot, process in enumerate(processes)}
     for slot, process in enumerate(processes):
         journal.send(RankStarted(slot, process.pid))
@@ -65,12 +72,6 @@ def inheritance() -> tuple[object, ...]:
     """What a rank would get from this process. The variables are libc's, which has those set by native code too."""
     entries = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.CDLL(None), "environ")
     return set(itertools.takewhile(bool, map(entries.__getitem__, itertools.count()))), list(sys.path)
-
-
-def _spawn_with_torch(folder: str, count: int) -> list[Any]:
-    import torch.multiprocessing
-
-    return list(torch.multiprocessing.spawn(_rank, (folder,), nprocs=count, join=False).processes)
 
 
 def _spawn_without_torch(folder: str, count: int) -> list[Any]:
