@@ -47,6 +47,8 @@ _OTHERS = """auto_gptq ctranslate2 cudf cuml dgl exllamav2 faiss flashinfer flax
     mamba_ssm matplotlib natten nvdiffrast onnx open3d optax pandas protobuf pyarrow pycuda pydantic safetensors
     sageattention scipy setuptools sgl_kernel sglang tensorboard tinycudann tokenizers torchao torchcodec torchtext
     xgboost"""
+# Pure Python, with the names of compiled extensions.
+_ONLY_NAMED_SO = ("typing_extensions", "mypy_extensions")
 _IN_SITE = re.compile(r"(?:site|dist)-packages/(?:([A-Za-z_]\w*)-[^/\s]*\.egg/|([A-Za-z_]\w*))(/dali\b)?")
 _VERSION_OR_HASH = re.compile(r"-\d[\d.]*$|_[0-9a-f]{32}$")
 _COMPILED = re.compile(
@@ -76,7 +78,7 @@ def has_no_kernels(package: str) -> bool:
 
 def looks_compiled(module: str) -> bool:
     """Whether the last part of its name is one that compiled extensions go by."""
-    return bool(_COMPILED.fullmatch(module.rpartition(".")[2]))
+    return module not in _ONLY_NAMED_SO and bool(_COMPILED.fullmatch(module.rpartition(".")[2]))
 
 
 def package_of_module(module: str) -> str:
