@@ -37,13 +37,16 @@ class Suite:
     announce: Callable[[str], None] = print
     # Every result so far. A job that is in here does not run again.
     outcomes: dict[Job, JobResult] = field(default_factory=dict)
+    # What the commands of a fix must fit, besides this machine.
+    targets: Sequence[str] = ()
+    target_driver: str | None = None
 
     def run(self, cases: Sequence[Case]) -> Generator[Finished, None, None]:
         placed = {case: place(case, self.matrix, self.boot, self.join) for case in cases if case.check}
         judge = self._judge()
         for case in cases:
             if not case.check:
-                yield case, [judge.requirement_row(case)]
+                yield case, self._with_commands([judge.requirement_row(case)])
         yield from self.run_placed(placed)
 
     def run_placed(self, placed: Placed) -> Iterator[Finished]:
@@ -60,7 +63,8 @@ class Suite:
             yield from self._take_unfailed(cases_of[job], waiting, judge)
         # Failures wait for the rest, since one may be the root of others.
         if waiting:
-            yield from judge.rows_of_failed(waiting, self._diagnose(waiting, judge))
+            for case, rows in judge.rows_of_failed(waiting, self._diagnose(waiting, judge)):
+                yield case, self._with_commands(rows)
 
     def _judge(self) -> Judge:
         return Judge(self.matrix, self.host, self.reproduce, self.required, self.accepted, self.outcomes)
@@ -69,7 +73,17 @@ class Suite:
         for case in cases:
             results = [self.outcomes.get(job) for job in jobs_of(waiting.get(case, []))]
             if case in waiting and all(result and not result.failed for result in results):
-                yield case, judge.rows(case, waiting.pop(case))
+                yield case, self._with_commands(judge.rows(case, waiting.pop(case)))
+
+    def _with_commands(self, rows: list[Row]) -> list[Row]:
+        if any(row.findings for row in rows):
+            from ..diagnosis.fixes import with_commands  # A run without findings does not load the fixes.
+            from ..diagnosis.fixes.setups import setup_here
+
+            setup = setup_here(self.matrix, self.targets, self.target_driver)
+            for row in rows:
+                row.findings = with_commands(row.findings, setup)
+        return rows
 
     def _diagnose(self, failed: Placed, judge: Judge) -> dict[Job, Diagnosis]:
         from .investigation import Investigation  # A green run does not load the diagnosis.
