@@ -25,7 +25,7 @@ _IMPORTS_A_BINARY = re.compile(rb"^from (\.|\. import |(?!torch\b)\w+(\.| import
 _REQUIRES_TORCH = re.compile(r"^Requires-Dist: torch(?![\w.-])(?!.*extra)", re.M)
 # How torch, Triton, CuPy, numba and the loader say that this machine has no GPU or no driver.
 _NO_DRIVER = re.compile(
-    r"libcuda\.so|libnvidia-ml\.so|no NVIDIA driver|No CUDA GPUs|0 active drivers"
+    r"libcuda\.so|libnvidia-[\w-]+\.so|libnvcuvid\.so|libnvoptix\.so|no NVIDIA driver|No CUDA GPUs|0 active drivers"
     r"|cudaError(InsufficientDriver|NoDevice)|CUDA driver library cannot be found"
     r"|driver version is insufficient|no CUDA-capable device",
     re.IGNORECASE,
