@@ -36,4 +36,5 @@ def bitsandbytes(run: Run, operator: str) -> None:
         parameter = run.put(start, requires_grad=True)
         parameter.grad = run.put(slopes)
         library.optim.Adam8bit([parameter], lr=0.5).step()
-        run.verify(parameter, start - 0.5 * slopes, "parameter after a step")
+        # It is no float32 kernel: on a healthy GPU the step is off by 1e-5.
+        run.verify(parameter, start - 0.5 * slopes, "parameter after a step", precision="float16")
