@@ -85,6 +85,8 @@ def test_the_table_is_whole():
         ("2.9.1", "12.8", "3.11", "6.1 12.0", 580, None),
         ("2.9.1+cpu", None, "3.11", "9.0", 580, "2.9.1 12.8"),
         ("2.9.1+cpu", None, "3.11", "", 580, None),
+        ("2.14.1", "13.0", "3.12", "", 535, "2.14.1 12.6"),
+        ("2.14.1", "13.0", "3.12", "", 570, "2.11.0 12.8"),
         ("2.99.0", "13.0", "3.12", "6.1", 580, None),
         ("2.8.0a0+nv25.06", "12.9", "3.12", "6.1", 580, None),
         ("2.8.0+rocm6.4", None, "3.12", "6.1", 580, None),
@@ -197,6 +199,12 @@ def test_requirements_are_met_unless_they_contradict(here):
     assert here.commands("package-mismatch", "protobuf") == [f"{PIP} install 'protobuf<4,>=3' torch==2.9.1"]
     here.add("other", "1.0", "protobuf==5.0")
     assert here.commands("package-mismatch", "protobuf") == []
+
+
+def test_torch_stays_and_the_package_that_pins_another_changes(here):
+    here.add("xformers", "0.0.28", "torch==2.4.1")
+    expected = [f"{PIP} install --only-binary xformers xformers torch==2.9.1"]
+    assert here.commands("package-mismatch", "xformers") == expected
 
 
 def test_a_fix_that_was_verified_gets_no_command():

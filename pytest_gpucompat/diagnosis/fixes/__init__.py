@@ -6,6 +6,7 @@ import re
 from dataclasses import replace
 from typing import Iterable
 
+from ...binaries.drivers import first_driver
 from ...binaries.names import NVIDIA, TORCH
 from ...matrix.package_names import normalise, without_build
 from ...matrix.versions import release
@@ -72,6 +73,8 @@ def _for_a_package(cause: str, name: str, evidence: str, setup: Setup) -> list[s
 def _another_build(cause: str, name: str, setup: Setup) -> list[str]:
     if name == "torch":
         return []
+    if cause == "driver-too-old" and setup.cuda and (first_driver(setup.cuda) or 0) > (setup.driver or 0):
+        return for_torch.change_torch(setup)  # Whatever is built for this torch needs the newer driver too.
     if name in COMPANIONS:
         if cause in _OF_THE_BUILD and (setup.cpu_torch or cause != "cpu-only-build"):
             return for_torch.change_torch(setup)

@@ -31,6 +31,8 @@ _REPOSITORIES = {
     "pytorch3d": "https://github.com/facebookresearch/pytorch3d.git",
     "torchsparse": "https://github.com/mit-han-lab/torchsparse.git",
 }
+# Each release requires the torch that it was built for, so the installer can find the one that fits.
+_PIN_TORCH = ("vllm", "xformers")
 _OTHER_SWITCHES = {"apex": "APEX_CPP_EXT=1 APEX_CUDA_EXT=1"}
 # One wheel on PyPI serves every torch and CUDA.
 _PLAIN = """accelerate diffusers einops gradio huggingface-hub librosa lightning matplotlib mmengine ninja numba
@@ -161,9 +163,11 @@ def meet_requirements(setup: Setup, name: str) -> list[str]:
         demands["torch"] = required_by_torch(setup)[name]
     unmet = [requirer for requirer, wanted in demands.items() if not is_met(setup, name, wanted)]
     if name == "torch":  # Everything else was built for it, so it stays.
-        others = [each for each in unmet if each in ("xformers", "vllm") and not conda_package(setup, each)]
-        wheels = [install(setup, each, ["--only-binary", each, each, *_hold_torch(setup)]) for each in others]
-        return [*match_companions(setup), *wheels]
+        return match_companions(setup)
+    its_torch = demands_on(setup, "torch").get(name) if name in _PIN_TORCH else None
+    if its_torch and not is_met(setup, "torch", its_torch):
+        release_for_this_torch = ["--only-binary", name, name, *_hold_torch(setup)]
+        return [] if conda_package(setup, name) else [install(setup, name, release_for_this_torch)]
     if not unmet:
         return []
     wanted = SpecifierSet(",".join(filter(None, map(str, demands.values()))))

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Mapping
 
 from ...binaries.architectures import Code, first_cuda_if_newer
+from ...binaries.drivers import cuda_of_driver
 from ...matrix.versions import matches, release
 from .setups import Setup
 
@@ -91,11 +92,16 @@ def installed_build(setup: Setup) -> Build | None:
 
 def nearest_build(setup: Setup) -> Build | None:
     """None if the facts are too few, or if nothing fits."""
+    present = installed_build(setup)
+    if present and setup.driver and not setup.capabilities:
+        # The GPU may be any that the present build serves and that this driver knows.
+        driver_cuda = cuda_of_driver(str(setup.driver))
+        known = [each for each in present.architectures if not first_cuda_if_newer(each, driver_cuda)]
+        setup = replace(setup, capabilities=tuple(known))
     if not (setup.capabilities and same_release(setup)):
         return None
     torch = same_release(setup)[0].torch
     series = sorted({build.torch[:2] for build in builds()})
-    present = installed_build(setup)
 
     def distance(build: Build) -> tuple[tuple[int, ...], bool, bool, int, tuple[int, ...]]:
         steps = series.index(build.torch[:2]) - series.index(torch[:2])
