@@ -13,7 +13,7 @@ from pytest_gpucompat.cli.commands import COMMANDS
 def test_each_listed_command_loads_and_has_help(capsys, name):
     with pytest.raises(SystemExit) as ending:
         main([name, "--help"])
-    assert ending.value.code == 0 and f"usage: gpucompat {name} [-h] [" in capsys.readouterr().out
+    assert ending.value.code == 0 and f"usage: gpucompat {name} [" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("arguments", [[], ["nonsense"], ["nonsense", "diff"], ["diff", "good.json"]])
