@@ -63,6 +63,12 @@ def audit_findings(audit: Audit, scratch: Path, while_loading: ContextManager[ob
     return findings
 
 
+def describe_target_driver(version: str) -> str:
+    """A pass may rest on a forward-compatibility package, which the report should show."""
+    driver = target_driver(version, startup_environ().get("LD_LIBRARY_PATH", ""))
+    return "; ".join([f"{version}, for CUDA {driver.cuda or 'of any version'}", *driver.notes])
+
+
 def _one_of_each_kind(findings: Iterable[Finding]) -> list[Finding]:
     """Many files of a package fail alike. The first tells the story, and names a few of the others."""
     kinds: dict[tuple[Severity, str], list[Finding]] = {}

@@ -16,10 +16,12 @@ def _packages(stack: Stack) -> Iterator[dict[str, object]]:
 @check("binary", audit=True, discover=_packages)
 def audit(run: Run, package: Audit) -> None:
     # Here, since pytest's process only lists the packages and has no use for what reads their symbols.
-    from ..binaries.audit import audit_findings
+    from ..binaries.audit import audit_findings, describe_target_driver
 
     findings = audit_findings(package, run.tmp_path, run.long_deadline())
     run.record(version=package["version"], files=len(package["files"]), architectures=list(package["gpus"]))
+    if package["target_driver"] and package["name"] == "torch":
+        run.record(target_driver=describe_target_driver(package["target_driver"]))
     for finding in findings:
         if not finding.is_error:
             run.warn(finding)
