@@ -81,7 +81,7 @@ def speed_of_copies(run: Run) -> None:
         out = _mean_seconds_each(run, lambda: host.copy_(source, non_blocking=True), _STRETCHES)
         back = _mean_seconds_each(run, lambda: target.copy_(host, non_blocking=True), _STRETCHES)
     _verify_copy(run, target, pattern, "the copy to the host and back")
-    # On a healthy host these differ by a sixth from run to run.
+    # On a healthy host these differ by up to 30% from run to run.
     run.record(over_link=True, host_bound=True)
     peak = _sensors(run).link_peak()
     run.measure("host_to_device", _rounded(size / back / 1e9), "GB/s", peak=peak)
