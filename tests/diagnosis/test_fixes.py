@@ -1,8 +1,11 @@
 import json
 import shlex
+import sys
 from importlib import metadata
+from types import SimpleNamespace
 
 import pytest
+from support.stack import MATRIX
 
 from pytest_gpucompat.binaries.drivers import first_driver
 from pytest_gpucompat.diagnosis.explaining import explain_log
@@ -11,7 +14,12 @@ from pytest_gpucompat.diagnosis.fixes.setups import Setup, setup_of_log
 from pytest_gpucompat.diagnosis.fixes.torch_builds import builds, nearest_build
 from pytest_gpucompat.diagnosis.fixes.wheels import truncated_libraries
 from pytest_gpucompat.diagnosis.text.logs import read_log
+from pytest_gpucompat.isolation.jobs import Boot, JobResult
 from pytest_gpucompat.model.findings import Finding
+from pytest_gpucompat.model.words import DeviceKind, Outcome
+from pytest_gpucompat.suite.plan import cases_of
+from pytest_gpucompat.suite.registry import all_checks
+from pytest_gpucompat.suite.runner import Suite
 
 PIP = "python -m pip"
 AGAIN = f"{PIP} install --force-reinstall --no-deps --no-cache-dir"
@@ -243,3 +251,14 @@ def test_a_library_that_is_shorter_than_its_record_and_unreadable_is_named(here)
     (here.prefix / "libnccl.so.2").write_bytes(b"\x7fELF")
     [found] = truncated_libraries(setup)
     assert here.commands(found.cause, found.culprit, found.evidence[0]) == [f"{AGAIN} nvidia-nccl-cu12==2.27.5"]
+
+
+def test_a_run_gives_the_commands_of_its_own_environment(tmp_path):
+    declared = Finding("missing-package", culprit="ultralytics")
+    failed = JobResult(Outcome.FAILED, "no ultralytics", findings=[declared])
+    [case] = [each for each in cases_of(all_checks(MATRIX, []), DeviceKind.CPU, MATRIX) if each.name == "numpy-cpu"]
+    boot = Boot.like_this_process(tmp_path, (), 10)
+    suite = Suite(SimpleNamespace(run=lambda jobs, gpus: [(job, failed) for job in jobs]), MATRIX, boot, "host", str)
+    [(_, [row])] = suite.run([case])
+    [command] = row.findings[0].commands
+    assert {sys.executable, "install", "ultralytics"} <= set(shlex.split(command))
