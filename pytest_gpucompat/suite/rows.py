@@ -22,7 +22,8 @@ if TYPE_CHECKING:
     from ..diagnosis.failed_jobs import Diagnosis
 
 _FAULTS_OF_A_PACKAGE = frozenset(
-    "abi-mismatch arch-unsupported cpu-only-build missing-library numpy-abi package-mismatch stale-build unknown".split()
+    "abi-mismatch arch-unsupported cpu-only-build missing-library numpy-abi package-mismatch stale-build "
+    "unknown".split()
 )
 
 

@@ -74,7 +74,7 @@ def test_broken_installs(project):
         "import-detectron2": ("missing-library", "detectron2"),
         "import-mmdet": ("package-mismatch", "mmcv"),
         "import-mmpose": ("numpy-abi", "mmpose"),
-        "import-torch_scatter": ("abi-mismatch", "torch_scatter"),
+        "import-torch_scatter": ("abi-mismatch", "torch-scatter"),
         "import-lost_ops": ("missing-library", "lost-ops"),
         "import-unbuilt_ops": ("missing-library", "unbuilt-ops"),
     }
