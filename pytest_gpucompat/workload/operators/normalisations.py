@@ -89,7 +89,7 @@ def _forward(call: Call) -> Iterator[Part]:
         if frozen:
             mean, variance, deviation = old_mean, old_variance, x - old_mean
         else:
-            mean = x.mean(dims, keepdim=True) * centred
+            mean = x.mean(dims, keepdim=True) if centred else x.new_zeros(())
             deviation = x - mean
             variance = deviation.square().mean(dims, keepdim=True)
         # The variance may have been found as the mean square less the squared mean.
@@ -181,7 +181,7 @@ def _backward(call: Call) -> Iterator[Part]:
             for value, slack in moments(g, x, offset, scale, layout.averaged, narrow)
         )
         slack = x.abs().mul_(slope_error).add_(2 * step * offset * slope.abs() + level_error).add_(g.abs(), alpha=step)
-        value = x.mul_(-slope).add_(g).sub_(level * centred)
+        value = x.mul_(-slope).add_(g).sub_(level if centred else 0)
         return [Expected(value.mul_(scale), slack.mul_(scale))]
 
     def parameter_gradients(g: Tensor, x: Tensor, mean: Tensor, scale: Tensor) -> list[Expected]:

@@ -120,7 +120,7 @@ def _matmul(call: Call) -> Iterator[Part]:
     if right.dim() == 1:
         conjugated = call.name == "vdot"
         product.apply = lambda a, b: ((a.conj_physical() if conjugated else a) * b).sum(-1)
-        axes = left_axes = "i" * (left.dim() - 1)
+        axes = left_axes = "i" if left.dim() == 2 else ""
         right_axes = ""
     else:
         axes, left_axes, right_axes = ("bij", "bi.", "b.j") if left.dim() == 3 else ("ij", "i.", ".j")

@@ -53,7 +53,7 @@ def _layer(
 def _cudnn_network(call: Call) -> tuple[Run, list[Tensor]]:
     if call["dropout"] and call["train"] and call["num_layers"] > 1:
         raise CannotVerify(RANDOM)
-    directions, stride, packed = 1 + call["bidirectional"], call["weight_stride0"], list(call["batch_sizes"])
+    directions, stride, packed = 2 if call["bidirectional"] else 1, call["weight_stride0"], list(call["batch_sizes"])
     swapped = call["batch_first"] and not packed
 
     def shaped(position: int, weight: Tensor) -> Tensor:
