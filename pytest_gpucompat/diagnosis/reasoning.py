@@ -121,7 +121,10 @@ def _finding(cause: str, hits: Sequence[Hit], facts: Facts, confidence: Confiden
     if cause == "arch-unsupported" and "kernel image" in quotes[0] and facts.torch_kernel_ran is not None:
         own_kernels = "runs, so the code at fault is another library's" if facts.torch_kernel_ran else "fails too"
         evidence.append(f"a plain torch kernel {own_kernels}")
-        culprit = culprit if facts.torch_kernel_ran else "torch"
+        if not facts.torch_kernel_ran:
+            culprit = "torch"
+        elif culprit == "torch":
+            culprit = None
     return finding(
         cause, culprit, evidence, hits[0].signature.fix, confidence=confidence or hits[0].signature.confidence
     )

@@ -6,15 +6,17 @@ import re
 
 from .matching import Hit
 from .packages import (
-    checked_out_package_of,
     has_no_kernels,
     installed_package_of,
     is_well_known,
     looks_compiled,
+    only_loads,
+    owner_of,
     package_of_module,
     packages_named_in,
+    source_tree_of,
 )
-from .tracebacks import frames_in
+from .tracebacks import calls_in, frames_in
 
 # The causes that another build or version of one package cures.
 _OF_A_PACKAGE = (
@@ -22,7 +24,7 @@ _OF_A_PACKAGE = (
     *("missing-package", "package-mismatch", "stale-build", "system-abi"),
 )
 _BINARY = re.compile(r"(?<![^\s(\[])[^\s(\[]{1,400}?\.(?:so|dll|pyd)\b")
-_MESSAGE_START = re.compile(r"(?:Error|Exception|Warning|WARNING|Failed)\]?: ")
+_MESSAGE_START = re.compile(r"(?:Error|Exception|Warning|WARNING|Failed|traceback\))\]?: ")
 _CUDA_LIBRARY = re.compile(r"version (lib(?:cu|nv)[\w.]+)|symbol:? _*(nccl|cudnn|cublas|cusparse|cusolver|nvrtc|cupti)")
 _OPERATOR = re.compile(r"\b(\w+)::\w|_OpNamespace (\w+) object")
 _VERSIONED = (
@@ -38,7 +40,11 @@ _WRONG_VERSION = [
         _VERSIONED,
     )
 ]
-_NO_PACKAGES = ("cuda", "python", "version")
+_NO_PACKAGES = ("cuda", "python", "version", "pip")
+_ASKED_FOR = re.compile(r"(?:pip3?|conda) install (?:-\S+ )*([A-Za-z][\w.-]*\w)(?![\w+:/])")
+_SOURCE_FILE = re.compile(r"\S+\.(?:cu|cuh|cc|cpp|h)\b")
+# torch adds these to an error that it met itself.
+_TORCHS_OWN_WORDS = re.compile(r"CUDA kernel errors might be|TORCH_USE_CUDA_DSA|aten/src/|/THC")
 _NEAR = 300
 
 
@@ -56,14 +62,44 @@ def culprit_of(hit: Hit) -> str | None:
     message = f"{_MESSAGE_START.split(hit.before[-_NEAR:])[-1]}{hit.text}{hit.after[:_NEAR]}"
     message = re.sub(r"https?://\S+|\S+\.pyx?\b\S*", "", re.split(r"Traceback \(most", message)[0])
     if cause == "package-mismatch":
-        return _with_the_wrong_version(message) or _named(message) or _innermost(hit)
+        return _with_the_wrong_version(message) or _asked_for(message) or _named(message) or _innermost(hit)
     if cause == "missing-package":
-        asked_for = re.search(r"(?:pip3?|conda) install (?:-\S+ )*([A-Za-z][\w.-]*\w)", message)
-        return package_of_module(asked_for[1]) if asked_for else _named(message)
+        return _asked_for(message) or _named(message)
     if cause == "arch-unsupported":
         return _with_the_kernel(hit, message)
-    nearest = _owning_the_binary(hit, message) or _named(message) or _innermost(hit)
-    return nearest or _named(hit.before[-_NEAR:]) or _only_torch(hit, message)
+    return (
+        _owning_the_binary(hit, message)
+        or _named(message, compiled=True)
+        or _innermost(hit)
+        or _called(hit)
+        or _owning_the_source(hit)
+        or _checked_out(hit)
+        or _named(message)
+        or _named(hit.before[-_NEAR:], compiled=True)
+        or _only_torch(hit, message)
+    )
+
+
+def _asked_for(message: str) -> str | None:
+    names = [name for name in _ASKED_FOR.findall(message) if name not in _NO_PACKAGES and "." not in name]
+    return package_of_module(names[0]) if names else None
+
+
+def _called(hit: Hit) -> str | None:
+    """Compiled code has no frame, but the line that called it may name it."""
+    owners = [owner for owner in map(owner_of, calls_in(hit.before)) if owner]
+    return next((each for each in owners if each not in ("torch", "numpy") and not has_no_kernels(each)), None)
+
+
+def _owning_the_source(hit: Hit) -> str | None:
+    """Compiled code names the source file that reports the error."""
+    sources = _SOURCE_FILE.findall(f"{hit.before[-_NEAR:]}{hit.text}{hit.after}")
+    return next(filter(None, (installed_package_of(path) or source_tree_of(path) for path in sources)), None)
+
+
+def _checked_out(hit: Hit) -> str | None:
+    frames = [frame for frame in frames_in(hit.before) if frame.package != "torch"]
+    return source_tree_of(frames[-1].path) if frames and not frames[-1].installed else None
 
 
 def _owning_the_binary(hit: Hit, message: str) -> str | None:
@@ -80,22 +116,22 @@ def _owning_the_binary(hit: Hit, message: str) -> str | None:
         if ".cpython-" in path or looks_compiled(module) or is_well_known(module):
             folder = path.rpartition("/")[0].rpartition("/")[2]
             unknown = folder if module.startswith("_") else module
-            return checked_out_package_of(path) or (package_of_module(unknown) if unknown.isidentifier() else None)
+            return source_tree_of(path) or (package_of_module(unknown) if unknown.isidentifier() else None)
     return None
 
 
-def _named(message: str) -> str | None:
-    """A message about another package's fit mentions torch too, so torch comes last."""
+def _named(message: str, compiled: bool = False) -> str | None:
+    """A message about another package's fit mentions torch too, so torch is left for last."""
     namespaces = [first or second for first, second in _OPERATOR.findall(message)]
     named = packages_named_in(re.sub(r"\S*/\S*", "", message) + " " + " ".join(namespaces))
     importing = re.findall(r"(?:while importing|import from|No module named) ([A-Za-z_][\w.]*)", message)
-    others = [name for name in named if name not in ("torch", "numpy")]
+    others = [name for name in named if name not in ("torch", "numpy") and not (compiled and has_no_kernels(name))]
     return next(iter([*others, *(package_of_module(name) for name in importing if not name.startswith("_"))]), None)
 
 
 def _innermost(hit: Hit) -> str | None:
     """The package whose code was running. torch loads and calls the libraries of others, so it is passed over."""
-    frames = frames_in(hit.before)
+    frames = [frame for frame in frames_in(hit.before) if not only_loads(frame.package or "")]
     if frames and frames[-1].path.endswith("torch/__init__.py"):
         return "torch"
     package = next((frame.package for frame in reversed(frames) if frame.package != "torch"), None)
@@ -118,7 +154,7 @@ def _with_the_wrong_version(message: str) -> str | None:
 
 def _of_the_build(hit: Hit) -> str | None:
     """The package that would not build, or Triton, which brings its own assembler."""
-    wheel = re.search(r"Failed building wheel for ([A-Za-z][\w-]*)", hit.text + hit.after)
+    wheel = re.search(r"Failed (?:building wheel for|to build) (?!installable)([A-Za-z][\w-]*)", hit.text + hit.after)
     if wheel:
         return package_of_module(wheel[1])
     return "triton" if "ptxas" in hit.before[-_NEAR:] and "/triton/" in hit.before else None
@@ -126,11 +162,14 @@ def _of_the_build(hit: Hit) -> str | None:
 
 def _with_the_kernel(hit: Hit, message: str) -> str | None:
     """Whoever was called last, or whoever's source file the error names."""
+    called = _called(hit)
+    if called:
+        return called
     frames = frames_in(hit.before)
     package = frames[-1].package if frames else None
     if package:
         return "torch" if has_no_kernels(package) else package
-    sources = re.findall(r"\S+\.(?:cu|cc|cpp)\b", f"{hit.before[-_NEAR:]} {hit.after}")
-    return (
-        _named(message) or next(filter(None, map(checked_out_package_of, sources)), None) or _only_torch(hit, message)
-    )
+    named = _named(message, compiled=True) or _owning_the_source(hit) or _only_torch(hit, message)
+    # An extension's failed launch is often noticed by torch, so its words count only in the program's own code.
+    by_torch = frames and _TORCHS_OWN_WORDS.search(hit.after)
+    return named or _checked_out(hit) or ("torch" if by_torch else None)

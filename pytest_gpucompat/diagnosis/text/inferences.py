@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import difflib
 import re
+from dataclasses import replace
 from typing import Sequence
 
 from ...model.words import Confidence
 from .machine import LoggedMachine
 from .matching import Hit
-from .packages import installed_package_of, is_well_known, looks_compiled, package_of_module, package_that_prefixes
+from .packages import has_no_kernels, installed_package_of, is_well_known, looks_compiled, owner_of, package_of_module
 from .signatures import Meaning, wordings
 from .tracebacks import Raised
 
@@ -21,7 +22,7 @@ _NO_ATTRIBUTE = re.compile(
     r"(?:[Mm]odule|type object(?= \w+\.)) (?P<module>[A-Za-z_][\w.]*) has no attribute (?P<name>\w+)"
 )
 # A library that could not import its extension goes on with None in its place.
-_NOT_LOADED = re.compile(r"NoneType object has no attribute (\w+)")
+_NOT_LOADED = re.compile(r"NoneType object (?:has no attribute (\w+)|is not callable)|name (\w+) is not defined")
 _OTHER_SIGNATURE = re.compile(
     r"[\w.]{1,80}\(\)(?: got an unexpected keyword argument \w+|: incompatible (?:function|constructor) arguments)"
 )
@@ -32,15 +33,24 @@ _OTHER_INTERFACE = re.compile(
 # Parts of Python that later releases dropped or changed.
 _OF_PYTHON = ("asyncio", "collections", "distutils", "imp", "importlib", "inspect", "pkgutil", "typing")
 # These are gone for good, so it is the package that still imports them that has to change.
-_REMOVED = ("torch._six", "torchvision.transforms.functional_tensor", "torchvision.models.utils", *_OF_PYTHON)
+_REMOVED = (
+    *("torch._six", "torchvision.transforms.functional_tensor", "torchvision.models.utils", "triton.ops"),
+    *_OF_PYTHON,
+)
+# These import what a checkpoint or a configuration names, which is most often the program's own.
+_IMPORTS_BY_NAME = re.compile(r"torch/(?:serialization|hub)\.py|/(?:hydra|joblib|dill|cloudpickle|_pytest)/")
 _PLAIN_ERRORS = re.compile(
     r"(?:Assertion|Attribute|FileNotFound|Indentation|Index|IsADirectory|JSONDecode|Key|Name|NotADirectory|Recursion"
-    r"|Syntax|Type|UnboundLocal|UnicodeDecode|Value|ZeroDivision)Error"
+    r"|FileExists|Overflow|Pickling|Syntax|Type|UnboundLocal|UnicodeDecode|Value|ZeroDivision)Error"
 )
 _OF_THE_STACK = re.compile(
     r"cuda|(?<!_)gpu|cudnn|cublas|nccl|nvcc|nvml|nvrtc|nvidia|triton|driver|\.so\b|\.dll|\bsm_?\d|compil|install|version"
     r"|flash.?att|xformers|bf16|bfloat16|backend|extension",
     re.IGNORECASE,
+)
+# A path, a device or a tensor's type may have such a word in it, whatever the error is about.
+_BY_THE_WAY = re.compile(
+    r"\S*/\S*(?<!\.so)\.(?:pth?|ckpt|json|ya?ml|txt|npy|pkl|csv|png|jpg)\b|cuda:\d|cuda\.\w+Tensor"
 )
 _COMPLAINT = re.compile(
     r"error(?![ =:]+\d\.)|fail|please|unable|cannot|unexpected|requires|\b(?:no|not|only|\w+[^e]nt)\b", re.IGNORECASE
@@ -61,7 +71,7 @@ def complaints_in(lines: Sequence[str]) -> list[Raised]:
 
 
 def mentions_the_stack(error: Raised) -> bool:
-    return bool(_OF_THE_STACK.search(f"{error.kind} {error.first_line}"))
+    return bool(_OF_THE_STACK.search(f"{error.kind} {_BY_THE_WAY.sub('', error.first_line)}"))
 
 
 def hits_of_interfaces(errors: Sequence[Raised], machine: LoggedMachine) -> list[Hit]:
@@ -70,13 +80,14 @@ def hits_of_interfaces(errors: Sequence[Raised], machine: LoggedMachine) -> list
     for error in sorted(errors, key=lambda each: each.kind == "AttributeError"):
         message = " ".join(error.message[:_WORDING_WITHIN].split())
         if found := _NO_NAME.search(message) or _NO_ATTRIBUTE.search(message):
+            error = _from_the_askers_side(error, found["module"] or "")
             meanings = _of_a_missing_name(found, error, machine)
-        elif (found := _NOT_LOADED.search(message)) and (package := package_that_prefixes(found[1])):
+        elif (found := _NOT_LOADED.search(message)) and (package := _not_loaded(found, error)):
             meanings = [Meaning("missing-library", Confidence.POSSIBLE, culprit=package, fix=_UNBUILT_FIX)]
         elif found := _NO_MODULE.search(message):
             meanings = _of_a_missing_module(found[1], error, machine)
-        elif found := _OTHER_SIGNATURE.search(message) or (
-            _OTHER_INTERFACE.search(message) if error.raised_by_package else None
+        elif (found := _OTHER_SIGNATURE.search(message)) or (
+            (found := _OTHER_INTERFACE.search(message)) and (error.raised_by_package or _callee(found[0], error))
         ):
             meanings = _of_a_refused_call(found[0], error)
         else:
@@ -111,12 +122,31 @@ def hit_of_a_plain_error(error: Raised) -> Hit | None:
     return Hit(meaning, f"{error.kind}: {error.first_line}", notes=(where,))
 
 
+def _from_the_askers_side(error: Raised, module: str) -> Raised:
+    """A module that refuses a name in its own __getattr__ has the last frame, but it is not the one that asked."""
+    refusing = f"/{module.replace('.', '/')}/__init__.py"
+    if error.kind == "AttributeError" and len(error.frames) > 1 and error.frames[-1].path.endswith(refusing):
+        return replace(error, frames=error.frames[:-1])
+    return error
+
+
+def _not_loaded(found: re.Match[str], error: Raised) -> str | None:
+    """The package whose function was called though its import had failed."""
+    name = found[1] or found[2]
+    called = [call for call in error.calls if not name or name in call.split(".")]
+    # In the program's own code, a name that is not defined is a forgotten import.
+    if found[2] and not error.raised_by_package:
+        return None
+    owners = [owner for owner in map(owner_of, [name or "", *called]) if owner]
+    return next((owner for owner in owners if owner not in ("torch", "numpy") and not has_no_kernels(owner)), None)
+
+
 def _of_a_missing_module(module: str, error: Raised, machine: LoggedMachine) -> list[Meaning]:
     package = package_of_module(module)
     if looks_compiled(module) or re.fullmatch(r"_\w+", module):
         owner = package if "." in module or is_well_known(module) else error.raised_by_package or package
         return [Meaning("missing-library", Confidence.LIKELY, culprit=owner, fix=_UNBUILT_FIX)]
-    if module.startswith(_REMOVED) and (module in _REMOVED or "." in module):
+    if any(f"{module}.".startswith(f"{removed}.") for removed in _REMOVED):
         importer = error.frames[-1].package if error.frames else None
         return [_mismatch(importer or (package if is_well_known(module) else None), error)]
     if not _is_a_package(module, error, machine):
@@ -147,12 +177,19 @@ def _of_a_missing_name(found: re.Match[str], error: Raised, machine: LoggedMachi
 
 
 def _of_a_refused_call(call: str, error: Raised) -> list[Meaning]:
-    """A caller and a callee disagree. The traceback ends in the caller, so only a name can give the callee."""
-    callee = "accelerate" if call.startswith("Accelerator.") else package_that_prefixes(call.partition("(")[0])
+    callee = _callee(call, error)
     return [
         Meaning("package-mismatch", Confidence.POSSIBLE, culprit=callee or error.raised_by_package),
         Meaning("not-environment", Confidence.POSSIBLE, rank=1, fix=_PLAIN_FIX),
     ]
+
+
+def _callee(call: str, error: Raised) -> str | None:
+    """The traceback ends in the caller, so only a name in the message or in the caller's line can give the callee."""
+    name = re.split(r"[( ]", call.replace("type object ", ""))[0]
+    parts = name.split(".")
+    as_called = [each for each in error.calls if each.rpartition(".")[2] in parts or parts == ["__init__"]]
+    return next(filter(None, map(owner_of, [*as_called, name])), None)
 
 
 def _mismatch(package: str | None, error: Raised, rank: int = 0) -> Meaning:
@@ -164,7 +201,8 @@ def _mismatch(package: str | None, error: Raised, rank: int = 0) -> Meaning:
 def _is_a_package(module: str, error: Raised, machine: LoggedMachine) -> bool:
     package = package_of_module(module)
     installed = {installed_package_of(error.message), *(frame.package for frame in error.frames), *machine.packages}
-    return bool(module) and (is_well_known(module) or package in installed or bool(error.raised_by_package))
+    asked_by_a_package = bool(error.raised_by_package) and not _IMPORTS_BY_NAME.search(error.frames[-1].path)
+    return bool(module) and (is_well_known(module) or package in installed or asked_by_a_package)
 
 
 def _is_a_slip(name: str, message: str) -> bool:

@@ -10,14 +10,20 @@ from ...matrix.known_libraries import known_libraries
 # Where the name to install is not the module's name with hyphens.
 _INSTALLED_AS = {
     "amp_c": "apex",
+    "awq": "autoawq",
+    "awq_ext": "autoawq",
     "causal_conv1d": "causal-conv1d",
     "causal_conv1d_cuda": "causal-conv1d",
     "cupy_backends": "cupy",
     "cv2": "opencv-python",
+    "exllamav2_ext": "exllamav2",
+    "flash_attention": "flash-attn",
     "flash_attn_2_cuda": "flash-attn",
     "flash_attn_cuda": "flash-attn",
     "flashattention": "flash-attn",
+    "fused_adam_cuda": "apex",
     "fused_layer_norm_cuda": "apex",
+    "fused_weight_gradient_mlp_cuda": "apex",
     "google": "protobuf",
     "graphbolt": "dgl",
     "jax_plugins": "jax",
@@ -26,14 +32,19 @@ _INSTALLED_AS = {
     "minkowskienginebackend": "MinkowskiEngine",
     "minkowskiengine": "MinkowskiEngine",
     "multiscaledeformableattention": "MultiScaleDeformableAttention",
+    "onnxruntime_pybind11_state": "onnxruntime",
     "opencv": "opencv-python",
     "paddle": "paddlepaddle",
     "pil": "pillow",
     "pkg_resources": "setuptools",
     "pytorch": "torch",
+    "pytorch_cluster": "torch-cluster",
+    "pytorch_scatter": "torch-scatter",
+    "pytorch_sparse": "torch-sparse",
     "selective_scan_cuda": "mamba-ssm",
     "skimage": "scikit-image",
     "sklearn": "scikit-learn",
+    "tiny_cuda_nn": "tinycudann",
     "tinycudann_bindings": "tinycudann",
     "transformer_engine_extensions": "transformer-engine",
     "transformer_engine_torch": "transformer-engine",
@@ -46,11 +57,36 @@ _WITHOUT_KERNELS = """accelerate basicsr diffusers gradio huggingface_hub keras 
 _OTHERS = """auto_gptq ctranslate2 cudf cuml dgl exllamav2 faiss flashinfer flax gsplat jaxlib librosa lightgbm llvmlite
     mamba_ssm matplotlib natten nvdiffrast onnx open3d optax pandas protobuf pyarrow pycuda pydantic safetensors
     sageattention scipy setuptools sgl_kernel sglang tensorboard tinycudann tokenizers torchao torchcodec torchtext
-    xgboost"""
+    xgboost diff_gaussian_rasterization einops fairseq fbgemm_gpu groundingdino h5py horovod httpx k2 nerfacc
+    nunchaku pcdet sentencepiece simple_knn tensorflow_addons tensorrt_llm yapf"""
+# These load or start the code of others.
+_LOADERS = ("cffi", "hydra", "lazy-loader", "importlib-metadata", "nvidia", "wrapt")
+# The names that packages are usually imported as.
+_ALIASES = {
+    **{"F": "torch", "nn": "torch", "np": "numpy", "pd": "pandas", "tf": "tensorflow", "jnp": "jax", "gr": "gradio"},
+    **{"bnb": "bitsandbytes", "ort": "onnxruntime", "tl": "triton", "trt": "tensorrt", "tcnn": "tinycudann"},
+    **{"pl": "pytorch-lightning", "cp": "cupy", "ME": "MinkowskiEngine"},
+}
+# Python names a class or a function without its module. The first pattern that fits counts.
+_OWNERS = {
+    r"Accelerat(?:or|orState|edOptimizer)|PartialState": "accelerate",
+    r"(?:SFT|DPO|PPO|GRPO|ORPO|KTO|Reward)(?:Trainer|Config)": "trl",
+    r"LoraConfig|PeftConfig": "peft",
+    r"\w*TrainingArguments|Seq2SeqTrainer|(?:Dynamic|Static|Hybrid)Cache|Generation(?:Config|Mixin)"
+    r"|\w+Tokenizer(?:Fast)?|\w+For(?:CausalLM|ConditionalGeneration)|(?:Llama|Qwen|Mistral)\w+": "transformers",
+    r"hf_hub_download|snapshot_download|HfApi": "huggingface-hub",
+    r"GaussianRasteriz\w+|rasterize_gaussians\w*": "diff-gaussian-rasterization",
+    r"FreeTypeFont|ImageDraw": "pillow",
+    r"FormatCode": "yapf",
+    r"_?CudaDeviceProperties|Upsample|GELU|scaled_dot_product_attention": "torch",
+    r"JITFunction|CompiledKernel|Autotuner": "triton",
+}
+_SOURCE_TREE = re.compile(r"/([a-z]\w+)/(?:ops|csrc|layers)/|/([a-z]\w+)/__init__\.py$")
+_NO_PACKAGE_FOLDERS = ("lib", "libs", "src", "model", "models", "modules", "ops", "utils", "core", "functions")
 # Pure Python, with the names of compiled extensions.
 _ONLY_NAMED_SO = ("typing_extensions", "mypy_extensions")
 _IN_SITE = re.compile(r"(?:site|dist)-packages/(?:([A-Za-z_]\w*)-[^/\s]*\.egg/|([A-Za-z_]\w*))(/dali\b)?")
-_VERSION_OR_HASH = re.compile(r"-\d[\d.]*$|_[0-9a-f]{32}$")
+_VERSION_OR_HASH = re.compile(r"-\d[\d.]*$|_[0-9a-f]{32}$|-(?:main|master)$")
 _COMPILED = re.compile(
     r"_(?:C|C\w{0,20}_ext|\w*_C|ext|backend|cuda\w*|kernels?)|\w+_(?:C|cuda|cuda_\w+|ext|cpp|cpu|gpu|kernels|extensions?)"
     r"|\w+(?:CUDA|Backend)|MultiScaleDeformableAttention|chamfer_?\dD"
@@ -74,6 +110,10 @@ def is_well_known(module: str) -> bool:
 
 def has_no_kernels(package: str) -> bool:
     return _top(package) in _WITHOUT_KERNELS.split()
+
+
+def only_loads(package: str) -> bool:
+    return package in _LOADERS
 
 
 def looks_compiled(module: str) -> bool:
@@ -103,8 +143,24 @@ def installed_package_of(path: str) -> str | None:
 def checked_out_package_of(path: str) -> str | None:
     """The well-known package whose source tree a file is in."""
     names = [_VERSION_OR_HASH.sub("", folder) for folder in path.split("/")[:-1]]
-    folders = [name for name in names if name.isidentifier() and is_well_known(name)]
+    folders = [name for name in names if "." not in name and is_well_known(name)]
     return package_of_module(folders[-1]) if folders else None
+
+
+def source_tree_of(path: str) -> str | None:
+    """The package that a file outside site-packages seems to be part of, well known or not."""
+    folders = [first or second for first, second in _SOURCE_TREE.findall(path)]
+    guess = next((package_of_module(name) for name in folders if name not in _NO_PACKAGE_FOLDERS), None)
+    return checked_out_package_of(path) or guess
+
+
+def owner_of(name: str) -> str | None:
+    """The package of a class or a function, which may be given with what it was reached through."""
+    first = name.partition(".")[0]
+    if "." in name and (first in _ALIASES or is_well_known(first)):
+        return _ALIASES.get(first) or package_of_module(first)
+    known = next((package for pattern, package in _OWNERS.items() if re.fullmatch(pattern, first)), None)
+    return known or package_that_prefixes(name.rpartition(".")[2].lstrip("_"))
 
 
 def package_that_prefixes(function: str) -> str | None:

@@ -11,16 +11,22 @@ from dataclasses import dataclass
 from .packages import checked_out_package_of, installed_package_of
 
 # A part of a long log is read for this only if it has such an ending of an exception's name.
-NAME_ENDING = re.compile(rb"[EF](?:rror|xception|ailed)(?<=\w{7})(?::|(?<=AssertionError)(?:\n|$))")
+NAME_ENDING = re.compile(
+    rb"[EF](?:rror|xception|ailed)(?<=\w{7})(?::|\((?=cannot import|No module)|(?<=AssertionError)(?:\n|$))"
+)
 
 _HEAD = re.compile(
     r"(?<![\w.])(?:\w{1,60}\.){0,8}((?:[A-Z]\w{0,60}(?:Error|Exception|Failed)|Exception))"
-    r"(?::(?:\s|$)|(?<=AssertionError)(?=\n|$))"
+    r"(?::(?:\s|$)|(?<=AssertionError)(?=\n|$)|\((?=cannot import name|No module named))"
 )
 _FRAME = re.compile(
-    r"(?<![^\s|])(?:([^\s|]{1,400}\.pyx?)(?:, line \d|:\d{1,6}[:,]? in | in \S{1,80}\(|:\d{1,6}\n)"
+    r"(?<![^\s|])(?:([^\s|]{1,400}\.pyx?)(?:, line \d|:\d{1,6}[:,]? in | in \S{1,80}\(|:\d{1,6}\n"
+    r"| in <module>|\]\(http\S{1,80} in )"
     r"|(<stdin>|<string>|<ipython-input|Cell In ?\[))"
 )
+_CALL = re.compile(r"(?<![\w.])([A-Za-z_][\w.]{0,80})\(")
+# How a notebook marks the line that failed among its neighbours.
+_MARKED_LINE = re.compile(r"-> \d{1,6} (.*)")
 _STANDARD_LIBRARY = re.compile(r"/[Ll]ib(?:64)?/(?:python[23]\.\d+/|ctypes/|importlib/|runpy)")
 _OF_THE_RUNNER = re.compile(r"/(?:pytest_gpucompat|_pytest|pluggy)/")
 # Files through which torch only hands a call or a load on.
@@ -56,6 +62,8 @@ class Raised:
     frames: tuple[Frame, ...] = ()
     # The class's module, and the words that introduce it, as in "CuPy failed to load it: OSError".
     prefix: str = ""
+    # What the line that failed calls, such as "np.stack".
+    calls: tuple[str, ...] = ()
 
     @property
     def first_line(self) -> str:
@@ -63,8 +71,10 @@ class Raised:
 
     @property
     def lead_in(self) -> str:
-        """What stands before the message in a traceback, without the source lines."""
-        return "".join(f"File {frame.path}, line 1\n" for frame in self.frames) + f"{self.prefix}{self.kind}: "
+        """What stands before the message in a traceback. Of the source lines, only the last one's calls are left."""
+        frames = "".join(f"File {frame.path}, line 1\n" for frame in self.frames)
+        calls = "".join(f"{call}() " for call in self.calls)
+        return f"{frames}{calls}{self.prefix}{self.kind}: "
 
     @property
     def raised_by_package(self) -> str | None:
@@ -88,6 +98,14 @@ def frames_in(text: str) -> tuple[Frame, ...]:
     return tuple(frames)
 
 
+def calls_in(text: str) -> tuple[str, ...]:
+    """The names that are called in the source line after the last frame."""
+    start = max((match.end() for match in _FRAME.finditer(text)), default=0)
+    source = text[start:][-_NESTED_WITHIN * 2 :]
+    marked = _MARKED_LINE.search(source)
+    return tuple(_CALL.findall(marked[1] if marked else source))
+
+
 def final_chain(text: str) -> list[Raised]:
     """The last exception that matters, after those that it was raised from."""
     heads = [head for head in _HEAD.finditer(text) if not _quoted_in_a_warning(text, head.start())][-_MOST_ERRORS:]
@@ -102,13 +120,15 @@ def final_chain(text: str) -> list[Raised]:
         if not frames and chains and chains[-1][-1].kind == head[1] and _repeats(message, chains[-1][-1]):
             continue
         nested = len(lead_in) < _NESTED_WITHIN and not frames and lead_in.rstrip()[-1:] in (":", "")
-        if not (chains and (nested or _LINK.search(lead_in))):
+        # A loader prints the import error that it caught, and then fails in words of its own.
+        after_a_quote = place and heads[place - 1][0].endswith("(") and head[1] == "AttributeError"
+        if not (chains and (nested or after_a_quote or _LINK.search(lead_in))):
             chains.append([])
         elif nested:
             frames = chains[-1][-1].frames
         line = lead_in[-_LONGEST_LINE:].rpartition("\n")[2]
         prefix = (line if line.endswith(": ") and not nested else "") + text[head.start() : head.start(1)]
-        chains[-1].append(Raised(head[1], message.strip(), frames, prefix))
+        chains[-1].append(Raised(head[1], message.strip(), frames, prefix, calls_in(lead_in)))
     mattering = [chain for chain in chains if not _AFTERMATH.match(f"{chain[-1].kind}: {chain[-1].message}")]
     return (mattering or chains or [[]])[-1]
 
