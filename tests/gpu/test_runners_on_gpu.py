@@ -28,7 +28,7 @@ def test_the_test_that_poisons_cuda_is_named(project):
 
 def test_an_isolated_test_poisons_only_itself(project):
     project.write("test_it.py", POISONING.format(mark="@pytest.mark.gpucompat_isolated"))
-    result = project.pytest("--gpucompat", "-k", "test_it and not unrelated")
+    result = project.pytest("--gpucompat", "-m", "not gpucompat", "-k", "not unrelated")
     assert result.tally.startswith("1 failed, 3 passed") and "poisoned" not in result.out
 
 

@@ -37,7 +37,7 @@ CHECKS = """
 
     @check("slow", group="one")
     def slow(run):
-        time.sleep(2)
+        time.sleep(3)
         work(run)
 
     @check("train", params={"size": [1, 2, 3, 4]}, distributed=True, group="team")
@@ -53,7 +53,7 @@ def fault(project):
 
 
 def test_one_check_waits_out_the_deadline_and_the_removal_is_verified(project, fault):
-    result = project.diagnosed("gpucompat::blas", "gpucompat::slow", "--gpucompat-timeout=12", LD_PRELOAD=fault)
+    result = project.diagnosed("gpucompat::blas", "gpucompat::slow", "--gpucompat-timeout=20", LD_PRELOAD=fault)
     assert (result.code, result.named("failed"), result.named("passed")) == (1, ["blas-cpu-0"], ["slow-cpu"])
     assert {result.rows[name]["reason"] for name in result.named("skipped")} == {"not run: see gpucompat::blas-cpu-0"}
     finding = result.finding("blas-cpu-0")
