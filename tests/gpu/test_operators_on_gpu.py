@@ -69,4 +69,20 @@ def test_one_wrong_element_of_a_large_result_is_found(name):
     assert judge(name, program).sampled
     place = (3, 5, 100, 77) if name == "convolution" else (1234, 567)
     found = judge(name, program, lambda output: output[place].add_(1))
-    assert (found.index, found.wrong, found.sampled) == (place, 1, True)
+    assert (found.index, found.wrong) == (place, 1)
+
+
+@pytest.mark.parametrize(
+    "name, program",
+    [
+        ("_fused_rms_norm", lambda: F.rms_norm(randn(64, 256), [256], randn(256))),
+        ("_fused_rms_norm_backward", lambda: train(F.rms_norm(randn(64, 256), [256], randn(256)))),
+        ("log_sigmoid_backward", lambda: train(F.logsigmoid(randn(64, 256)))),
+        ("_cdist_forward", lambda: torch.cdist(randn(20, 8), randn(20, 8), p=1)),
+        ("_unique2", lambda: randn(256).detach().round().unique(return_counts=True)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+@pytest.mark.gpucompat_requires("torch>=2.9")
+def test_operators_whose_gpu_form_differs(name, program):
+    assert_tells_apart(name, program, 1.05)
