@@ -50,6 +50,7 @@ class Project:
         # Not under tmp_path, whose long name would overflow the path of a Unix socket.
         self.temp = Path(tempfile.mkdtemp())
         self.environ = {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST_", "TOX_"))}
+        self.environ.pop("CI", None)  # With it, pytest prints every failure a second time in its short summary.
         self.environ.update(environ, TMPDIR=str(self.temp), COLUMNS="200")
         self.add_path(folder)
 
