@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from functools import cached_property
 from typing import TYPE_CHECKING, Generator
 
 import pytest
@@ -29,6 +28,9 @@ _MARKS_THAT_EXCUSE = ("skip", "skipif", "xfail")
 
 
 class Collection:
+    # No lazy property: pytest 7 reads a plugin's attributes when it registers, before the deeper conftests load.
+    _demand: Demand
+
     def __init__(self, state: SessionState, source: RowSource, checks_on: bool) -> None:
         self._state = state
         self._source = source
@@ -103,15 +105,6 @@ class Collection:
         wanted = [item.case for item in selected(items + stand_ins, parent.config, self._only) if item in stand_ins]
         return self._demand.unchecked(wanted, [item.case for item in self._chosen])
 
-    @cached_property
-    def _all_cases(self) -> list[Case]:
-        return self._state.cases(self._state.device)
-
-    @cached_property
-    def _demand(self) -> Demand:
-        state = self._state
-        return Demand(state.matrix, self._all_cases, state.settings.required, state.boot().preload)
-
     def _cases(self) -> tuple[list[Case], list[Case]]:
         """Those of this level and these pasted ids, and the others."""
         state = self._state
@@ -120,7 +113,8 @@ class Collection:
         if not self._checks_on:
             return requirements, []
         requirements += detection_cases(state.matrix, state.device)
-        cases = self._all_cases
+        cases = state.cases(state.device)
+        self._demand = Demand(state.matrix, cases, state.settings.required, state.boot().preload)
         closing = closing_cases(state.config)
         known = [case.name for case in (*requirements, *cases, *closing, BASELINE)]
         for pattern in sorted(self._pasted.difference(known)):
