@@ -1,5 +1,7 @@
 """A project's tests, of which exactly those named test_leak_* keep memory. DEVICE is put in front of them."""
 
+import re
+
 SUITE = """
 import functools, pytest, torch
 
@@ -55,5 +57,7 @@ LEAKS = {
 
 
 def leaks_in(output):
-    lines = [line for line in output.splitlines() if line.startswith("ERROR test_it.py::")]
-    return {line.split()[1].rpartition("::")[2]: " ".join(line.split("kept ")[1].split()[:2]) for line in lines}
+    """From the errors' own sections: pytest 7.0 leaves their text out of the short summary."""
+    sections = re.split(r"^_+ ERROR at \w+ of (\S+) _+$", output, flags=re.MULTILINE)
+    names, texts = sections[1::2], sections[2::2]
+    return {name.rpartition(".")[2]: re.search(r"kept (\S+ \S+)", text)[1] for name, text in zip(names, texts)}
