@@ -5,6 +5,7 @@ PYTEST_DONT_REWRITE: there is no assert here, and looking for one would slow eve
 
 from __future__ import annotations
 
+import atexit
 import sys
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
@@ -70,5 +71,12 @@ class _AheadOfPytest:
         return PathFinder.find_spec(name, path) if name.startswith("pytest_gpucompat.") else None
 
 
+def _remove_finder() -> None:
+    """Left in place, it keeps all of pytest alive far into Python's shutdown, which then takes a fifth longer."""
+    if _AheadOfPytest in sys.meta_path:
+        sys.meta_path.remove(_AheadOfPytest)
+
+
 if "pytest" in sys.modules:
     sys.meta_path.insert(0, _AheadOfPytest)
+    atexit.register(_remove_finder)

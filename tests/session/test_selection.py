@@ -1,6 +1,7 @@
 """The checks among pytest's own ways to choose and report tests."""
 
 import re
+import sys
 import xml.etree.ElementTree as ElementTree
 
 import pytest
@@ -31,6 +32,21 @@ def test_unused_plugin_changes_and_loads_nothing(project):
     )
     result = project.pytest()
     assert (result.tally, result.report) == ("1 passed", None) and "gpucompat:" not in result.out
+
+
+def test_unused_plugin_leaves_no_finder_to_keep_pytest_alive_at_exit(project):
+    project.write(
+        "start.py",
+        """
+        import atexit, sys
+        atexit.register(lambda: print("left:", [each for each in sys.meta_path if "gpucompat" in repr(each)]))
+        import pytest
+        pytest.main(["-p", "no:hypothesispytest"])
+        assert "pytest_gpucompat.plugin" in sys.modules
+        """,
+    )
+    result = project.run(sys.executable, "start.py")
+    assert result.code == 0 and "left: []" in result.out
 
 
 def test_collection(project):
