@@ -29,7 +29,7 @@ def test_healthy_build_passes(project):
         fault(SINCE_2_1, "ImplicitGEMM", "conv_forward_implicit_gemm_cuda", "output", FORWARD + BACKWARD),
         fault(SINCE_2_1, "GatherScatter", "conv_forward_gather_scatter_cuda", "output", FORWARD),
         fault(SINCE_2_1, "FetchOnDemand", "conv_forward_fetch_on_demand_cuda", "output", FORWARD),
-        fault(SINCE_2_1, "ImplicitGEMM: weight", "conv_backward_wgrad_implicit_gemm_cuda", "output", BACKWARD),
+        fault(SINCE_2_1, "ImplicitGEMM: weight", "conv_backward_wgrad_implicit_gemm_sorted_cuda", "output", BACKWARD),
         fault(SINCE_2_1, "GatherScatter: input", "conv_backward_gather_scatter_cuda", "arguments[1]", BACKWARD),
         fault(ONLY_2_0, "2.0", "convolution_forward_cuda", "output", FORWARD),
         fault(ONLY_2_0, "2.0: weight", "convolution_backward_cuda", "arguments[4]", BACKWARD),
