@@ -26,7 +26,8 @@ def test_healthy_build_passes(project):
 @pytest.mark.parametrize(
     ("label", "kernel", "spoiled", "failing"),
     [
-        fault(SINCE_2_1, "ImplicitGEMM", "conv_forward_implicit_gemm_cuda", "output", FORWARD + BACKWARD),
+        fault(SINCE_2_1, "ImplicitGEMM", "conv_forward_implicit_gemm_cuda", "output", FORWARD),
+        fault(SINCE_2_1, "ImplicitGEMM: input", "conv_forward_implicit_gemm_sorted_cuda", "output", BACKWARD),
         fault(SINCE_2_1, "GatherScatter", "conv_forward_gather_scatter_cuda", "output", FORWARD),
         fault(SINCE_2_1, "FetchOnDemand", "conv_forward_fetch_on_demand_cuda", "output", FORWARD),
         fault(SINCE_2_1, "ImplicitGEMM: weight", "conv_backward_wgrad_implicit_gemm_sorted_cuda", "output", BACKWARD),
