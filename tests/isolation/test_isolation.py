@@ -97,8 +97,7 @@ def test_a_gpu_that_torch_cannot_open_fails_once(project):
 @pytest.mark.parametrize("workers", ["0", "2"])
 def test_nothing_outlives_a_signal(project, number, workers):
     project.write("conftest.py", MISHAPS)
-    restore_sigint = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
-    process = project.start("gpucompat::stuck", "-n", workers, "--gpucompat-report=report.json", **restore_sigint)
+    process = project.start("gpucompat::stuck", "-n", workers, "--gpucompat-report=report.json")
     wait_until((project.folder / "started-1").exists)
     assert len(project.processes()) > 5
     process.send_signal(number)

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -111,7 +112,7 @@ class Project:
 
     def start(self, *arguments, **options):
         command = [sys.executable, "-m", "pytest", *arguments]
-        return subprocess.Popen(command, cwd=self.folder, env=self.environ, **options)
+        return subprocess.Popen(command, cwd=self.folder, env=self.environ, preexec_fn=heed_ctrl_c, **options)
 
     def processes(self):
         """The live processes that inherited this project's temporary folder."""
@@ -126,6 +127,11 @@ class Project:
 
     def leftovers(self):
         return self.processes() + [name for name in os.listdir(self.temp) if not name.startswith("pytest-of-")]
+
+
+def heed_ctrl_c():
+    """A shell starts its background jobs with SIGINT ignored, and their children inherit that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def wait_until(condition, seconds=120):

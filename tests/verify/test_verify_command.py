@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support.project import wait_until
+from support.project import heed_ctrl_c, wait_until
 from support.stack import needs
 
 VERIFY = ["verify", "--report", "report.json"]
@@ -95,9 +95,7 @@ def test_an_interrupted_run_leaves_no_earlier_green(project, any_torch, number):
     report = project.write("report.json", '{"verdict": "passed"}')
     project.write("train.py", "import time; open('started', 'w'); time.sleep(99)")
     command = [sys.executable, "-m", "pytest_gpucompat", *VERIFY, "train.py"]
-    with subprocess.Popen(
-        command, cwd=project.folder, env=project.environ, preexec_fn=lambda: signal.signal(2, signal.SIG_DFL)
-    ) as process:
+    with subprocess.Popen(command, cwd=project.folder, env=project.environ, preexec_fn=heed_ctrl_c) as process:
         wait_until((project.folder / "started").exists)
         process.send_signal(number)
     assert process.returncode and json.loads(report.read_text())["verdict"] == "incomplete"
