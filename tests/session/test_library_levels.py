@@ -58,6 +58,7 @@ def test_a_cpu_only_build_fails_where_it_is_required(matrix, required, outcome):
     assert (row.outcome, row.findings[0].cause, row.findings[0].is_error) == (outcome, "cpu-only-build", bool(required))
 
 
+@pytest.mark.slow
 def test_what_each_selection_collects(site, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
 
