@@ -186,7 +186,7 @@ def test_the_projects_own_failures(project, workers):
             assert "CUDA out of memory" in "fine"
         """,
     )
-    result = project.pytest("--gpucompat", "-k", "test_", "--continue-on-collection-errors", *workers)
+    result = project.pytest("--gpucompat", "-k", "not gpucompat", "--continue-on-collection-errors", *workers)
     causes = sorted(line.split()[1] for line in result.out.splitlines() if line.startswith("  cause:"))
     assert causes == ["arch-unsupported", "missing-library", "not-environment"]
     assert "cause:" not in project.pytest("test_it.py").out
