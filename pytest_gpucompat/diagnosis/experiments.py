@@ -48,7 +48,7 @@ class _Trial(NamedTuple):
     failures: Sequence[FailedJob]
 
 
-class _OutOfTime(Exception):
+class _ExperimentsOutOfTime(Exception):
     """The time for experiments ended before a trial did."""
 
 
@@ -84,7 +84,7 @@ class ExperimentRunner:
             for group in groups:
                 while unfinished := self._unfinished(group):
                     self._search(unfinished)
-        except _OutOfTime:
+        except _ExperimentsOutOfTime:
             for group in groups:
                 for failure in self._unfinished(group):
                     partial = self._partial.get(failure.job, ExperimentResult())
@@ -217,12 +217,12 @@ class ExperimentRunner:
 
     @contextlib.contextmanager
     def _running(self, jobs: Sequence[Job]) -> Iterator[Iterator[tuple[Job, JobResult]]]:
-        """Start the jobs, and give their results as they arrive. Asking for one that is late raises _OutOfTime."""
+        """Start the jobs, and give their results as they arrive. A late one raises _ExperimentsOutOfTime."""
         arrivals = self._engine.run(jobs, self._gpus, self._deadline - time.monotonic())
 
         def in_time() -> Iterator[tuple[Job, JobResult]]:
             yield from arrivals
-            raise _OutOfTime
+            raise _ExperimentsOutOfTime
 
         try:
             yield in_time()

@@ -45,7 +45,7 @@ class ImportedTorch:
     gpus: int
 
 
-class _Answer(TypedDict):
+class _TorchAnswer(TypedDict):
     cudnn: int | None
     # Old releases of torch pack it into one number.
     nccl: int | list[int | str] | None
@@ -72,7 +72,7 @@ def read_torch_build() -> TorchBuild | None:
 
 def ask_torch() -> ImportedTorch:
     """Import torch in a child, and ask it. This takes seconds, so it is the last resort."""
-    answer = cast(_Answer, ask_child("import torch", ["-c", _ASK_TORCH], _IMPORT_SECONDS))
+    answer = cast(_TorchAnswer, ask_child("import torch", ["-c", _ASK_TORCH], _IMPORT_SECONDS))
     return ImportedTorch(_cudnn_version(answer["cudnn"]), _nccl_version(answer["nccl"]), answer["gpus"])
 
 

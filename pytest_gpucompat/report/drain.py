@@ -141,7 +141,7 @@ def _ends_the_other_ranks(row: Row) -> bool:
     return bool(error and error.blame in (Blame.PROJECT, Blame.IMAGE) and error.cause != "collective-mismatch")
 
 
-class _Setup(NamedTuple):
+class _HostSetup(NamedTuple):
     """What a host must share with another for their results to be comparable."""
 
     gpu_models: frozenset[Hashable]
@@ -149,18 +149,18 @@ class _Setup(NamedTuple):
     software: frozenset[Hashable]
 
 
-def _setups_of(report: Report) -> dict[str, _Setup]:
+def _setups_of(report: Report) -> dict[str, _HostSetup]:
     is_gpu_library = lru_cache(maxsize=None)(in_gpu_stack)
     setups = {}
     for name, host in report.hosts.items():
         versions: list[Hashable] = [entry for entry in host.get("libraries", {}).items() if is_gpu_library(entry[0])]
         models = frozenset(gpu.get("name") for gpu in host.get("gpus", ()))
-        setups[name] = _Setup(models, frozenset([host.get("torch"), *versions]))
+        setups[name] = _HostSetup(models, frozenset([host.get("torch"), *versions]))
     return setups
 
 
 @dataclass
-class _Tally:
+class _CheckTally:
     """Where one check had a fault, and where it had none."""
 
     # By host, the devices.
@@ -168,10 +168,10 @@ class _Tally:
     fine: dict[str, set[str]] = field(default_factory=dict)
     # Each fine device with its machine, and the setups that have one.
     fine_places: set[tuple[str, str]] = field(default_factory=set)
-    fine_setups: set[_Setup] = field(default_factory=set)
+    fine_setups: set[_HostSetup] = field(default_factory=set)
     # How many hosts of each setup have a fault, and how many have none.
-    faulty_hosts: Counter[_Setup] = field(default_factory=Counter)
-    healthy_hosts: Counter[_Setup] = field(default_factory=Counter)
+    faulty_hosts: Counter[_HostSetup] = field(default_factory=Counter)
+    healthy_hosts: Counter[_HostSetup] = field(default_factory=Counter)
 
 
 class _FaultJudge:
@@ -180,7 +180,7 @@ class _FaultJudge:
     def __init__(self, report: Report, troubled: Sequence[Row]) -> None:
         self._report = report
         self._setups = _setups_of(report)
-        self._tallies: dict[str, _Tally] = {}
+        self._tallies: dict[str, _CheckTally] = {}
         self._cached_counts: dict[Hashable, tuple[int, int]] = {}
         # By job in which the pair tests found anything, the ranks of its bad nodes.
         self._bad_ranks: dict[str, set[str]] = {}
@@ -188,7 +188,7 @@ class _FaultJudge:
 
         for row in troubled:
             if row.outcome == Outcome.FAILED or _fault_in(row):
-                self._tallies.setdefault(row.id, _Tally()).faulty.setdefault(row.host, set()).add(row.device)
+                self._tallies.setdefault(row.id, _CheckTally()).faulty.setdefault(row.host, set()).add(row.device)
             self._note_pair_tests(row)
         for row in report.checks:
             tally = self._tallies.get(row.id)

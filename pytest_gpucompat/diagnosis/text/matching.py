@@ -47,7 +47,7 @@ class Hit:
         return self.candidate.confidence != Confidence.POSSIBLE
 
 
-class _Window(NamedTuple):
+class _TextWindow(NamedTuple):
     """A piece of cleaned text, with a margin of what comes before and after it."""
 
     before: bytes
@@ -90,17 +90,17 @@ class SignatureSearch:
         del self._uncleaned[:cut]
         if len(self._unsearched) > 2 * _MARGIN:
             body, self._unsearched = self._unsearched[:-_MARGIN], self._unsearched[-_MARGIN:]
-            self._search(_Window(self._before, body, self._unsearched))
+            self._search(_TextWindow(self._before, body, self._unsearched))
             self._before = body[-_MARGIN:]
 
     def finish(self) -> list[Hit]:
-        self._search(_Window(self._before, self._unsearched + clean(bytes(self._uncleaned)), b""))
+        self._search(_TextWindow(self._before, self._unsearched + clean(bytes(self._uncleaned)), b""))
         hits = []
         for signature in signatures():
             hits += self._found.get(signature.phrase, [])
         return hits
 
-    def _search(self, window: _Window) -> None:
+    def _search(self, window: _TextWindow) -> None:
         self._windows_seen += 1
         if self._observer:
             self._observer(ascii_only(window.body), ascii_only(window.after))

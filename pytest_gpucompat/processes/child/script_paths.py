@@ -25,7 +25,7 @@ _GUARD = "__harmless__"
 _SIMPLE_STATEMENTS = (ast.AnnAssign, ast.Assign, ast.AugAssign, ast.Delete, ast.Expr, ast.Import, ast.ImportFrom)
 
 
-class _Returned(BaseException):
+class _ScriptReturned(BaseException):
     """Carries the result of a function of the script to its caller."""
 
 
@@ -105,7 +105,7 @@ class PathFollower:
             elif isinstance(node, (ast.Break, ast.Continue)):
                 raise _Jumped(node)
             elif isinstance(node, ast.Return):
-                raise _Returned(self._evaluate(node.value, scope) if node.value else None)
+                raise _ScriptReturned(self._evaluate(node.value, scope) if node.value else None)
             elif isinstance(node, _SIMPLE_STATEMENTS):
                 self._run_simple(node, scope)
             else:
@@ -230,7 +230,7 @@ class PathFollower:
         try:
             for _ in self._run(node.body, {**self._globals, **bound.arguments}):
                 pass
-        except _Returned as returned:
+        except _ScriptReturned as returned:
             return returned.args[0]
         finally:
             self._depth -= 1

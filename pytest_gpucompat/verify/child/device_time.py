@@ -39,7 +39,7 @@ def note_compiler_import() -> None:
     _compiler_import = time.perf_counter(), len(sys.modules)
 
 
-class _ThreadState(threading.local):
+class _TimingState(threading.local):
     # The work that this thread is in
     current: WorkTimer | None = None
     is_in_own_work: bool = False
@@ -51,7 +51,7 @@ class DeviceTimes:
     def __init__(self) -> None:
         # While this is set, nothing is counted. The share is then that of the steps that were watched.
         self.is_paused = False
-        self.thread = _ThreadState()
+        self.thread = _TimingState()
         # All the time that our own references and comparisons have taken
         self.own_seconds = 0.0
         self._timers: list[WorkTimer] = []

@@ -103,7 +103,7 @@ class _Distance:
         return _Distance(self.typical * factor, self.worst * factor * _WORST_ELEMENT)
 
 
-class _Comparison:
+class _PairComparison:
     """One pair, from its first look until it is cleared.
 
     Making it starts the work on the device. Read `totals`, give their values to `finish`, and then `allow` more with
@@ -251,7 +251,7 @@ Reference = Callable[["RoundingNoise | None"], Iterable["tuple[Pair, Shadow]"]]
 
 def judge(reference: Reference) -> RegionVerdict:
     """Run a reference as often as is needed to tell whether the compiled results are right."""
-    suspects: dict[str, _Comparison] = {}
+    suspects: dict[str, _PairComparison] = {}
     reasons: set[str] = set()
     matched = []
     for comparison in _first_look(reference, reasons):
@@ -272,12 +272,12 @@ def judge(reference: Reference) -> RegionVerdict:
     return RegionVerdict(Unverified(PROVED_NOTHING if PROVED_NOTHING in reasons else min(reasons, default=NO_VALUES)))
 
 
-def _first_look(reference: Reference, reasons: set[str]) -> Iterator[_Comparison]:
+def _first_look(reference: Reference, reasons: set[str]) -> Iterator[_PairComparison]:
     """Compare all pairs, many at a time. Add to `reasons` why some cannot be compared."""
-    started: list[_Comparison] = []
+    started: list[_PairComparison] = []
     elements = 0
 
-    def finished() -> list[_Comparison]:
+    def finished() -> list[_PairComparison]:
         for comparison, totals in zip(started, read_at_once([comparison.totals for comparison in started])):
             comparison.finish(totals)
         return started
@@ -286,7 +286,7 @@ def _first_look(reference: Reference, reasons: set[str]) -> Iterator[_Comparison
         if twins.is_unknown(pair.own):
             reasons.add(UNKNOWN_VALUES)
         elif pair.own.numel():
-            started.append(_Comparison(pair))
+            started.append(_PairComparison(pair))
             elements += pair.own.numel()
         if elements > _CHUNK:
             yield from finished()
@@ -294,7 +294,7 @@ def _first_look(reference: Reference, reasons: set[str]) -> Iterator[_Comparison
     yield from finished()
 
 
-def _look_again(reference: Reference, suspects: dict[str, _Comparison]) -> None:
+def _look_again(reference: Reference, suspects: dict[str, _PairComparison]) -> None:
     """Remove the suspects that rounding can explain."""
     started = time.monotonic()
     for run in range(_MOST_NOISY_RUNS):

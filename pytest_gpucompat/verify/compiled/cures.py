@@ -70,7 +70,7 @@ class Cure:
     evidence: list[str] = field(default_factory=list)
 
 
-class _OutOfTime(Exception):
+class _SearchOutOfTime(Exception):
     pass
 
 
@@ -108,7 +108,7 @@ class CureSearch:
             return self._search(verdict, is_in_generated_code)
         except (AssertionError, AttributeError, ImportError, TypeError):  # This torch has other tables.
             return self._best
-        except _OutOfTime:
+        except _SearchOutOfTime:
             self._best.evidence.append(f"the search for a narrower fix was ended after {SECONDS_FOR_TRIALS:.0f} s")
             return self._best
 
@@ -235,7 +235,7 @@ class CureSearch:
         """Compile the region with a change, and tell whether it is right. Return None if that cannot be told."""
         started = time.monotonic()
         if started + self._longest_trial > self._deadline:
-            raise _OutOfTime
+            raise _SearchOutOfTime
         settings = self._settings
         chosen = backend or settings.backend
         # CUDA graphs belong to the program's thread, and to its pool of memory.

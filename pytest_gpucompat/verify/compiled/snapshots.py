@@ -49,7 +49,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 @dataclass
 class _SavedTensor:
-    memory: _Memory
+    memory: _StorageSpan
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -60,7 +60,7 @@ class _SavedTensor:
 
 
 @dataclass
-class _Memory:
+class _StorageSpan:
     """The bytes from `start` to `end` of one storage."""
 
     device: torch.device
@@ -80,7 +80,7 @@ class Snapshot:
     """
 
     def __init__(self, values: Sequence[object]) -> None:
-        self._memories: dict[int, _Memory] = {}
+        self._memories: dict[int, _StorageSpan] = {}
         self._values = [self._note(value) if isinstance(value, Tensor) else value for value in values]
         for device in {memory.device for memory in self._memories.values()}:
             self._copy([memory for memory in self._memories.values() if memory.device == device])
@@ -123,7 +123,7 @@ class Snapshot:
             start, end = first // ALIGNMENT * ALIGNMENT, last
         if id(storage) not in self._memories:
             content = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
-            self._memories[id(storage)] = _Memory(tensor.device, start, end, content, None)
+            self._memories[id(storage)] = _StorageSpan(tensor.device, start, end, content, None)
         memory = self._memories[id(storage)]
         memory.start, memory.end = min(memory.start, start), max(memory.end, end)
         if isinstance(tensor, torch.nn.Parameter):
@@ -131,7 +131,7 @@ class Snapshot:
         shape = tuple(tensor.shape)
         return _SavedTensor(memory, tensor.dtype, shape, tensor.stride(), first, tensor.is_conj(), tensor.is_neg())
 
-    def _copy(self, memories: list[_Memory]) -> None:
+    def _copy(self, memories: list[_StorageSpan]) -> None:
         place = memories[0].device
         if _size(memories) > free_bytes(place) * _SHARE_OF_FREE_MEMORY:
             for memory in memories:
@@ -147,7 +147,7 @@ class Snapshot:
             memory.owner = None
 
 
-def _size(memories: Sequence[_Memory]) -> int:
+def _size(memories: Sequence[_StorageSpan]) -> int:
     return sum(memory.end - memory.start for memory in memories)
 
 

@@ -38,7 +38,7 @@ _LARGEST_BLOCK = 16 << 30
 
 
 @dataclass
-class _Outcome:
+class _BlockOutcome:
     """Of one block."""
 
     closeness: float = 0.0
@@ -82,7 +82,7 @@ def compare(parts: Iterable[Part], device: torch.device, gpu_bytes: int) -> Judg
     return Matched(sampled, closeness, relative_error=relative_error)
 
 
-def _sample(part: Part, device: torch.device, gpu_bytes: int) -> list[_Outcome] | None:
+def _sample(part: Part, device: torch.device, gpu_bytes: int) -> list[_BlockOutcome] | None:
     """None if the CPU has to compare it all."""
     extents = part.extents()
     size = part.working_bytes(extents)
@@ -115,7 +115,7 @@ def _sample(part: Part, device: torch.device, gpu_bytes: int) -> list[_Outcome] 
     return outcomes
 
 
-def _located(part: Part) -> list[_Outcome] | None:
+def _located(part: Part) -> list[_BlockOutcome] | None:
     suspect = part.locate() if part.locate else None
     if suspect is None:
         return None
@@ -133,10 +133,10 @@ def widened(tensor: Tensor, device: torch.device = _CPU) -> Tensor:
     return moved.to(wide(tensor.dtype), memory_format=torch.contiguous_format).resolve_conj().resolve_neg()
 
 
-def _assess(part: Part, block: Block, device: torch.device) -> _Outcome:
+def _assess(part: Part, block: Block, device: torch.device) -> _BlockOutcome:
     inputs = [None if each.tensor is None else widened(each.cut(block), device) for each in part.inputs]
 
-    def look(reference: Reference) -> _Outcome:
+    def look(reference: Reference) -> _BlockOutcome:
         given = BlockInputs(part, inputs, reference)
         outcomes = []
         for position, (output, expected) in enumerate(zip(part.outputs.values(), reference(*inputs))):
@@ -152,14 +152,14 @@ def _assess(part: Part, block: Block, device: torch.device) -> _Outcome:
     return look(part.second_look) if outcome.mismatch and part.second_look else outcome
 
 
-def _assess_output(inputs: BlockInputs, position: int, expected: Expected, block: Block) -> _Outcome:
+def _assess_output(inputs: BlockInputs, position: int, expected: Expected, block: Block) -> _BlockOutcome:
     name, output = list(inputs.part.outputs.items())[position]
     value, slack = expected
     narrow = output.cut(block)
     if narrow.shape != value.shape:
-        return _Outcome(math.inf, None, 1, WrongShape(name, narrow.shape, value.shape).judgement, math.inf)
+        return _BlockOutcome(math.inf, None, 1, WrongShape(name, narrow.shape, value.shape).judgement, math.inf)
     if not value.numel():
-        return _Outcome()
+        return _BlockOutcome()
     actual = widened(narrow, value.device)
     if inexact(narrow.dtype):
         value = value.to(actual.dtype)
@@ -186,14 +186,14 @@ def _assess_output(inputs: BlockInputs, position: int, expected: Expected, block
     place = {axis: span.start for axis, span in block.items()}
     place.update(zip(output.axes, whole_index))
     if closeness <= 1:
-        return _Outcome(closeness, place, compared, None, relative_error, excused)
+        return _BlockOutcome(closeness, place, compared, None, relative_error, excused)
     if output.tensor is not None and output.known_shape is not None:
         sizes = output.tensor.shape
         flat = sum(offset * math.prod(sizes[dim + 1 :]) for dim, offset in enumerate(whole_index))
         whole_index = _unravel(flat, output.known_shape)
     got, want, allowed = actual[index].item(), value[index].item(), bound[index].item()
     mismatch = Mismatched(name, whole_index, got, want, abs(got - want), allowed, int((shares > 1).sum()), compared)
-    return _Outcome(closeness, place, compared, mismatch, relative_error)
+    return _BlockOutcome(closeness, place, compared, mismatch, relative_error)
 
 
 def _relative_error(actual: Tensor, value: Tensor, bound: Tensor) -> float:

@@ -73,7 +73,7 @@ class RankState:
     error: str = ""
 
 
-class _OpenFile:
+class _JournalFile:
     """A file to write to, which is closed when the object is dropped. Opening it for each collective would be slow."""
 
     def __init__(self, path: Path) -> None:
@@ -90,7 +90,7 @@ class Journal:
         self.state = RankState(os.getpid())
         self._directory = directory
         self._counts: dict[str, int] = {}
-        self._open = functools.lru_cache(_MOST_OPEN_FILES)(lambda name: _OpenFile(self.folder / name))
+        self._open = functools.lru_cache(_MOST_OPEN_FILES)(lambda name: _JournalFile(self.folder / name))
         self.folder = directory.path / f"job.{address}"
         directory.attempt(functools.partial(self._join, address))
         self.save_state()

@@ -48,7 +48,7 @@ class _GroupView:
 
 
 @dataclass
-class _Job:
+class _JobView:
     folder: Path
     states: dict[int, RankState] = field(default_factory=dict)
     groups: dict[Group, _GroupView] = field(default_factory=dict)
@@ -81,11 +81,11 @@ class RankWatch:
         self._directory = directory
         self._log = log
         self._say = say
-        self._jobs: dict[Path, _Job] = {}
+        self._jobs: dict[Path, _JobView] = {}
         self._looked_at = 0.0
         self._interrupted_at = math.inf
         self._said: set[str] = set()
-        self._deadlock: tuple[_Job, list[Standoff]] | None = None
+        self._deadlock: tuple[_JobView, list[Standoff]] | None = None
         # The processes that stand still because they wait for another rank
         self.waiting_processes: set[int] = set()
 
@@ -101,13 +101,13 @@ class RankWatch:
         self._looked_at = now
         self.waiting_processes = set()
         for folder in job_folders(self._directory):
-            job = self._jobs.setdefault(folder, _Job(folder))
+            job = self._jobs.setdefault(folder, _JobView(folder))
             self._refresh(job, now)
             for standoff in job.standoffs:
                 self._follow(job, standoff, now)
             self._look_for_deadlock(job, now)
 
-    def _refresh(self, job: _Job, now: float) -> None:
+    def _refresh(self, job: _JobView, now: float) -> None:
         job.states.update(read_states(job.folder))
         if job.groups and all(state.has_left and not state.is_shutting_down for state in job.states.values()):
             job.groups = {group: _GroupView({}, now) for group in job.groups}
@@ -123,7 +123,7 @@ class RankWatch:
                 view.is_examined = True
                 view.standoff = job.examine(group)
 
-    def _follow(self, job: _Job, standoff: Standoff, now: float) -> None:
+    def _follow(self, job: _JobView, standoff: Standoff, now: float) -> None:
         pids = {job.states[rank].pid for rank in stuck_ranks(standoff, job.states)}
         self.waiting_processes |= {pid for pid in pids if _is_running(pid)}
         waited = now - standoff.since
@@ -135,7 +135,7 @@ class RankWatch:
             job.timed_out.append(standoff)
             self._dump_stacks(job)
 
-    def _look_for_deadlock(self, job: _Job, now: float) -> None:
+    def _look_for_deadlock(self, job: _JobView, now: float) -> None:
         # What a signal has brought about is no mismatch, and the program gets its usual time for it.
         standoffs = [standoff for standoff in job.standoffs if standoff.since < self._interrupted_at]
         deadlock = find_deadlock(standoffs, job.states, self._finished_ranks(job)) if standoffs else []
@@ -154,7 +154,7 @@ class RankWatch:
             return False
         return _is_running(state.pid) and state.pid not in self._log.latest(PythonLeaving)
 
-    def _finished_ranks(self, job: _Job) -> set[int]:
+    def _finished_ranks(self, job: _JobView) -> set[int]:
         """Return the ranks that will enter no more collectives, and that did not fail before any interruption."""
         log = self._log
         failed = {*log.latest(WorkerFailed), *(error.pid for error in log.of_type(UncaughtError))}
@@ -184,7 +184,7 @@ class RankWatch:
             if job.interrupted and number == signal.SIGINT:
                 self._say(f"{job.interrupted[0].headline()}; if the program does not end, press Ctrl-C again")
 
-    def _dump_stacks(self, job: _Job) -> None:
+    def _dump_stacks(self, job: _JobView) -> None:
         pids = [state.pid for state in job.states.values() if _is_running(state.pid)]
         dump_stacks(self._directory.path, pids, _SECONDS_TO_DUMP)
 
@@ -194,7 +194,7 @@ class RankWatch:
         # Replicas diverge after a wrong result, and that is not the program's fault.
         is_explained = any(fault.cause == WRONG_RESULT for fault in self._log.failures)
         for folder in job_folders(self._directory):
-            job = self._jobs.setdefault(folder, _Job(folder))
+            job = self._jobs.setdefault(folder, _JobView(folder))
             job.states.update(read_states(folder))
             ending.mismatch = ending.mismatch or self._mismatch(job, ending)
             for history in read_divergences(folder):
@@ -202,7 +202,7 @@ class RankWatch:
                 if fault and not is_explained:
                     self._log.add(FaultFound(os.getpid(), fault))
 
-    def _mismatch(self, job: _Job, ending: ProgramEnding) -> RankMismatch | None:
+    def _mismatch(self, job: _JobView, ending: ProgramEnding) -> RankMismatch | None:
         if self._deadlock and self._deadlock[0] is job:
             return _describe(job, self._deadlock[1], "that can never end, so the program was stopped", ending)
         groups = {group.key: group for group in read_groups(job.folder)}
@@ -219,7 +219,7 @@ class RankWatch:
         return None
 
     def _fatal_standoffs(
-        self, job: _Job, groups: Mapping[str, Group], final: Sequence[Standoff], ending: ProgramEnding
+        self, job: _JobView, groups: Mapping[str, Group], final: Sequence[Standoff], ending: ProgramEnding
     ) -> Iterator[tuple[Standoff, str]]:
         """Yield the standoffs that may have spoilt or ended the job, surest first, each with what came of it."""
         for standoff in final:
@@ -246,7 +246,7 @@ class RankWatch:
             elif any(ending.crashes.get(job.states[rank].pid) == "Aborted" for rank in standoff.entered):
                 yield standoff, "NCCL's watchdog then aborted the rank that waited"
 
-    def _failed_by_itself(self, job: _Job, standoff: Standoff, ending: ProgramEnding) -> bool:
+    def _failed_by_itself(self, job: _JobView, standoff: Standoff, ending: ProgramEnding) -> bool:
         """Tell whether one of the ranks has an error of its own, and not one of a collective."""
         log = self._log
         errors = {error.pid: error for error in log.of_type(UncaughtError) if not error.in_thread}
@@ -266,7 +266,7 @@ def _is_running(pid: int) -> bool:
     return process_tree.state(pid) not in ("", "Z")
 
 
-def _describe(job: _Job, standoffs: Sequence[Standoff], outcome: str, ending: ProgramEnding) -> RankMismatch:
+def _describe(job: _JobView, standoffs: Sequence[Standoff], outcome: str, ending: ProgramEnding) -> RankMismatch:
     first = standoffs[0]
     evidence = []
     for standoff in standoffs[:_MOST_RANKS_DESCRIBED]:

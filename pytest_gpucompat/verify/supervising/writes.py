@@ -63,7 +63,7 @@ def _open_flags(pid: int, descriptor: str) -> int:
 
 
 @dataclass
-class _History:
+class _FileHistory:
     first: OpenFile
     latest: OpenFile
     opened_at: float
@@ -90,7 +90,7 @@ class WriteTracker:
     def __init__(self, now: float) -> None:
         self._began_at = self._now = now
         self._quiet_from = now + _SECONDS_FOR_A_LOG
-        self._open: dict[str, _History] = {}
+        self._open: dict[str, _FileHistory] = {}
         self._closed: set[str] = set()
         self._saves_in_a_loop = False
 
@@ -98,7 +98,7 @@ class WriteTracker:
         self._now = now
         before, self._open = self._open, {}
         for file in files:
-            history = before.get(file.path) or _History(file, file, now, now)
+            history = before.get(file.path) or _FileHistory(file, file, now, now)
             if (file.size, file.modified) != (history.latest.size, history.latest.modified):
                 history.changed_at = now
             history.latest = file

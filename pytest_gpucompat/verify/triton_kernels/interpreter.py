@@ -52,7 +52,7 @@ _PYTHONS_OWN = (float, int, bool, len, list, tuple, getattr, hasattr)
 _KERNEL_VALUES = (Block, Pointer, Window)
 
 
-class _Returned(Exception):
+class _KernelReturned(Exception):
     def __init__(self, value: object) -> None:
         self.value = value
 
@@ -64,7 +64,7 @@ def run_function(function: Any, program: GridProgram, deadline: float, /, *args:
     frame = _Frame(function, program, deadline, {name: plain(value) for name, value in arguments.arguments.items()})
     try:
         frame.run(_parsed(function.src).body)
-    except _Returned as returned:
+    except _KernelReturned as returned:
         return returned.value
     return None
 
@@ -153,7 +153,7 @@ class _Frame:
     _on_Assert = _on_Pass
 
     def _on_Return(self, node: ast.Return) -> None:
-        raise _Returned(self._evaluate(node.value))
+        raise _KernelReturned(self._evaluate(node.value))
 
     def _on_Assign(self, node: ast.Assign) -> None:
         value = self._evaluate(node.value)

@@ -42,7 +42,7 @@ class CollectiveListener(Protocol):
         """Return the future that the program gets for this work."""
 
 
-class _ThreadState(threading.local):
+class _CollectiveState(threading.local):
     # Collectives are only gathered, and start later.
     is_coalescing = False
     # The caller is C++ that waits for all of its collectives before it returns.
@@ -51,7 +51,7 @@ class _ThreadState(threading.local):
 
 # The last one is told.
 listeners: list[CollectiveListener] = []
-thread = _ThreadState()
+thread = _CollectiveState()
 # A library's kernels last as long as it does.
 _libraries: list[Any] = []
 

@@ -36,7 +36,7 @@ class _Finder:
         finally:
             self._asking_the_others = False
         if spec and spec.loader:
-            spec.loader = _Loader(spec.loader, self._imported)  # type: ignore[assignment]
+            spec.loader = _NotifyingLoader(spec.loader, self._imported)  # type: ignore[assignment]
         return spec
 
     def _imported(self, module: ModuleType) -> None:
@@ -45,7 +45,7 @@ class _Finder:
         self._action(module)
 
 
-class _Loader:
+class _NotifyingLoader:
     def __init__(self, real: Any, action: Action) -> None:
         self._real, self._action = real, action
 

@@ -15,11 +15,11 @@ Observer = Callable[[Any, Any, Any, Callable[..., object]], object]
 observers: list[Observer] = []
 
 
-class _ThreadState(threading.local):
+class _LaunchState(threading.local):
     is_autotuning = False
 
 
-_thread = _ThreadState()
+_thread = _LaunchState()
 
 
 def is_autotuning() -> bool:

@@ -61,14 +61,14 @@ def replay(run: Run, workload: Workload, min_coverage: float, wants_advice: bool
     of_the_image = portable_settings()
     device = torch.device(run.device)
     with default_settings(), applied(of_the_image), _within_the_free_ram(device):
-        calls = _Replay(run, workload, device)
+        calls = _WorkloadReplay(run, workload, device)
         calls.verify()
         calls.fail_if_wrong()
         calls.time(wants_advice)
         calls.skip_if_too_little(min_coverage)
 
 
-class _Replay:
+class _WorkloadReplay:
     """One replay. Call its public methods once each, in the order in which they stand."""
 
     def __init__(self, run: Run, workload: Workload, device: torch.device) -> None:

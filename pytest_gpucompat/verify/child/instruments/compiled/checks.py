@@ -86,7 +86,7 @@ class RegionCheck:
     masks: list[torch.Tensor] | None = None
 
 
-class _ThreadState(threading.local):
+class _RegionState(threading.local):
     # The region whose code is running, and the check of that call if there is one
     region: Any = None
     check: RegionCheck | None = None
@@ -94,7 +94,7 @@ class _ThreadState(threading.local):
     trial_verdicts: list[RegionVerdict] | None = None
 
 
-this_thread = _ThreadState()
+this_thread = _RegionState()
 _has_left_garbage = threading.Event()
 
 

@@ -30,7 +30,7 @@ BAD_REFERENCE = "bad-reference"
 _MOST_KEPT_BYTES = 1 << 30
 
 
-class _ThreadState(threading.local):
+class _ReferencedCallState(threading.local):
     def __init__(self) -> None:
         # The names that this thread is in a call of. An operator's call passes its hooks several times.
         self.inside: set[str] = set()
@@ -43,7 +43,7 @@ class ReferencedCalls:
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._thread = _ThreadState()
+        self._thread = _ReferencedCallState()
         self.after_fork()
 
     def after_fork(self) -> None:
