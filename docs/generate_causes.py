@@ -5,7 +5,7 @@ from pytest_gpucompat.model.words import Blame, Confidence
 
 HEADINGS = {
     Blame.HOST: "For whoever runs the machine (`blame: host`)",
-    Blame.IMAGE: "For whoever builds the environment (`blame: image`)",
+    Blame.IMAGE: "For whoever builds the environment (`blame: environment`, or `image` in JSON)",
     Blame.PROJECT: "For whoever writes the code (`blame: project`)",
     None: "Other causes",
 }
