@@ -40,6 +40,7 @@ class Heartbeat:
         self._directory = directory
         self._bytes = bytearray(_FILE_BYTES)
         self._numbers = memoryview(self._bytes)[:_NAME_AT].cast("q")
+        self._name = bytes(_NAME_BYTES)
         self._descriptor = -1
         self._is_writable = directory.attempt(self._open)
 
@@ -66,10 +67,11 @@ class Heartbeat:
     def count(self, gpu: int | None, name: bytes) -> None:
         """Count a call, whose `name` comes from `padded_name`. Readers see it once a phase is entered."""
         self._numbers[0 if gpu is None else gpu + 1] += 1
-        self._bytes[_NAME_AT:] = name
+        self._name = name
 
     def enter(self, phase: CallPhase) -> None:
         self._numbers[_DEVICES] = phase
+        self._bytes[_NAME_AT:] = self._name
         if self._is_writable and not self._directory.attempt(self._write):
             self._is_writable = False
             # A heartbeat that stood still inside a call would be taken for a hang.

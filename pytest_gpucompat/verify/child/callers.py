@@ -6,6 +6,7 @@ import functools
 import os
 import sys
 import threading
+from enum import IntEnum
 from types import FrameType
 
 import torch
@@ -16,6 +17,15 @@ _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 # The files through which a call passes on its way from the caller to our kernel
 _PLUMBING = (_OURS, *(_TORCH + name for name in ("_ops.py", "_dynamo", "_compile.py", "utils/_python_dispatch.py")))
+
+
+class CodeOwner(IntEnum):
+    """Whose code a source file holds. Of the lines on a stack, one with the highest owner is shown."""
+
+    # Python, torch or gpucompat. Their lines are never shown.
+    FRAMEWORK = 0
+    LIBRARY = 1
+    USER = 2
 
 
 def _callers() -> list[FrameType]:
@@ -66,19 +76,20 @@ def _line_in(frame: FrameType | None) -> str | None:
     """Return the innermost line of the user's own code, or else of a library other than torch."""
     library_line = None
     while frame:
-        owner = _owner_of(frame.f_code.co_filename)
-        if owner == "user":
+        owner = owner_of(frame.f_code.co_filename)
+        if owner == CodeOwner.USER:
             return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-        if owner == "library" and library_line is None:
+        if owner == CodeOwner.LIBRARY and library_line is None:
             library_line = f"{frame.f_code.co_filename}:{frame.f_lineno}"
         frame = frame.f_back
     return library_line
 
 
-@functools.lru_cache(maxsize=4096)
-def _owner_of(file: str) -> str | None:
+@functools.lru_cache(maxsize=None)
+def owner_of(file: str) -> CodeOwner:
+    # The compiler writes its code to files of its own.
     if file.startswith((_TORCH, _OURS, "<eval_with_key")) or "torchinductor" in file:
-        return None
+        return CodeOwner.FRAMEWORK
     if is_users(file):
-        return "user"
-    return "library" if "-packages/" in file else None
+        return CodeOwner.USER
+    return CodeOwner.LIBRARY if "-packages/" in file else CodeOwner.FRAMEWORK

@@ -57,7 +57,7 @@ class OperatorInfo:
     computes: bool
     is_aten: bool
     is_composite: bool
-    # False for views and elementwise kernels, which call no other operator
+    # False for views, elementwise kernels and item(), which call no other operator
     calls_others: bool
     is_collective: bool
     is_foreach: bool
@@ -98,7 +98,9 @@ def operator_of(overload: Any) -> OperatorInfo:
         computes=is_registered and not computes_nothing(overload),
         is_aten=is_aten,
         is_composite=is_composite,
-        calls_others=is_composite or not is_aten or not (overload.is_view or is_elementwise),
+        calls_others=is_composite
+        or not is_aten
+        or not (overload.is_view or is_elementwise or plain == "_local_scalar_dense"),
         is_collective=is_collective,
         is_foreach=is_aten and ("_foreach_" in plain or plain.startswith(("_fused_ada", "_fused_sgd"))),
         reads_settings=is_library_call(name),
@@ -183,6 +185,7 @@ class DistinctCall:
         # None for a device other than the CPU or a CUDA GPU
         self.device = device
         self.is_on_gpu = device is not None and device.type == "cuda"
+        self.gpu: int | None = device.index if self.is_on_gpu else None
         # Whether the calls on that kind of device were asked for
         self.is_compared = False
         self.timer: WorkTimer | None = None
@@ -191,8 +194,8 @@ class DistinctCall:
         self.is_plain = True
         self.input_bytes = 0
         self.count = 0
-        # On a GPU, it has one new result, which needs no other check than being held with the others.
-        self.is_only_held = False
+        # On a GPU, it has one new result and writes to nothing else, so that it can be held with little work.
+        self.is_simple = False
 
         # How often it has been made without a final judgement
         self.attempts = 0

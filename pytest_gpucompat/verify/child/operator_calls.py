@@ -28,7 +28,6 @@ from .later.rechecks import Rechecks
 from .patches import dispatch_mode, threads
 from .patches.unseen_work import CAPTURED
 from .recorder import Instrument, Recorder
-from .sites import StackPlace
 
 _LONGEST_ERROR = 4000
 _FEWEST_CALLS_TO_POSTPONE = 32
@@ -82,8 +81,8 @@ class OperatorInstrument(Instrument):
     def _observe_fully(self, operator: OperatorInfo, args: Any, kwargs: Any, run: Callable[[], object]) -> object:
         """Make the call with `run`, and return its result."""
         __tracebackhide__ = True
-        place = self.recorder.sites.note_new_nodes()
         recorder = self.recorder
+        recorder.sites.note_new_nodes()
         if torch.utils.data.get_worker_info() is not None:
             recorder.report_unseen("DataLoader workers", "they only prepare data")
             if recorder.options.overhead:
@@ -96,7 +95,7 @@ class OperatorInstrument(Instrument):
             return run()
 
         heartbeat = recorder.heartbeat
-        heartbeat.count(device.index if distinct.is_on_gpu else None, operator.padded_name)
+        heartbeat.count(distinct.gpu, operator.padded_name)
         if self._has_just_raised or not self._has_trained:
             self._report_progress(operator)
         if distinct.timer is None:
@@ -106,7 +105,7 @@ class OperatorInstrument(Instrument):
         due = distinct if is_due and distinct.is_compared else None
         try:
             heartbeat.enter(CallPhase.REPEATED_CALL)
-            return self._run(distinct, due, operator, args, kwargs, run, place)
+            return self._run(distinct, due, operator, args, kwargs, run)
         except Exception as error:
             self._report_error(operator, args, kwargs, error, due)
             if due:
@@ -123,7 +122,6 @@ class OperatorInstrument(Instrument):
         args: Any,
         kwargs: Any,
         run: Callable[[], object],
-        place: StackPlace | None,
     ) -> object:
         """Make a call with the checks that it is to get."""
         __tracebackhide__ = True
@@ -142,7 +140,7 @@ class OperatorInstrument(Instrument):
             run = functools.partial(self._rechecks.run, operator, distinct, args, kwargs, run)
         elif distinct.count >= distinct.next_recheck:
             distinct.next_recheck = distinct.count + max(distinct.count // 8, _FEWEST_CALLS_TO_POSTPONE)
-        return self._later.run(operator, distinct, args, kwargs, run, place)
+        return self._later.run(operator, distinct, args, kwargs, run)
 
     def _report_progress(self, operator: OperatorInfo) -> None:
         """Report what decides whether an early end of this process loses work."""

@@ -4,101 +4,89 @@ from __future__ import annotations
 
 import dis
 import linecache
-import os
 import sys
 import threading
 import weakref
 from collections import OrderedDict
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Optional, Tuple
 
 import torch
+from torch._C import _current_autograd_node
+from torch.autograd import _get_sequence_nr as _upcoming_node_number
 
 from ..records.calls import Site
-from ..user_files import is_users
+from .callers import CodeOwner, owner_of
 
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 _OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_KEPT_PLACE = "_gpucompat_place"
 _MOST_NODES = 100_000
 _MOST_NODES_OF_A_CALL = 8
-_NOT_SHOWN, _LIBRARY, _USERS = range(3)
-
-# By file name: whose code it is
-_owners: dict[str, int] = {}
 
 
 class StackPlace(NamedTuple):
     """What the stack shows of a call."""
 
     # The line is looked up only when it is needed, from the code and the offset in it.
-    code: CodeType | None
-    offset: int
-    outermost: weakref.ref[Any] | None
-    innermost: weakref.ref[Any] | None
-    is_in_a_step: bool
+    code: CodeType | None = None
+    offset: int = 0
+    owner: CodeOwner = CodeOwner.FRAMEWORK
+    outermost: weakref.ref[Any] | None = None
+    innermost: weakref.ref[Any] | None = None
+    is_in_a_step: bool = False
 
 
-class CallMark(NamedTuple):
-    """Where a call was made, in a form that is quick to make."""
-
-    place: StackPlace
-    # The autograd node, in the backward pass
-    backward: str | None
-    is_in_optimizer: bool
+_NOWHERE = StackPlace()
+# Where a call was made, in a form that is quick to make: its place, the name of its autograd node in the backward
+# pass, and whether an optimizer made it
+CallMark = Tuple[StackPlace, Optional[str], bool]
 
 
 class SiteFinder:
-    """Call `note_new_nodes` at every operator, so that a backward call can be traced to its forward line."""
+    """Call `note_new_nodes` or `mark` at every operator, so that a backward call can be traced to its forward line."""
 
     def __init__(self) -> None:
         # By thread and then by autograd's number for a node, where the node was made. Each thread counts by itself.
         self._nodes: dict[int, OrderedDict[int, StackPlace]] = {}
         self._next: dict[int, int] = {}
+        self._main_thread = threading.main_thread().ident or 0
 
-    def note_new_nodes(self) -> StackPlace | None:
-        """Remember where the latest autograd nodes were made. A call's node exists by the time the call is seen.
-
-        Return the current place, if it had to be found for that.
-        """
-        thread, upcoming = threading.get_ident(), torch.autograd._get_sequence_nr()
+    def note_new_nodes(self, place: StackPlace | None = None) -> None:
+        """Remember where the latest autograd nodes were made. A call's node exists by the time the call is seen."""
+        thread, upcoming = threading.get_ident(), _upcoming_node_number()
         first = self._next.get(thread, 0)
         if first == upcoming:
-            return None
+            return
         self._next[thread] = upcoming
         if thread not in self._nodes:
             self._nodes[thread] = OrderedDict()
-        nodes, place = self._nodes[thread], _here()
-        for number in range(max(min(first, upcoming - 1), upcoming - _MOST_NODES_OF_A_CALL), upcoming):
-            nodes[number] = place
+        nodes, place = self._nodes[thread], place or _here()
+        nodes[upcoming - 1] = place
+        if first < upcoming - 1:
+            for number in range(max(first, upcoming - _MOST_NODES_OF_A_CALL), upcoming - 1):
+                nodes[number] = place
         while len(nodes) > _MOST_NODES:
             nodes.popitem(last=False)
-        return place
 
-    def mark(self, place: StackPlace | None = None) -> CallMark:
-        """Note where the current call is made. `place` is what `note_new_nodes` has returned for it."""
-        node = torch._C._current_autograd_node()
+    def mark(self) -> CallMark:
+        """Return where the current call is made, and note its autograd nodes."""
+        node = _current_autograd_node()
         if node is None:
-            place = place or _here()
-            return CallMark(place, None, place.is_in_a_step and not place.innermost and not torch.is_grad_enabled())
+            place = _here()
+            self.note_new_nodes(place)
+            return place, None, place.is_in_a_step and not place.innermost and not torch.is_grad_enabled()
         # A module on the stack is being run again for a checkpoint, unless it is the one that called backward.
         if torch.is_grad_enabled():
-            place = place or _here()
+            place = _here()
+            self.note_new_nodes(place)
             if place.innermost:
-                return CallMark(place, node.name(), False)
-        return CallMark(self._origin(node._sequence_nr()) or place or _here(), node.name(), False)
+                return place, node.name(), False
+        return self._origin(node._sequence_nr()) or _here(), node.name(), False
 
     def current(self) -> Site:
-        return self.site_of(self.mark())
-
-    def site_of(self, mark: CallMark) -> Site:
-        place = mark.place
-        if place.code is None:
-            return Site(module=_module_name(place), backward=mark.backward)
-        file, line = place.code.co_filename, _line_at(place.code, place.offset)
-        code = linecache.getline(file, line).strip() or None
-        return Site(f"{file}:{line}", code, _module_name(place), mark.backward)
+        place, backward, _ = self.mark()
+        return site_of(place, backward)
 
     def parameter_name(self, parameter: torch.Tensor) -> str:
         """Name a parameter after the outermost module that has been called and that holds it."""
@@ -112,7 +100,7 @@ class SiteFinder:
 
     def _origin(self, number: int) -> StackPlace | None:
         # On the CPU the caller's thread runs the backward pass. A GPU has a thread for that, which made no node.
-        for thread in (threading.get_ident(), threading.main_thread().ident or 0):
+        for thread in (threading.get_ident(), self._main_thread):
             if number in self._nodes.get(thread, ()):
                 return self._nodes[thread][number]
         for nodes in reversed(list(self._nodes.values())):
@@ -121,32 +109,50 @@ class SiteFinder:
         return None
 
 
+def site_of(place: StackPlace, backward: str | None) -> Site:
+    if place.code is None:
+        return Site(module=_module_name(place), backward=backward)
+    file, line = place.code.co_filename, _line_at(place.code, place.offset)
+    code = linecache.getline(file, line).strip() or None
+    return Site(f"{file}:{line}", code, _module_name(place), backward)
+
+
 def _here() -> StackPlace:
-    chosen = outermost = innermost = None
-    chosen_owner, is_in_a_step = _NOT_SHOWN, False
-    frame: FrameType | None = sys._getframe(2)
+    return _place_from(sys._getframe(2))
+
+
+def _place_from(frame: FrameType | None) -> StackPlace:
+    """Find the innermost line of the user's own code, or else of a library, from a frame outwards."""
+    chosen, chosen_owner, is_in_a_step = None, _NOWHERE.owner, False
+    around = _NOWHERE
     while frame:
         code = frame.f_code
         if code is _MODULE_CALL:
-            outermost, innermost = frame, innermost or frame
-        elif code is _OPTIMIZER_STEP:
+            around = _place_of_module(frame)
+            break
+        if code is _OPTIMIZER_STEP:
             is_in_a_step = True
-        elif chosen_owner != _USERS:
-            owner = _owners.get(code.co_filename)
-            if owner is None:
-                owner = _owners[code.co_filename] = _owner_of(code.co_filename)
-            if owner > chosen_owner:
-                chosen, chosen_owner = frame, owner
+        owner = owner_of(code.co_filename)
+        if owner > chosen_owner:
+            chosen, chosen_owner = frame, owner
         frame = frame.f_back
-    if chosen is None:
-        return StackPlace(None, 0, _module_of(outermost), _module_of(innermost), is_in_a_step)
-    return StackPlace(chosen.f_code, chosen.f_lasti, _module_of(outermost), _module_of(innermost), is_in_a_step)
+    if chosen is not None and chosen_owner >= around.owner:
+        is_in_a_step = is_in_a_step or around.is_in_a_step
+        return StackPlace(chosen.f_code, chosen.f_lasti, chosen_owner, around.outermost, around.innermost, is_in_a_step)
+    return around._replace(is_in_a_step=True) if is_in_a_step else around
 
 
-def _owner_of(file: str) -> int:
-    if is_users(file):
-        return _USERS
-    return _NOT_SHOWN if file.startswith((_TORCH, _OURS)) else _LIBRARY
+def _place_of_module(frame: FrameType) -> StackPlace:
+    """Return where a module was called. That cannot change while it runs, so it is kept in the frame of the call."""
+    variables = frame.f_locals
+    place: StackPlace | None = variables.get(_KEPT_PLACE)
+    if place is None:
+        around, module = _place_from(frame.f_back), weakref.ref(variables["self"])
+        place = StackPlace(
+            around.code, around.offset, around.owner, around.outermost or module, module, around.is_in_a_step
+        )
+        variables[_KEPT_PLACE] = place
+    return place
 
 
 def _line_at(code: CodeType, offset: int) -> int:
@@ -156,10 +162,6 @@ def _line_at(code: CodeType, offset: int) -> int:
             break
         line = number or line
     return line
-
-
-def _module_of(frame: FrameType | None) -> weakref.ref[Any] | None:
-    return weakref.ref(frame.f_locals["self"]) if frame else None
 
 
 def _module_name(place: StackPlace) -> str | None:

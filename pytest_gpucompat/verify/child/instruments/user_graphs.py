@@ -74,9 +74,9 @@ class UserGraphInstrument(Instrument):
 
     def _note_weight(self, operator: OperatorInfo, args: Any, kwargs: Any, run: Callable[[], object]) -> object:
         __tracebackhide__ = True
-        with torch._C.DisableTorchFunction():
-            if args[0].requires_grad and args[0].is_leaf and args[0].is_cuda:
-                self._weights[id(args[0])] = args[0]
+        source = args[0]
+        if source.requires_grad and source.is_leaf and source.is_cuda and id(source) not in self._weights:
+            self._weights[id(source)] = source
         return run()
 
     def _start_taping(self, tape: Tape) -> None:

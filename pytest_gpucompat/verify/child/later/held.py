@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import math
 from collections import defaultdict
-from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence, Tuple
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ _LOWEST_USUAL_ADDRESS = 1 << 40
 class HeldCall:
     """A call that has been made, with aliases of its tensors. Those keep memory alive, but no autograd graph.
 
-    One is made for every call on a GPU, so what most calls lack is left to the class.
+    What most calls lack is left to the class.
     """
 
     # The storages that it wrote to, and whether `args` has copies from before that
@@ -67,7 +67,7 @@ class HeldCall:
         self.result = result
         # The results that are measured
         self.outputs = outputs
-        self.mark = mark
+        self.place, self.backward, self.is_in_optimizer = mark
         self.step = step
 
     def changed(self, **attributes: object) -> HeldCall:
@@ -92,18 +92,34 @@ class HeldCall:
         return True
 
 
+# Most calls have one result, which is finite, and are never looked at. Until then they stay in this cheaper form:
+# the operator, the distinct call, the arguments, the keyword arguments, the result, the mark and the step.
+PackedCall = Tuple[OperatorInfo, DistinctCall, Sequence[Any], Any, Tensor, CallMark, int]
+
+
+def unpacked(call: PackedCall) -> HeldCall:
+    operator, distinct, args, kwargs, result, mark, step = call
+    return HeldCall(operator, distinct, args, kwargs, result, [result], mark, step)
+
+
 class HeldCalls:
     """One batch of calls. `add` each and `measure` before a write. Then `send` the batch, and later `take` it."""
 
     def __init__(self) -> None:
-        self.calls: list[HeldCall] = []
+        self.calls: list[HeldCall | PackedCall] = []
         self.held_bytes = 0
         # By storage: how many calls were held when it was last written to
         self.last_writes: dict[int, float] = {}
-        # By device and dtype, since one kernel can measure all of those: the tensors that wait, and those with peaks
-        self._waiting: dict[tuple[Any, Any], list[Tensor]] = defaultdict(list)
+        self._unmeasured: list[Tensor] = []
+        # By device and dtype, since one kernel can measure all of those: tensors and their peaks
         self._measured: dict[tuple[Any, Any], tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
         self._sent: list[tuple[list[Tensor], Tensor, Any]] = []
+
+    @property
+    def device(self) -> Any:
+        """The device of the first call"""
+        first = self.calls[0]
+        return (unpacked(first) if isinstance(first, tuple) else first).distinct.device
 
     def note_write(self, storages: Sequence[int]) -> None:
         """Note that all calls so far may have lost their tensors in these storages."""
@@ -114,13 +130,20 @@ class HeldCalls:
             self.note_write(call.written)
         self.calls.append(call)
         self.held_bytes += call.distinct.held_bytes
-        for tensor in (*call.outputs, *call.differences) if call.differences else call.outputs:
-            self._waiting[tensor.device, tensor.dtype].append(tensor)
+        self._unmeasured += (*call.outputs, *call.differences)
+
+    def add_packed(self, call: PackedCall, result: Tensor, held_bytes: int) -> None:
+        self.calls.append(call)
+        self.held_bytes += held_bytes
+        self._unmeasured.append(result)
 
     def measure(self) -> None:
         """Launch the kernels that find the peaks of the latest results. Nothing is waited for."""
-        while self._waiting:
-            group, tensors = self._waiting.popitem()
+        groups: dict[tuple[Any, Any], list[Tensor]] = defaultdict(list)
+        for tensor in self._unmeasured:
+            groups[tensor.device, tensor.dtype].append(tensor)
+        self._unmeasured = []
+        for group, tensors in groups.items():
             readable = tensors
             if min(map(Tensor.data_ptr, tensors)) < _LOWEST_USUAL_ADDRESS:
                 readable = [
@@ -151,6 +174,10 @@ class HeldCalls:
         are_all_finite = math.isfinite(sum(peaks.values()))
         self.last_writes.update(dict.fromkeys(written_since, math.inf))
         for position, call in enumerate(self.calls):
+            if isinstance(call, tuple):
+                if are_all_finite:
+                    continue
+                call = unpacked(call)
             is_wanted = call.differences or call.may_be_the_loss
             if is_wanted or not are_all_finite:
                 call.peaks = [peaks[id(tensor)] for tensor in (*call.outputs, *call.differences)]

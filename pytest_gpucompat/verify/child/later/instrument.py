@@ -21,10 +21,9 @@ from .. import pace
 from ..cuda_state import default_stream, is_capturing, is_on_default_stream
 from ..distinct import DistinctCall, OperatorInfo
 from ..recorder import Recorder
-from ..sites import StackPlace
 from . import outliers, repeats, results
 from .first_nan import FirstNan
-from .held import HeldCall, HeldCalls, alias, is_measurable, peak_of, peaks_of, storage_of, without_graph
+from .held import HeldCall, HeldCalls, alias, is_measurable, peak_of, peaks_of, storage_of, unpacked, without_graph
 
 # A batch of held calls keeps at most about this share of a GPU's memory alive.
 _SHARE_OF_MEMORY = 1 / 64
@@ -96,13 +95,7 @@ class LaterChecks:
         return True
 
     def run(
-        self,
-        operator: OperatorInfo,
-        distinct: DistinctCall,
-        args: Any,
-        kwargs: Any,
-        run: Callable[[], object],
-        place: StackPlace | None,
+        self, operator: OperatorInfo, distinct: DistinctCall, args: Any, kwargs: Any, run: Callable[[], object]
     ) -> object:
         """Make a call with `run`, and return its result. A graph must not be under capture."""
         __tracebackhide__ = True
@@ -120,7 +113,7 @@ class LaterChecks:
             result = run()
         try:
             with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-                self._check(operator, distinct, args, before, kwargs, result, writes_ended, offset, place)
+                self._check(operator, distinct, args, before, kwargs, result, writes_ended, offset)
         except Exception as error:
             self._note_trouble(distinct, error)
         return result
@@ -155,7 +148,6 @@ class LaterChecks:
         result: Any,
         writes_ended: int,
         offset: int | None,
-        place: StackPlace | None,
     ) -> None:
         outputs = results.outputs_to_measure(operator, distinct, args, result)
         if not (outputs or operator.written):
@@ -188,7 +180,7 @@ class LaterChecks:
         else:
             result, outputs = alias(result), alias(outputs)
         kept = dict(zip(kwargs, without_graph(kwargs.values()))) if kwargs else kwargs
-        mark = self._recorder.sites.mark(place)
+        mark = self._recorder.sites.mark()
         held = HeldCall(operator, distinct, without_graph(before), kept, result, outputs, mark, self._recorder.step)
         if may_be_the_loss:
             held.may_be_the_loss = True
@@ -201,25 +193,36 @@ class LaterChecks:
         self._hold(held)
         # A result of one number may be the loss.
         is_one_new_tensor = type(result) is torch.Tensor and bool(outputs) and result.ndim > 0
-        if is_one_new_tensor and distinct.held_bytes and not (operator.written or operator.repeated_outputs):
-            distinct.is_only_held = True
+        if is_one_new_tensor and distinct.held_bytes and not operator.written and offset is None:
+            distinct.is_simple = True
 
-    def hold_result(
-        self,
-        operator: OperatorInfo,
-        distinct: DistinctCall,
-        args: Any,
-        kwargs: Any,
-        result: Any,
-        place: StackPlace | None,
-    ) -> None:
-        """Do what `run` would after a call that `is_only_held`, as most are. No dispatch mode may be set."""
+    def run_simple(
+        self, operator: OperatorInfo, distinct: DistinctCall, args: Any, kwargs: Any, run: Callable[[], Any]
+    ) -> object:
+        """Time a call that `is_simple`, as most are, and do what `run` would, with less work.
+
+        `args` must keep no autograd graph alive, and no dispatch mode may be set.
+        """
+        __tracebackhide__ = True
+        assert distinct.timer is not None
+        writes_ended = self.writes_ended
+        result = distinct.timer.run(run)
         try:
-            result, recorder = result.data, self._recorder
-            mark = recorder.sites.mark(place)
-            self._add(HeldCall(operator, distinct, without_graph(args), kwargs, result, [result], mark, recorder.step))
+            output, recorder = result.data, self._recorder
+            call = operator, distinct, args, kwargs, output, recorder.sites.mark(), recorder.step
+            if operator.repeated_outputs and distinct.may_be_repeated:
+                held = unpacked(call)
+                held.repeat = operator.overload._op(*args, **kwargs)
+                if self.has_no_writes_since(writes_ended):
+                    held.differences = [torch.sub(held.repeat, output)]
+                self._add(held)
+            else:
+                with self._lock:
+                    self._held.add_packed(call, output, distinct.held_bytes)
+                    self._send_if_full()
         except Exception as error:
             self._note_trouble(distinct, error)
+        return result
 
     def _hold(self, held: HeldCall) -> None:
         distinct = held.distinct
@@ -235,17 +238,19 @@ class LaterChecks:
         if not distinct.held_bytes:
             copies = 3 if held.differences else 1
             distinct.held_bytes = 1 + distinct.input_bytes + copies * sum(output.nbytes for output in held.outputs)
-        if held.differences and held.mark.backward:
-            self._holds_gradients = True
         self._most_bytes = _most_held_bytes(distinct.device)
         self._add(held)
 
     def _add(self, held: HeldCall) -> None:
+        if held.differences and held.backward:
+            self._holds_gradients = True
         with self._lock:
-            batch = self._held
-            batch.add(held)
-            if batch.held_bytes > self._most_bytes or len(batch.calls) > _MOST_HELD_CALLS:
-                self._send_batch()
+            self._held.add(held)
+            self._send_if_full()
+
+    def _send_if_full(self) -> None:
+        if self._held.held_bytes > self._most_bytes or len(self._held.calls) > _MOST_HELD_CALLS:
+            self._send_batch()
 
     def hold_region(
         self, name: str, inputs: Sequence[Any], outputs: Sequence[Any], find_node: Callable[[Sequence[Any]], Any]
@@ -294,7 +299,7 @@ class LaterChecks:
         # This is where a kernel that hangs will hold the process.
         self._recorder.heartbeat.enter(CallPhase.REPEATED_CALL)
         try:
-            with default_stream(batch.calls[0].distinct.device):
+            with default_stream(batch.device):
                 for call in batch.take(written_since):
                     self._look_at(call)
         finally:

@@ -10,6 +10,7 @@ from typing import Any, Callable, Hashable, Mapping, Sequence
 
 import torch
 from torch import Tensor
+from torch._C import _len_torch_dispatch_stack as _count_modes
 from torch.nn import Parameter
 
 from ...heartbeat import CallPhase
@@ -23,6 +24,7 @@ from .instrument import LaterChecks
 _PLAIN_TYPES = frozenset(
     [type(None), bool, int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format]
 )
+_CURRENT_GPU = torch.device("cuda")
 # Scalars and sizes may keep changing.
 _MOST_KEYS = 50_000
 # A write of the heartbeat costs as much as a kernel's launch, so most calls do without.
@@ -60,36 +62,35 @@ class KnownCalls:
                 return
         elif distinct.is_compared or distinct.input_bytes > _MOST_BYTES_ON_THE_CPU:
             return
-        key = _exact_key(operator, args, kwargs)
+        key = _exact_key(operator, args, kwargs, [])
         if key is not None and all(map(_fits_the_key, tensors_in(args))):
             if len(self._calls) >= _MOST_KEYS:
                 self.forget_all()
             self._calls[key] = distinct
+            self._heartbeat = self._recorder.heartbeat
 
     def observe(self, operator: OperatorInfo, args: Any, kwargs: Any, run: Callable[[], object]) -> object:
         __tracebackhide__ = True
-        distinct = self._calls.get(_exact_key(operator, args, kwargs)) if self._calls and operator.is_aten else None
+        aliases: list[Any] = []
+        distinct = self._calls.get(_exact_key(operator, args, kwargs, aliases)) if self._calls else None
         if distinct is None or distinct.count + 1 >= distinct.next_recheck:
             return self._observe_fully(operator, args, kwargs, run)
         if distinct.is_on_gpu and not is_on_default_stream(distinct.device):  # A graph may be under capture.
             return self._observe_fully(operator, args, kwargs, run)
 
-        recorder, timer = self._recorder, distinct.timer
-        assert timer is not None
-        place = recorder.sites.note_new_nodes()
         distinct.count += 1
-        recorder.heartbeat.count(distinct.device.index, operator.padded_name)
+        self._heartbeat.count(distinct.gpu, operator.padded_name)
         self._count += 1
         if not self._count % _CALLS_BETWEEN_HEARTBEATS:
-            recorder.heartbeat.enter(CallPhase.IDLE)
+            self._heartbeat.enter(CallPhase.IDLE)
         try:
+            if distinct.is_simple and not _count_modes():
+                return self._later.run_simple(operator, distinct, aliases, kwargs, run)
+            assert distinct.timer is not None
             if not distinct.is_compared:
-                return timer.run(run)
-            if distinct.is_only_held and not torch._C._len_torch_dispatch_stack():
-                result = timer.run(run)
-                self._later.hold_result(operator, distinct, args, kwargs, result, place)
-                return result
-            return self._later.run(operator, distinct, args, kwargs, functools.partial(timer.run, run), place)
+                return distinct.timer.run(run)
+            self._recorder.sites.note_new_nodes()
+            return self._later.run(operator, distinct, args, kwargs, functools.partial(distinct.timer.run, run))
         except Exception as error:
             self._report_error(operator, args, kwargs, error)
             raise
@@ -107,16 +108,21 @@ def _fits_the_key(tensor: Tensor) -> bool:
     return not tensor.is_complex() and (not tensor.ndim or any(tensor.stride()))
 
 
-def _exact_key(operator: OperatorInfo, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
-    """Return a key like `CallKey`, in a third of the time. None if there is none."""
+def _exact_key(operator: OperatorInfo, args: Sequence[Any], kwargs: Mapping[str, Any], aliases: list[Any]) -> Hashable:
+    """Return a key like `CallKey`, in a third of the time. None if there is none.
+
+    In the same pass, `aliases` is filled with what `without_graph(args)` would give.
+    """
+    if not operator.is_aten:
+        return None
     parts: list[Any] = [id(operator)]
     try:
-        _describe(args, parts, operator.is_foreach)
+        _describe(args, parts, aliases, operator.is_foreach)
     except (TypeError, RuntimeError):  # It has another type, or is nested or sparse.
         return None
     if kwargs:
         for name, value in kwargs.items():
-            if type(value) not in _PLAIN_TYPES or (name == "device" and value is not None and value.index is None):
+            if type(value) not in _PLAIN_TYPES or (name == "device" and value == _CURRENT_GPU):
                 return None
             parts += (name, value)
     if operator.reads_settings:
@@ -124,11 +130,13 @@ def _exact_key(operator: OperatorInfo, args: Sequence[Any], kwargs: Mapping[str,
     return tuple(parts)
 
 
-def _describe(values: Sequence[Any], parts: list[Any], is_foreach: bool = False) -> None:
+def _describe(values: Sequence[Any], parts: list[Any], aliases: list[Any], is_foreach: bool = False) -> None:
     for value in values:
         kind = type(value)
         if kind is Tensor or kind is Parameter:
             parts += (value.shape, value.stride(), value.dtype, value.device, value.storage_offset() & 15)
+            if value.requires_grad:
+                value = value.data
         elif kind in _PLAIN_TYPES:
             parts += (kind, value)
         elif kind is not list:
@@ -138,8 +146,11 @@ def _describe(values: Sequence[Any], parts: list[Any], is_foreach: bool = False)
         else:
             parts += (list, len(value))
             if value and type(value[0]) is not float:  # A foreach call's scalars drift, and are not told apart.
-                # Its later lists have the shapes of the first, so one member stands for each.
-                _describe(value[:1] if is_foreach and value is not values[0] else value, parts)
+                # Its later lists have the shapes of the first, so one member stands for each. It is never simple.
+                members = value[:1] if is_foreach and value is not values[0] else value
+                value = []
+                _describe(members, parts, value)
+        aliases.append(value)
 
 
 @functools.lru_cache(maxsize=None)

@@ -164,7 +164,7 @@ class OriginTracer:
         call = record_of(self._recorder, held)
         self._count += 1
         origin = NanOrigin(
-            kind, call, distinct, is_nan, verdict or self._verdict(held, call), self._count, held.mark.is_in_optimizer
+            kind, call, distinct, is_nan, verdict or self._verdict(held, call), self._count, held.is_in_optimizer
         )
         if kind == OriginKind.MASK:
             distinct.mask_origin = origin

@@ -69,10 +69,14 @@ class _Route:
     def __init__(self, operator: OperatorInfo) -> None:
         self.operator = operator
         self.is_one_kernel = operator.is_aten and operator.name not in _WHOLE_LAYERS
+        # A view takes no memory.
+        self.is_view = self.is_one_kernel and operator.overload.is_view and not operator.is_composite
+        self.run = _run_kernel if self.is_one_kernel else _run_other
         self.observers = []
         for observe in observers if operator.computes else ():
             if observe not in observer_filters or observer_filters[observe](operator):
                 self.observers.append(observe)
+        *self.inner_observers, self.outermost = self.observers or [_only_run]
 
 
 def _dispatch(mode: _Mode, overload: Any, types: Sequence[Any], args: Any = (), kwargs: Any = None) -> object:
@@ -99,19 +103,25 @@ def _dispatch(mode: _Mode, overload: Any, types: Sequence[Any], args: Any = (), 
         # In inference mode, linear and its like arrive whole. Their parts are the kernels.
         with _as_without_a_mode(operator, "ADInplaceOrView"), _pushed(mode):
             return overload._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-    run: Callable[[], object] = partial(_run_kernel if route.is_one_kernel else _run_other, operator, args, kwargs)
-    if not operator.computes:
-        for recorder in active_recorders:
-            if recorder.step <= _STEPS_WITH_LINES_FOR_VIEWS:
-                recorder.sites.note_new_nodes()
-    elif pace.is_watching():
-        for observe in route.observers:
-            run = partial(observe, operator, args, kwargs, run)
     try:
+        if not operator.computes:
+            for recorder in active_recorders:
+                if recorder.step <= _STEPS_WITH_LINES_FOR_VIEWS:
+                    recorder.sites.note_new_nodes()
+            if route.is_view:
+                with DisableTorchFunction():
+                    return overload._op(*args, **kwargs)
+        run: Callable[[], object] = partial(route.run, operator, args, kwargs)
+        if not route.observers or not pace.is_watching():
+            observe: Observer = _only_run
+        else:
+            observe = route.outermost
+            for inner in route.inner_observers:
+                run = partial(inner, operator, args, kwargs, run)
         if not route.is_one_kernel:
-            return run()
+            return observe(operator, args, kwargs, run)
         with DisableTorchFunction():
-            return run()
+            return observe(operator, args, kwargs, run)
     except Exception as error:
         stack = error.__traceback__
         while stack and str(stack.tb_frame.f_globals.get("__package__")).startswith(_OUR_PACKAGE):
@@ -165,6 +175,11 @@ def _step_aside_on_older_torch() -> None:
 def _name_higher_order(operator: Any) -> None:
     for recorder in active_recorders:
         recorder.report_unseen(f"higher_order.{operator.name()}", COMPILED)
+
+
+def _only_run(operator: OperatorInfo, args: Any, kwargs: Any, run: Callable[[], object]) -> object:
+    __tracebackhide__ = True
+    return run()
 
 
 def _run_kernel(operator: OperatorInfo, args: Any, kwargs: Any) -> object:
