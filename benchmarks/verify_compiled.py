@@ -11,7 +11,7 @@ import os
 import time
 
 import torch
-from verify_models import TIMED, ZOO
+from verify_models import OWN_KERNELS, TIMED, ZOO
 
 from pytest_gpucompat import Matrix
 from pytest_gpucompat.report.terminal import failure_text
@@ -36,7 +36,7 @@ def train(name, precision, mode):
     torch._dynamo.reset()
     torch.manual_seed(0)
     with torch.device(DEVICE):
-        model, loss = {**ZOO, **TIMED}[name]()
+        model, loss = {**ZOO, **OWN_KERNELS, **TIMED}[name]()
     compiled = torch.compile(loss, mode=mode)
     scale = 256 if precision == "float16" else 1
 

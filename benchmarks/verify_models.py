@@ -70,6 +70,13 @@ def with_liger():
     return ZOO["llama"]()
 
 
+def with_flash_attn(padded):
+    """With padding, transformers packs the sequences and calls the varlen kernels."""
+    model, loss = language("llama", "CausalLM", tokens=384, padded=padded, **SMALL, **HEADS)
+    model.set_attn_implementation("flash_attention_2")
+    return model, loss
+
+
 def speech():
     import transformers
 
@@ -136,8 +143,13 @@ ZOO = {
     "generator": generator,
 }
 
-# These patch transformers for the whole process, so they run only when they are named.
-PATCHING = {"liger_llama": with_liger}
+# These need another package, so they run only when they are named. Liger patches transformers for the whole process,
+# and flash-attn has no kernels for float32.
+OWN_KERNELS = {
+    "liger_llama": with_liger,
+    "flash_llama": partial(with_flash_attn, padded=False),
+    "flash_llama_padded": partial(with_flash_attn, padded=True),
+}
 
 # The defaults of LlamaConfig are those of the 7B model.
 TIMED = {

@@ -15,7 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from verify_models import PATCHING, TIMED, ZOO
+from verify_models import OWN_KERNELS, TIMED, ZOO
 
 from pytest_gpucompat import Matrix, verify_operators
 from pytest_gpucompat.report.terminal import failure_text
@@ -139,7 +139,7 @@ def training_step(build, precision, optimizer):
 
 
 def zoo_step(name, precision):
-    models = {**ZOO, **PATCHING}
+    models = {**ZOO, **OWN_KERNELS}
     index = list(models).index(name)
     torch.set_float32_matmul_precision("high" if index % 2 and DEVICE == "cuda" else "highest")
     return training_step(models[name], precision, OPTIMIZERS[index % len(OPTIMIZERS)])
@@ -226,9 +226,10 @@ def main():
     parser.add_argument("what", choices=["zoo", "faults", "cost"])
     parser.add_argument("models", nargs="*")
     parser.add_argument("--jobs", type=int, default=4)
+    parser.add_argument("--precision", action="append", choices=PRECISIONS, help="for zoo")
     options = parser.parse_intermixed_args()
     if options.what == "zoo":
-        run_all(healthy, itertools.product(options.models or ZOO, PRECISIONS), options.jobs, 1)
+        run_all(healthy, itertools.product(options.models or ZOO, options.precision or PRECISIONS), options.jobs, 1)
     elif options.what == "faults":
         run_all(faulty, itertools.product(options.models or SPOILED, FAULTS), options.jobs, 1)
     else:

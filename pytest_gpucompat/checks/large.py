@@ -105,7 +105,7 @@ def large_convolution(run: Run, precision: str) -> None:
     expected = torch.nn.functional.conv2d(image, weight, padding=1)
     (expected * slopes).sum().backward()
 
-    batch = _Batch(run, _copies(run, 256, image.numel() * 32), "float32" if precision == "tf32" else precision)
+    batch = _SignedCopies(run, _copies(run, 256, image.numel() * 32), "float32" if precision == "tf32" else precision)
     images = batch.of(image, batch.first).contiguous(memory_format=torch.channels_last).requires_grad_()
     filters = run.put(weight, batch.dtype).contiguous(memory_format=torch.channels_last).requires_grad_()
     output = torch.nn.functional.conv2d(images, filters, padding=1)
@@ -141,7 +141,7 @@ def large_attention(run: Run, precision: str, backend: str) -> None:
     expected = (weights[..., None] * value[matches]).sum(1)
     (expected * slopes).sum().backward()
 
-    heads = _Batch(run, _copies(run, 32, query.numel() * 64), precision)
+    heads = _SignedCopies(run, _copies(run, 32, query.numel() * 64), precision)
     plain = torch.ones_like(heads.first)
     given = ((query, plain), (key, plain), (value, heads.first))
     queries, keys, values = (heads.of(tensor[None], scales).requires_grad_() for tensor, scales in given)
@@ -194,7 +194,7 @@ def _copies(run: Run, most: int, bytes_each: int) -> int:
     return count
 
 
-class _Batch:
+class _SignedCopies:
     """Copies of one sample, each with a sign of its own, so that the CPU's answer for one holds for them all."""
 
     def __init__(self, run: Run, size: int, dtype: str) -> None:

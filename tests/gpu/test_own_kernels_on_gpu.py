@@ -1,4 +1,4 @@
-"""Triton kernels, Liger and flash attention under verification, healthy and broken."""
+"""Triton kernels, Liger, flash-attn, xformers and spconv under verification, healthy and broken."""
 
 import re
 
@@ -142,3 +142,72 @@ def test_the_reference_for_flash_attention_fits_torchs_copy_of_its_kernels(torch
         flash(q, k, v, causal=True).square().sum().backward()
     assert list(reasons(block, "function").values()) == [None, None]
     assert block.has_failed == (scale != 0.125)
+
+
+def spoil_results(monkeypatch, owner, name, spoil):
+    """Pass what a library's function returns through `spoil`, which changes it in place."""
+    usual = getattr(owner, name)
+
+    def spoiled(*args, **kwargs):
+        results = usual(*args, **kwargs)
+        spoil(results)
+        return results
+
+    monkeypatch.setattr(owner, name, spoiled)
+
+
+def attention_inputs(torch, dtype, key_heads):
+    shapes = (2, 700, 8, 64), (2, 700, key_heads, 64), (2, 700, key_heads, 64)
+    return [torch.randn(shape, device="cuda", dtype=getattr(torch, dtype), requires_grad=True) for shape in shapes]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "spoiled"), [("bfloat16", None), ("float16", None), ("bfloat16", "fwd"), ("bfloat16", "varlen_bwd")]
+)
+def test_flash_attn_is_compared_with_its_references(torch, monkeypatch, dtype, spoiled):
+    flash_attn = pytest.importorskip("flash_attn")
+    if spoiled:
+        kernels = flash_attn.flash_attn_interface.flash_attn_gpu
+        spoil_results(monkeypatch, kernels, spoiled, lambda results: results[0].mul_(1.2))
+    q, k, v = attention_inputs(torch, dtype, key_heads=2)
+    starts = torch.tensor([0, 90, 1000, 1400], dtype=torch.int32, device="cuda")
+    with verified(device="cuda") as block:
+        flash_attn.flash_attn_func(q, k, v, causal=True).square().sum().backward()
+        packed = [tensor.flatten(0, 1) for tensor in (q, k, v)]
+        flash_attn.flash_attn_varlen_func(*packed, starts, starts, 910, 910).square().sum().backward()
+    assert set(reasons(block, "function").values()) == {None}
+    assert block.has_failed == bool(spoiled)
+    assert all(("varlen" in found.culprit) == (spoiled == "varlen_bwd") for found in block.findings)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "is_spoiled"), [("float32", False), ("bfloat16", False), ("float16", False), ("float32", True)]
+)
+def test_xformers_is_compared_with_its_reference(torch, monkeypatch, dtype, is_spoiled):
+    ops = pytest.importorskip("xformers.ops")
+    if is_spoiled:
+        spoil_results(monkeypatch, ops.fmha, "_memory_efficient_attention_backward", lambda found: found.dk.mul_(1.05))
+    q, k, v = attention_inputs(torch, dtype, key_heads=8)
+    with verified(device="cuda") as block:
+        for bias in (None, ops.LowerTriangularMask()):
+            ops.memory_efficient_attention(q, k, v, bias).square().sum().backward()
+    assert set(reasons(block, "function").values()) == {None}
+    assert block.has_failed == is_spoiled
+
+
+@pytest.mark.parametrize(("dtype", "is_spoiled"), [("float32", False), ("float16", False), ("float32", True)])
+def test_spconv_is_compared_with_its_references(torch, monkeypatch, dtype, is_spoiled):
+    spconv = pytest.importorskip("spconv.pytorch")
+    if is_spoiled:
+        spoil_results(monkeypatch, spconv.ops, "implicit_gemm_backward", lambda gradients: gradients[1].mul_(1.05))
+    layers = spconv.SparseSequential(
+        spconv.SubMConv3d(16, 32, 3, bias=False),
+        spconv.SparseConv3d(32, 32, 3, 2, bias=False, indice_key="down"),
+        spconv.SparseInverseConv3d(32, 16, 3, bias=False, indice_key="down"),
+    ).to("cuda", getattr(torch, dtype))
+    points = (torch.rand(1, 15, 15, 15, device="cuda") < 0.3).nonzero().int().contiguous()
+    features = torch.randn(len(points), 16, device="cuda", dtype=getattr(torch, dtype), requires_grad=True)
+    with verified(device="cuda") as block:
+        layers(spconv.SparseConvTensor(features, points, [15, 15, 15], 1)).features.square().sum().backward()
+    assert set(reasons(block, "function").values()) == {None}
+    assert block.has_failed == is_spoiled
