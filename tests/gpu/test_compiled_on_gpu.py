@@ -118,3 +118,23 @@ def test_distributed_wrappers_raise_no_alarm(wrapper, tmp_path):
     finally:
         torch.distributed.destroy_process_group()
     assert_all_compared(block, 2)
+
+
+@pytest.mark.parametrize("style", ["function", "operator"])
+@pytest.mark.parametrize("loses_the_write", [False, True])
+def test_a_triton_kernel_inside_a_region(monkeypatch, style, loses_the_write):
+    from support import triton_kernels
+    from torch._higher_order_ops import triton_kernel_wrap
+
+    if loses_the_write:
+        monkeypatch.setattr(triton_kernel_wrap, "get_mutated_tensors", lambda *arguments, **keywords: [])
+    tripled = triton_kernels.Tripled.apply if style == "function" else triton_kernels.tripled_by_an_operator()
+    model = small_model().cuda()
+    compiled = torch.compile(lambda batch: model(tripled(model(batch))), fullgraph=True)
+    with torch.compiler.config.patch(force_disable_caches=True):
+        block, _ = verify(lambda: train(model, compiled, steps=2))
+    if loses_the_write:
+        assert [found.culprit for found in block.findings if found.is_error] == ["torch.compile(<lambda>)"]
+    else:
+        assert_all_compared(block, 2)
+        assert {event.unverified for event in block.log.judged if event.call.kind == "triton"} == {None}

@@ -151,3 +151,41 @@ def row_starts(x, wide):
     out = x.new_empty(len(x))
     row_starts_kernel[(len(x),)](x, out, x.stride(0), WIDE=wide)
     return out
+
+
+@triton.jit
+def scale_kernel(x, out, factor, count, BLOCK: tl.constexpr):
+    lanes = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(x + lanes, mask=lanes < count).to(tl.float32)
+    tl.store(out + lanes, values * factor, mask=lanes < count)
+
+
+def scale(x, out, factor):
+    scale_kernel[(triton.cdiv(x.numel(), 128),)](x, out, factor, x.numel(), BLOCK=128)
+    return out
+
+
+class Tripled(torch.autograd.Function):
+    """Its backward pass works in place, as Liger's do."""
+
+    @staticmethod
+    def forward(context, x):
+        return scale(x, torch.empty_like(x), 3.0)
+
+    @staticmethod
+    def backward(context, gradient):
+        gradient = gradient.clone(memory_format=torch.contiguous_format)
+        return scale(gradient, gradient, 3.0)
+
+
+def tripled_by_an_operator():
+    """Return the same as an operator, which needs torch 2.6."""
+
+    @torch.library.triton_op("gpucompat_tests::tripled", mutates_args=())
+    def tripled(x: torch.Tensor) -> torch.Tensor:
+        out = torch.empty_like(x)
+        torch.library.wrap_triton(scale_kernel)[(triton.cdiv(x.numel(), 128),)](x, out, 3.0, x.numel(), BLOCK=128)
+        return out
+
+    tripled.register_autograd(lambda context, gradient: tripled(gradient.contiguous()))
+    return tripled

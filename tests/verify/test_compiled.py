@@ -285,3 +285,24 @@ def test_a_slow_region_is_compared_at_first_after_a_change_and_then_seldom():
             due.append(call)
     assert due[:2] == [1, 10]
     assert 3 <= len(due) <= 6
+
+
+def test_wrong_code_from_the_cache_is_blamed_on_the_cache(torch, verified, monkeypatch):
+    """As with torch 2.11, whose cache gives code for bfloat16 to a run in float16."""
+    from torch._inductor import decomposition, utils
+
+    def product(left, right):
+        return left @ right
+
+    inputs = torch.randn(32, 32), torch.randn(32, 32)
+    with utils.fresh_cache():
+        with monkeypatch.context() as patch:
+            wrong = {torch.ops.aten.mm.default: lambda left, right: torch.addmm(left, left, right)}
+            patch.setattr(decomposition, "fast_random_decomps", lambda: wrong)
+            torch.compile(product)(*inputs)
+        torch.compiler.reset()
+        with verified() as block:
+            torch.compile(product)(*inputs)
+    found, evidence = only_fault(block)
+    assert "the stage at fault is the compiler's cache" in evidence and "its code came from the cache" in evidence
+    assert found.fix_verified and "TORCHINDUCTOR_AUTOGRAD_CACHE=0" in found.fix

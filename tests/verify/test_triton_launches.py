@@ -132,3 +132,26 @@ def test_random_numbers_follow_the_published_philox_vector(torch, kernels):
     philox = functools.partial(interpreter.run_function, tl.philox, program, float("inf"))
     words = philox(0, *[blocks.as_block(0, tl.uint32)] * 4)
     assert list(map(int, words)) == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("style", ["function", "operator"])
+@pytest.mark.parametrize("fault", [None, "lost write", "miscompile"])
+def test_a_kernel_inside_compiled_code(torch, verified, kernels, launch_as, monkeypatch, style, fault):
+    from torch._higher_order_ops import triton_kernel_wrap
+
+    factor = 1.1 if fault == "miscompile" else 1.0
+    launch_as(lambda given: given["out"].detach().copy_(given["x"].detach() * given["factor"] * factor))
+    monkeypatch.setattr("torch.utils._triton.has_triton", lambda: True)
+    # Without a GPU, torch cannot read from the kernel what it writes to.
+    written = [] if fault == "lost write" else ["out"]
+    monkeypatch.setattr(triton_kernel_wrap, "get_mutated_tensors", lambda *arguments, **keywords: written)
+    tripled = kernels.Tripled.apply if style == "function" else kernels.tripled_by_an_operator()
+    x = torch.randn(300, requires_grad=True)
+    torch.compiler.reset()
+    with verified() as block:
+        torch.compile(lambda x: tripled(x.sin()).cos(), backend="aot_eager", fullgraph=True)(x).sum().backward()
+    regions = [event.unverified for event in block.log.judged if event.call.kind == "compiled"]
+    assert set(regions) == {None} and len(regions) == (1 if fault == "lost write" else 2)
+    culprits = {None: [], "lost write": ["torch.compile(<lambda>)"], "miscompile": ["triton.scale_kernel"]}
+    assert [found.culprit for found in block.findings if found.is_error] == culprits[fault]

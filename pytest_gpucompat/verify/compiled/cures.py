@@ -57,6 +57,7 @@ _SWITCHES: dict[str, tuple[object, str]] = {
 # These come last, since they have the C++ compiler build its headers again.
 _CPU_SWITCHES: dict[str, tuple[object, str]] = {"cpp.simdlen": (1, _GENERATED_CODE)}
 _CLEAR_THE_CACHE = "Then run once with a new, empty TORCHINDUCTOR_CACHE_DIR, since the old one holds the wrong code."
+_THE_CACHE = "the compiler's cache, which gave the code of another graph"
 _NO_CACHES = "Set TORCHINDUCTOR_FX_GRAPH_CACHE=0 and TORCHINDUCTOR_AUTOGRAD_CACHE=0."
 _titles = itertools.count()
 
@@ -99,7 +100,7 @@ class CureSearch:
         self._deadline = time.monotonic() + SECONDS_FOR_TRIALS
         self._longest_trial = 0.0
         # Dynamo cannot trace all of its own nodes again. The backend then gets the graph directly.
-        self._is_traced_again = not call.graph.has_subgraphs
+        self._is_traced_again = not (call.graph.has_subgraphs or call.graph.has_launches)
         # The best that is known so far, for when time runs out
         self._best = Cure(None, NO_COMPILER)
 
@@ -126,7 +127,9 @@ class CureSearch:
             self._best.evidence.append("the region could not be compiled on its own, so no fix was tried")
             return self._best
         if is_right:
-            return self._when_right_alone()
+            cure = self._when_right_alone()
+            # A trial's graph has other names than the program's, so it has not found the same entry of the cache.
+            return self._blame_the_cache(cure) if settings.came_from_a_cache else cure
         if settings.name != "inductor":
             if settings.name != "aot_eager" and self._trial(backend="aot_eager"):
                 return Cure(f"the backend {settings.name}", _with("backend='aot_eager'"), True)
@@ -138,7 +141,7 @@ class CureSearch:
         elif not is_in_generated_code:
             return self._without_aot_autograd()
         if self._trial():
-            return Cure("the compiler's cache, which gave the code of another graph", _NO_CACHES, True)
+            return Cure(_THE_CACHE, _NO_CACHES, True)
         if not is_in_generated_code and self._trial(backend="aot_eager_decomp_partition") is False:
             self._best.stage = "a decomposition, or the partition into forward and backward"
             return self._without_decompositions() or self._best
@@ -157,6 +160,13 @@ class CureSearch:
             return Cure("the guards, which let code for other sizes or numbers run", _with("dynamic=False"), True)
         self._best.evidence.append("it was right when compiled on its own: the fault comes and goes, or needs the rest")
         return self._best
+
+    def _blame_the_cache(self, other: Cure) -> Cure:
+        """Explain cached code that is right when it is compiled afresh. `other` is what else could explain that."""
+        evidence = ["its code came from the cache, and it was right when compiled afresh"]
+        if other.stage is None:
+            return Cure(_THE_CACHE, _NO_CACHES, bool(self._trial()), evidence)
+        return Cure(f"{_THE_CACHE}; or else {other.stage}", f"{_NO_CACHES} {other.fix}", other.is_verified, evidence)
 
     def _without_aot_autograd(self) -> Cure:
         if self._settings.is_dynamic and self._trial(is_dynamic=False):

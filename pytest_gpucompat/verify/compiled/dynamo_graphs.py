@@ -14,6 +14,7 @@ from torch import Tensor, fx
 
 from ..operators.judgements import CannotVerify
 from ..records.calls import Site
+from . import triton_calls
 from .custom_calls import NEVER_TWICE, is_collective
 from .shadow import Shadow
 
@@ -42,7 +43,7 @@ class DynamoGraph:
         self._is_users = is_users
         # Why it cannot be run again, if it cannot
         self.refusal: str | None = None
-        self.has_custom_calls = self.has_dropout = self.has_subgraphs = False
+        self.has_custom_calls = self.has_dropout = self.has_subgraphs = self.has_launches = False
         for graph in self.module.modules():
             for node in graph.graph.nodes if isinstance(graph, fx.GraphModule) else ():
                 self._survey(graph, node)
@@ -55,6 +56,8 @@ class DynamoGraph:
             is_pure = isinstance(module.get_submodule(name), fx.GraphModule)
         elif node.op == "call_method":
             is_pure = not _IMPURE_NAME.search(name)
+        elif name == triton_calls.LAUNCH:
+            self.has_launches = True
         elif isinstance(target, torch._ops.HigherOrderOperator):
             self.has_subgraphs = True
             is_pure = name in _WRAPPERS + _PYTHON_OPERATORS + _OWN_REFERENCES

@@ -78,13 +78,14 @@ sys.exit(wrong)
 
 @dataclass(frozen=True)
 class CompileSettings:
-    """What the program gave to `torch.compile`."""
+    """What the program gave to `torch.compile`, and what came of it."""
 
     name: str
     # A name, or the program's own function
     backend: Any
     options: Mapping[str, Any]
     is_dynamic: bool
+    came_from_a_cache: bool = False
 
     @property
     def uses_cuda_graphs(self) -> bool:

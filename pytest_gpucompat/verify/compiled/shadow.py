@@ -18,13 +18,15 @@ from ..operators.judgements import UNUSUAL_TENSOR, CannotVerify
 from ..operators.rounding import dropped_by_settings, inexact, unit, wide
 from ..records.calls import CallRecord, Settings
 from ..records.live import record_operator
-from . import twins
-from .custom_calls import Replay
+from . import triton_calls, twins
+from .custom_calls import NEVER_TWICE, Replay
 from .noise import RoundingNoise, error_of_sum
 from .operator_kinds import OperatorKind, kind_of
 from .snapshots import TOO_LARGE_TO_COPY
 
 _LAZY_KEYS = (torch._C.DispatchKey.Conjugate, torch._C.DispatchKey.Negative, torch._C.DispatchKey.ZeroTensor)
+# A Triton kernel is taken to round as this operator does: it computes, and no setting of torch's changes how.
+_KERNEL = kind_of(torch.ops.aten.exp.default)
 
 
 class Shadow(TorchDispatchMode):  # type: ignore[misc]
@@ -32,6 +34,8 @@ class Shadow(TorchDispatchMode):  # type: ignore[misc]
 
     With `noise`, the twins get rounding errors, and so show another result that a correct compiler might give.
     """
+
+    supports_higher_order_operators = True
 
     def __init__(self, settings: Settings, noise: RoundingNoise | None = None, least_unit: float = 0.0) -> None:
         super().__init__()
@@ -84,6 +88,13 @@ class Shadow(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, overload: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        kernels = triton_calls.kernels_of(overload, kwargs)
+        if kernels is not None:
+            triton_calls.refuse_stored_pointers(kernels)
+            with torch.no_grad():
+                return self._launch(overload, args, kwargs)
+        if isinstance(overload, torch._ops.HigherOrderOperator):
+            raise CannotVerify(f"it calls {overload.name()}, and {NEVER_TWICE}")
         # torch switches these off above a mode, and kernels that conjugate lazily go wrong without them.
         for key in _LAZY_KEYS:
             torch._C._dispatch_tls_set_dispatch_key_excluded(key, False)
@@ -116,6 +127,19 @@ class Shadow(TorchDispatchMode):  # type: ignore[misc]
         if kind.is_random(arguments):
             return self._draw(overload, args, kwargs, inputs, written)
         return self._compute(overload, kind, args, kwargs, inputs, written)
+
+    def _launch(self, overload: Any, args: Any, kwargs: Any) -> Any:
+        """Run the program's own Triton kernels. Only what they change tells what they write to."""
+        inputs = tensors_in([args, kwargs])
+        self._refuse_borrowed(inputs)
+        is_unknown = self._is_all_unknown or any(map(twins.is_unknown, inputs))
+        rounding = self._coarsest_rounding(_KERNEL, inputs)
+        launch = triton_calls.launch_with_twins(overload, args, kwargs)
+        for tensor, values in launch.pairs:
+            if self.noise:
+                values = self.noise.of_a_kernel(values.to(wide(values.dtype)), values.dtype)
+            self._keep(_KERNEL, tensor, None if is_unknown or launch.drew_random_numbers else values, rounding)
+        return launch.result
 
     def _refuse_borrowed(self, tensors: Sequence[Tensor]) -> None:
         if any(tensor.untyped_storage().data_ptr() in self.borrowed for tensor in tensors):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ TOO_LARGE_TO_COPY = "too little free memory for a reference"
 _SHARE_OF_FREE_MEMORY = 1 / 8
 # Of a larger storage, such as a whole data set, only the part that is used is copied.
 _LARGEST_WHOLE_STORAGE = 64 << 20
+_THREAD_NAME = "gpucompat reference"
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
 
 
@@ -190,6 +192,11 @@ class TorchState:
             yield
 
 
+def is_apart() -> bool:
+    """Tell whether this is a thread of `run_apart`."""
+    return threading.current_thread().name.startswith(_THREAD_NAME)
+
+
 def run_apart(work: Callable[[], T]) -> T:
     """Do some work in a new thread, on the caller's GPU stream, and wait for it.
 
@@ -206,7 +213,7 @@ def run_apart(work: Callable[[], T]) -> T:
         with _disable_current_modes(), torch.autograd.set_multithreading_enabled(False):
             return work()
 
-    with _keeping_global_settings(), warnings.catch_warnings(), ThreadPoolExecutor(1, "gpucompat") as pool:
+    with _keeping_global_settings(), warnings.catch_warnings(), ThreadPoolExecutor(1, _THREAD_NAME) as pool:
         warnings.simplefilter("ignore")
         return pool.submit(in_the_thread).result()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Sequence
 
 import torch
 from torch import Tensor
@@ -67,6 +68,18 @@ def rounded_again(tensor: Tensor) -> Tensor:
     if twin is None or twin.flat is None or not _fits(twin, tensor):
         return _view(_numbers(tensor).clone(), tensor)
     return _view(twin.flat.to(_number_type(tensor), copy=True), tensor)
+
+
+def rounded_together(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Like `rounded_again`, with copies that share their memory as the tensors do."""
+    by_storage: dict[int, Tensor] = {}
+    copies = []
+    for tensor in tensors:
+        storage = id(tensor.untyped_storage())
+        if storage not in by_storage:
+            by_storage[storage] = rounded_again(tensor)
+        copies.append(_view(_numbers(by_storage[storage]).view(_number_type(tensor)), tensor))
+    return copies
 
 
 def store(tensor: Tensor, values: Tensor) -> None:

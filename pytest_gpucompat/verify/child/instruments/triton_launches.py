@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Callable, Hashable
 
 import torch
 
+from ...compiled.snapshots import is_apart
 from ...events import WRONG_RESULT, CallEntered, Fault
 from ...heartbeat import CallPhase
 from ...operators.judgements import REFERENCE_FAILED, CannotVerify, Judgement, Matched, Unverified
@@ -79,15 +80,18 @@ class TritonInstrument(Instrument):
         count_call(recorder, name, device)
         if recorder.options.record:
             run = functools.partial(self._run_recorded, name, named, run)
+        # A compiled region's reference launches its kernels too. They are compared, but not timed.
+        if not is_apart():
+            run = functools.partial(work.timer.run, run)
         if not work.is_due():
-            return work.timer.run(run)
+            return run()
         with recorder.unobserved():
             call = recorder.located(replace(record_call(TRITON, name, (), _shown(named))[0], device=str(device)))
         recorder.directory.send(CallEntered(recorder.pid, call))
         interpreted = self._interpret(kernel, named, kwargs["grid"])
         if not isinstance(interpreted, Unverified) and interpreted.overflow:  # The launch may end the process.
             self._report_fault(call, f"{name} computes an offset that overflows", interpreted.overflow.lines)
-        result = work.timer.run(run)
+        result = run()
         if isinstance(interpreted, Unverified):
             self._report(work, call, interpreted)
             return result

@@ -56,7 +56,9 @@ def explain(
         return without_trials(checks.reason_of(function)), None
     recorder = active_recorders[-1]
     earlier = _earlier_floats.get(call.graph.text, [])
-    script = checks.attempt(lambda: region_script(function, call, settings, earlier))
+    script = None
+    if not call.graph.has_launches:  # A script would lack the kernels.
+        script = checks.attempt(lambda: region_script(function, call, settings, earlier))
     repro = _with_tensors(script, recorder, function, call) if isinstance(script, str) else None
 
     _searches[recorder] = _searches.get(recorder, 0) + 1

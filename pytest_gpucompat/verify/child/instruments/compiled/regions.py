@@ -36,9 +36,12 @@ _MOST_WAITING_BYTES = 16 << 20
 def compile_region(backend: Any, module: Any, compile_it: Callable[[], Any]) -> Any:
     """Have the backend compile a graph, and return its code inside a `Region`."""
     region = checks.attempt(lambda: _new_region(backend, module))
+    hits = _cache_hits()
     compiled = compile_it()
     if not isinstance(region, Region) or not callable(compiled):
         return compiled
+    if _cache_hits() > hits:
+        region.note_cache_hit()
 
     def run_region(*args: Any) -> Any:
         __tracebackhide__ = True
@@ -49,6 +52,13 @@ def compile_region(backend: Any, module: Any, compile_it: Callable[[], Any]) -> 
         if not name.startswith(("_torchdynamo", "__")) and not isinstance(compiled, torch.nn.Module):
             setattr(run_region, name, value)
     return run_region
+
+
+def _cache_hits() -> int:
+    counters = torch._dynamo.utils.counters
+    # Indexing would add to them.
+    autograd, inductor = counters.get("aot_autograd", {}), counters.get("inductor", {})
+    return int(autograd.get("autograd_cache_hit", 0) + inductor.get("fxgraph_cache_hit", 0))
 
 
 def _new_region(backend: Any, module: Any) -> Region | None:
@@ -83,6 +93,9 @@ class Region:
         self._float_places: list[int] = []
         self._nan_watch: NanWatch | None = None
         self._large_backward: weakref.ref[AwaitedBackward] | None = None
+
+    def note_cache_hit(self) -> None:
+        self._settings = replace(self._settings, came_from_a_cache=True)
 
     def run(self, compiled: Callable[..., Any], args: Sequence[Any]) -> Any:
         __tracebackhide__ = True
