@@ -89,15 +89,17 @@ def show(name, seconds, plain):
 def measure(size, steps, options):
     training = Training(size)
     plain = training.time_steps(FIRST_STEPS + steps)[FIRST_STEPS:]
-    show(f"{size}: plain", [0.0] * FIRST_STEPS + plain, plain)
     with watched():
-        show("verify, every step", training.time_steps(FIRST_STEPS + steps), plain)
+        seconds = training.time_steps(FIRST_STEPS + steps)
         if options.profile:
             with torch.autograd.set_multithreading_enabled(False), cProfile.Profile() as profile:
                 training.time_steps(20)
             pstats.Stats(profile).strip_dirs().sort_stats("tottime").print_stats(45)
+    before = training.time_steps(steps)
+    plain += before  # A shared host's speed drifts, so it is measured on both sides.
+    show(f"{size}: plain", [0.0] * FIRST_STEPS + plain, plain)
+    show("verify, every step", seconds, plain)
     if options.overhead_steps:
-        before = training.time_steps(steps)
         with watched(overhead=2):
             seconds = training.time_steps(FIRST_STEPS + options.overhead_steps)
         show("verify --overhead=2", seconds, before + training.time_steps(steps))

@@ -30,7 +30,6 @@ from .patches.unseen_work import CAPTURED
 from .recorder import Instrument, Recorder
 
 _LONGEST_ERROR = 4000
-_FEWEST_CALLS_TO_POSTPONE = 32
 _TOO_MANY = "past 50,000 distinct calls, new shapes get only the cheap checks"
 # A handler that only logs a loss or saves a checkpoint calls no other operators.
 _ONLY_MOVE_DATA = ("aten._to_copy", "aten.copy_", "aten.clone", "aten._local_scalar_dense", "c10d.barrier")
@@ -42,7 +41,8 @@ class OperatorInstrument(Instrument):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
         self._later = LaterChecks(recorder)
-        self._known_calls = KnownCalls(recorder, self._later, self._observe_fully, self._report_error)
+        self._rechecks = Rechecks(recorder, self._later)
+        self._known_calls = KnownCalls(recorder, self._later, self._rechecks, self._observe_fully, self._report_error)
         self.after_fork()
 
     def start(self, undo: contextlib.ExitStack) -> None:
@@ -61,7 +61,7 @@ class OperatorInstrument(Instrument):
     def after_fork(self) -> None:
         self._distinct_calls = DistinctCalls(self.recorder.new_number)
         self._later.after_fork()
-        self._rechecks = Rechecks(self.recorder, self._later)
+        self._rechecks.after_fork()
         self._known_calls.forget_all()
         # By signature and text
         self._errors: dict[tuple[str, str], CallRaised] = {}
@@ -136,10 +136,8 @@ class OperatorInstrument(Instrument):
         run = functools.partial(distinct.timer.run, run)
         if due:
             run = functools.partial(self._run_and_judge, due, operator, args, kwargs, distinct.device, run)
-        elif distinct.count >= distinct.next_recheck and self._rechecks.can_afford(distinct):
+        elif self._rechecks.is_due(distinct, distinct.count):
             run = functools.partial(self._rechecks.run, operator, distinct, args, kwargs, run)
-        elif distinct.count >= distinct.next_recheck:
-            distinct.next_recheck = distinct.count + max(distinct.count // 8, _FEWEST_CALLS_TO_POSTPONE)
         return self._later.run(operator, distinct, args, kwargs, run)
 
     def _report_progress(self, operator: OperatorInfo) -> None:

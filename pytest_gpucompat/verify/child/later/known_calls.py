@@ -20,6 +20,7 @@ from ..distinct import DistinctCall, OperatorInfo
 from ..patches.dispatch_mode import Observer
 from ..recorder import Recorder
 from .instrument import LaterChecks
+from .rechecks import Rechecks
 
 _PLAIN_TYPES = frozenset(
     [type(None), bool, int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format]
@@ -40,11 +41,13 @@ class KnownCalls:
         self,
         recorder: Recorder,
         later: LaterChecks,
+        rechecks: Rechecks,
         observe_fully: Observer,
         report_error: Callable[[OperatorInfo, Any, Any, Exception], None],
     ) -> None:
         self._recorder = recorder
         self._later = later
+        self._rechecks = rechecks
         self._observe_fully = observe_fully
         self._report_error = report_error
         self._calls: dict[Hashable, DistinctCall] = {}
@@ -73,7 +76,7 @@ class KnownCalls:
         __tracebackhide__ = True
         aliases: list[Any] = []
         distinct = self._calls.get(_exact_key(operator, args, kwargs, aliases)) if self._calls else None
-        if distinct is None or distinct.count + 1 >= distinct.next_recheck:
+        if distinct is None or self._rechecks.is_due(distinct, distinct.count + 1):
             return self._observe_fully(operator, args, kwargs, run)
         if distinct.is_on_gpu and not is_on_default_stream(distinct.device):  # A graph may be under capture.
             return self._observe_fully(operator, args, kwargs, run)

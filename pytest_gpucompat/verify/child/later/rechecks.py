@@ -20,11 +20,12 @@ _SHARE_OF_TIME = 0.05
 _SHARE_OF_OVERHEAD = 0.2
 # A run on the CPU is short and is made for its checks, so those get this much time from the start.
 _SECONDS_IN_ADVANCE_ON_THE_CPU = 10.0
+_FEWEST_CALLS_TO_POSTPONE = 32
 _LONGEST_INTERVAL = 1 << 14
 
 
 class Rechecks:
-    """Ask `can_afford` for a call that is due, and if so make the call through `run`."""
+    """Ask whether a call `is_due`, and if so make the call through `run`."""
 
     def __init__(self, recorder: Recorder, later: LaterChecks) -> None:
         self._recorder = recorder
@@ -32,10 +33,22 @@ class Rechecks:
         overhead = recorder.options.overhead
         self._share = _SHARE_OF_OVERHEAD * overhead / 100 if overhead else _SHARE_OF_TIME
         self._advance = 0.0 if overhead else _SECONDS_IN_ADVANCE_ON_THE_CPU
+        self.after_fork()
+
+    def after_fork(self) -> None:
         self._started_at: float | None = None
         self._spent = 0.0
 
-    def can_afford(self, distinct: DistinctCall) -> bool:
+    def is_due(self, distinct: DistinctCall, count: int) -> bool:
+        """Tell whether a call's occurrence is to be compared. If there is no time for that now, it is put off."""
+        if count < distinct.next_recheck:
+            return False
+        if self._can_afford(distinct):
+            return True
+        distinct.next_recheck = count + max(count // 8, _FEWEST_CALLS_TO_POSTPONE)
+        return False
+
+    def _can_afford(self, distinct: DistinctCall) -> bool:
         now = time.perf_counter()
         self._started_at = self._started_at or now
         advance = 0.0 if distinct.is_on_gpu else self._advance
