@@ -74,6 +74,8 @@ def main():
     parser.add_argument("--mode", choices=["reduce-overhead", "max-autotune"])
     parser.add_argument("--fault", action="store_true")
     options = parser.parse_intermixed_args()
+    # The cache of torch 2.11 would give one precision the code of another, which is a true alarm.
+    torch._functorch.config.enable_autograd_cache = False
     if options.fault:
         spoil_rsqrt()
     for name in options.models or ZOO:

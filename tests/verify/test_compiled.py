@@ -305,4 +305,4 @@ def test_wrong_code_from_the_cache_is_blamed_on_the_cache(torch, verified, monke
             torch.compile(product)(*inputs)
     found, evidence = only_fault(block)
     assert "the stage at fault is the compiler's cache" in evidence and "its code came from the cache" in evidence
-    assert found.fix_verified and "TORCHINDUCTOR_AUTOGRAD_CACHE=0" in found.fix
+    assert found.fix_verified and "TORCHINDUCTOR_AUTOGRAD_CACHE=0" in found.fix and "script" not in found.fix

@@ -69,6 +69,8 @@ class Cure:
     # The region was run with this fix on the same inputs, and came out right.
     is_verified: bool = False
     evidence: list[str] = field(default_factory=list)
+    # False if the region is right on its own, so that a script of it would show nothing
+    can_be_reproduced: bool = True
 
 
 class _SearchOutOfTime(Exception):
@@ -127,9 +129,9 @@ class CureSearch:
             self._best.evidence.append("the region could not be compiled on its own, so no fix was tried")
             return self._best
         if is_right:
-            cure = self._when_right_alone()
+            alone = self._when_right_alone()
             # A trial's graph has other names than the program's, so it has not found the same entry of the cache.
-            return self._blame_the_cache(cure) if settings.came_from_a_cache else cure
+            return self._blame_the_cache(alone) if settings.came_from_a_cache else alone
         if settings.name != "inductor":
             if settings.name != "aot_eager" and self._trial(backend="aot_eager"):
                 return Cure(f"the backend {settings.name}", _with("backend='aot_eager'"), True)
@@ -165,7 +167,7 @@ class CureSearch:
         """Explain cached code that is right when it is compiled afresh. `other` is what else could explain that."""
         evidence = ["its code came from the cache, and it was right when compiled afresh"]
         if other.stage is None:
-            return Cure(_THE_CACHE, _NO_CACHES, bool(self._trial()), evidence)
+            return Cure(_THE_CACHE, _NO_CACHES, bool(self._trial()), evidence, can_be_reproduced=False)
         return Cure(f"{_THE_CACHE}; or else {other.stage}", f"{_NO_CACHES} {other.fix}", other.is_verified, evidence)
 
     def _without_aot_autograd(self) -> Cure:

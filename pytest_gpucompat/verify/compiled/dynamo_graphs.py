@@ -170,7 +170,7 @@ def _module_of(node: fx.Node) -> str | None:
     if not modules:
         return None
     path, kind = modules[-1]
-    path = re.sub(r"(?:^L|\._modules)\['([^']+)'\]", r".\1", str(path)).lstrip(".")
+    path = re.sub(r"(?:^[LG]|\._modules)\['([^']+)'\]", r".\1", str(path)).lstrip(".")
     return f"{path} ({getattr(kind, '__name__', kind)})"
 
 

@@ -70,7 +70,9 @@ def explain(
         return without_trials("other regions were wrong before this one"), repro
     search = CureSearch(function, call, settings, earlier, checks.collecting, is_backward)
     cure = _run_trials(lambda: search.find(verdict, is_in_generated_code))
-    return (without_trials(checks.reason_of(cure)) if isinstance(cure, RegionVerdict) else cure), repro
+    if isinstance(cure, RegionVerdict):
+        return without_trials(checks.reason_of(cure)), repro
+    return cure, repro if cure.can_be_reproduced else None
 
 
 def is_right_afresh(call: RegionCall, settings: CompileSettings) -> bool:
