@@ -11,6 +11,7 @@ import os
 import time
 
 import torch
+import torch._functorch.config
 from verify_models import OWN_KERNELS, TIMED, ZOO
 
 from pytest_gpucompat import Matrix
