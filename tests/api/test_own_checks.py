@@ -45,6 +45,7 @@ def test_from_conftests_and_an_entry_point_and_deselected_ones_do_not_run(projec
     project.write("deep/er/conftest.py", CHECK.format(name="own_deep").replace("values * 2)", "values * 3)"))
     reproduce = project.checks("-k", "own_deep-cpu-2").rows["own_deep-cpu-2"]["reproduce"]
     assert project.pytest(*shlex.split(reproduce)[1:], "--gpucompat-diagnose=0").tally == "1 failed"
+    project.stub_torch()
     nightly = project.checks("-k", "root_nightly", "--gpucompat-level=full")
     assert "no-such-library not installed" in nightly.rows["own_root_nightly-cpu"]["reason"]
 
@@ -73,6 +74,7 @@ def test_a_slow_check_does_not_hold_back_the_others_results(project):
 
 
 def test_a_mistake_found_at_collection_ends_the_run(project):
+    project.stub_torch()
     source = '@check("mine")\ndef f(run): pass\n@check("mine")\ndef g(run): pass'
     project.write("conftest.py", f"from pytest_gpucompat import check\n{source}")
     result = project.pytest("--gpucompat")

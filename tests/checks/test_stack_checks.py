@@ -87,6 +87,7 @@ def test_dataloader_passes_with_64_mib_of_shared_memory_and_explains_less(projec
 
 
 def test_nvml_health_has_a_row_for_each_gpu(project):
+    project.stub_torch()
     states = [
         {},
         {"ecc": 0, "rows": [3, 0, 0, 0], "fabric": [3, 0]},

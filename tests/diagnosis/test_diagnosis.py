@@ -114,11 +114,13 @@ def test_preloading_a_broken_wheel(project, wheel, cause):
 
 
 def test_a_misspelt_preload(project):
+    project.stub_torch()
     assert project.checks(f"gpucompat::{ONE}", "--gpucompat-preload=cvv2").finding(ONE)["cause"] == "missing-package"
 
 
 @pytest.mark.parametrize("workers", [[], ["-n", "1"]], ids=["alone", "xdist"])
 def test_the_projects_own_failures(project, workers):
+    project.stub_torch()
     project.write("test_import.py", "import ctypes\nctypes.CDLL('libcudart.so.9.9')")
     project.write(
         "test_it.py",

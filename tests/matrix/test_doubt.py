@@ -133,6 +133,7 @@ def test_what_keeps_torch_from_a_gpu(gpus, torch, text, cause):
 
 
 def test_a_missing_torch_is_reported_as_missing(project):
+    project.stub_torch()
     project.fake_gpus(zoo.H100)
     project.write("conftest.py", "import sys\nsys.modules['torch'] = None")
     result = project.checks("gpucompat::require-gpus>=1", "--gpucompat-require=gpus>=1")

@@ -3,15 +3,14 @@
 import contextlib
 import os
 
-import pytest
-
 from pytest_gpucompat.checks import nccl
 from pytest_gpucompat.processes import engine as engine_module
 from pytest_gpucompat.processes.jobs import Backend, Job, Startup
 
 
-@pytest.mark.slow
-def test_the_first_distributed_batch_takes_the_early_ranks_and_adds_the_rest(monkeypatch):
+def test_the_first_distributed_batch_takes_the_early_ranks_and_adds_the_rest(project, monkeypatch):
+    project.hide_compiler()
+    monkeypatch.setenv("PYTHONPATH", project.environ["PYTHONPATH"])
     monkeypatch.setattr(engine_module, "usable_cores", lambda: 16)
     monkeypatch.setattr(engine_module, "available_ram", lambda: 64)
     startup = Startup.like_this_process(os.getcwd(), (), 120)

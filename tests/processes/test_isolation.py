@@ -58,6 +58,7 @@ def test_each_mishap_fails_its_own_check_and_the_rest_run(project):
 
 
 def test_one_bad_rank_ends_the_others(project):
+    project.hide_compiler()
     project.write("conftest.py", MISHAPS)
     result = project.checks("gpucompat::team", "--gpucompat-timeout=5")
     assert result.named("passed") == ["team-cpu-fine"]
@@ -86,6 +87,7 @@ def test_a_torch_that_will_not_import_is_reported_once(project, source, why):
 
 @pytest.mark.gpucompat_requires("not gpus")
 def test_a_gpu_that_torch_cannot_open_fails_once(project):
+    project.hide_compiler()
     project.fake_gpus(H100)
     result = project.checks("gpucompat::inverse", "gpucompat::conv3d_ddp")
     assert (result.named("failed"), result.named("passed")) == (["inverse-cuda-float32-batched"], [])
@@ -98,9 +100,8 @@ def test_nothing_outlives_a_signal(project, number, workers):
     project.write("conftest.py", MISHAPS)
     if (number, workers) == (signal.SIGTERM, "0"):  # One cleaner ends all, so one costly start of ranks is enough.
         project.environ["STUCK_RANKS"] = "1"
-    process = project.start(
-        "gpucompat::stuck", "-p", "no:hypothesispytest", "-n", workers, "--gpucompat-report=report.json"
-    )
+        project.hide_compiler()
+    process = project.start("gpucompat::stuck", "-n", workers, "--gpucompat-report=report.json")
     wait_until((project.folder / "started-0").exists)
     assert len(project.processes()) >= 5
     process.send_signal(number)
@@ -169,7 +170,25 @@ def test_a_private_bytecode_cache_is_shared_by_the_children_and_then_removed(pro
     assert project.leftovers() == [] and not list(project.folder.rglob("*.pyc"))
 
 
+# A fork server that is ready before the run is planned leaves no head start to give, so this one waits for a rank.
+SLOW_SERVER = """
+import os, time
+command = open("/proc/self/cmdline").read()
+if "spawn_main" in command:
+    open("spawned", "w").close()
+while "fork-server" in command and not os.path.exists("spawned"):
+    time.sleep(0.02)
+"""
+
+
+def at_each_python_start(project, code):
+    with open(project.folder / "sitecustomize.py", "a") as script:
+        print(code, file=script)
+
+
 def test_ranks_get_a_head_start_unless_importing_torch_changes_what_they_inherit(project):
+    project.hide_compiler()
+    at_each_python_start(project, SLOW_SERVER)
     project.write(
         "conftest.py",
         """
@@ -187,6 +206,7 @@ def test_ranks_get_a_head_start_unless_importing_torch_changes_what_they_inherit
     assert not details["after_torch"]
     # As conda's mkl does, where Python's own copy of the environment does not show it.
     hook = 'lambda event, what: event == "import" and what[0] == "torch._C" and os.putenv("SET_BY_IMPORT", "1")'
-    project.write("sitecustomize.py", f"import os, sys\nsys.addaudithook({hook})")
+    at_each_python_start(project, f"import os, sys\nsys.addaudithook({hook})")
+    (project.folder / "spawned").unlink()
     details = project.checks("gpucompat::child").rows["child-cpu"]["details"]
     assert details["after_torch"] and details["inherited"]

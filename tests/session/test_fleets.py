@@ -132,6 +132,7 @@ def test_a_host_that_verifies_nothing_keeps_the_fleet_from_passing(project, othe
 
 
 def test_a_killed_run_leaves_a_report_that_fails_its_host(project):
+    project.stub_torch()
     project.write("conftest.py", "import os\ndef pytest_runtest_setup(): os.kill(os.getpid(), 9)")
     project.pytest("gpucompat::inverse", "--gpucompat-report=nodes/{host}.json")
     assert merged(project).finding("host")["cause"] == "host-lost"
@@ -146,6 +147,7 @@ def test_distributed_checks_join_the_torchrun_job(project):
 
 @pytest.mark.parametrize("mishap", ["os.abort()", "time.sleep(600)"], ids=["dies", "hangs"])
 def test_a_node_that_dies_or_hangs_fails_the_others(project, mishap):
+    project.hide_compiler()
     project.write(
         "mishap.py",
         f"""
@@ -160,6 +162,7 @@ def test_a_node_that_dies_or_hangs_fails_the_others(project, mishap):
 
 
 def test_joining_without_an_agents_store_passes_a_wrong_result_on(project):
+    project.hide_compiler()
     project.write(
         "skew.py",
         """

@@ -110,6 +110,7 @@ def test_check_is_an_error_when_the_family_fails(project):
 
 
 def test_device_cuda_never_skips_its_way_to_green(project):
+    project.stub_torch()
     project.write("test_it.py", "import pytest\n@pytest.mark.gpucompat_requires('gpus')\ndef test_it(): pass")
     result = project.pytest("--gpucompat-device=cuda")
     assert result.tally == "1 failed, 1 skipped" and "FAILED gpucompat::require-device-cuda" in result.out

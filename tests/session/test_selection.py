@@ -42,7 +42,7 @@ def test_unused_plugin_leaves_no_finder_to_keep_pytest_alive_at_exit(project):
         import atexit, sys
         atexit.register(lambda: print("left:", [each for each in sys.meta_path if "gpucompat" in repr(each)]))
         import pytest
-        pytest.main(["-p", "no:hypothesispytest"])
+        pytest.main([])
         assert "pytest_gpucompat.plugin" in sys.modules
         """,
     )
@@ -127,6 +127,7 @@ def test_requirements_survive_deselection(project, deselect):
 
 
 def test_device_cuda_without_a_gpu_is_one_failure(project):
+    project.stub_torch()
     result = project.checks("--gpucompat-device=cuda", "-k", "inverse")
     assert (result.code, result.named("failed"), result.named("passed")) == (1, ["require-device-cuda"], [])
 

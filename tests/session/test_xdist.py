@@ -31,6 +31,7 @@ def test_workers_spread_over_the_visible_gpus_and_a_replacement_keeps_its_own(pr
 
 
 def test_checks_run_once_for_each_gpu_in_the_callers_numbering(project):
+    project.stub_torch()
     project.fake_gpus(H100, {**H100, "ecc": 1}, H100)
     result = project.checks("gpucompat::nvml_health", "-n", "3", "--gpucompat-gpu-per-worker")
     assert [(row["device"], row["outcome"]) for row in result.report["checks"]] == [

@@ -15,6 +15,18 @@ from . import fake_nvml
 
 H100 = {"name": "NVIDIA H100 80GB HBM3", "sm": [9, 0], "mib": 81559}
 T4 = {"name": "Tesla T4", "sm": [7, 5], "mib": 15360}
+# These come with the tests' dependencies. No project here uses them, and they double the time of a short run.
+_UNUSED_PLUGINS = "-p no:anyio -p no:huggingface_hub -p no:hypothesispytest -p no:platformdirs"
+_NO_COMPILER = """
+    import sys
+
+    class NoCompiler:
+        def find_spec(self, name, *_):
+            if name == "torch._dynamo":
+                raise ImportError("this test has hidden torch's compiler")
+
+    sys.meta_path.insert(0, NoCompiler())
+"""
 
 
 class Result:
@@ -53,6 +65,7 @@ class Project:
         self.environ = {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST_", "TOX_"))}
         self.environ.pop("CI", None)  # With it, pytest prints every failure a second time in its short summary.
         self.environ.update(environ, TMPDIR=str(self.temp), COLUMNS="200")
+        self.environ["PYTEST_ADDOPTS"] = f"{_UNUSED_PLUGINS} {environ.get('PYTEST_ADDOPTS', '')}"
         self.add_path(folder)
 
     def __enter__(self):
@@ -76,6 +89,10 @@ class Project:
         """For a run that needs no kernel. Its fork server would still spend seconds on importing the real one."""
         self.write("torch/__init__.py", "")
         self.write("torch/version.py", "__version__ = '2.5.1+cpu'\ncuda = None\n")
+
+    def hide_compiler(self):
+        """For ranks that use no DistributedDataParallel. Importing torch's compiler for it doubles their start."""
+        self.write("sitecustomize.py", _NO_COMPILER)
 
     def fake_gpus(self, *gpus, cuda_torch=False, **host):
         """Hardware at the NVML boundary. `cuda_torch` describes a CUDA build to the matrix; it cannot run."""
@@ -102,8 +119,7 @@ class Project:
         return Result(process, report)
 
     def pytest(self, *arguments, **environ):
-        # No project here uses hypothesis, whose plugin can double the time of a short run.
-        return self.run(sys.executable, "-m", "pytest", "-p", "no:hypothesispytest", "-ra", *arguments, **environ)
+        return self.run(sys.executable, "-m", "pytest", "-ra", *arguments, **environ)
 
     def diagnosed(self, *arguments, **environ):
         return self.pytest("--gpucompat-report=report.json", *arguments, **environ)

@@ -26,7 +26,7 @@ def needs(*conditions):
 
 def wheels(name, *requirements, from_source=False):
     """A folder with these wheels and none of their dependencies, downloaded once."""
-    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps"]
+    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-compile"]
     if not from_source:
         pip.append("--only-binary=:all:")
     return cached(name, lambda folder: subprocess.run([*pip, "--target", str(folder), *requirements], check=True))

@@ -49,7 +49,8 @@ def test_rows_reach_every_report_under_xdist_and_hold_the_next_run(project):
     assert 'name="gpucompat.culprit" value="aten.cosh"' in (project.folder / "junit.xml").read_text()
 
     shutil.copy(project.folder / "report.json", project.folder / "baseline.json")
-    result = project.checks("--gpucompat-baseline=baseline.json", "-k", "test_right or test_marked and not idle")
+    chosen = ["-k", "test_right or test_marked and not idle"]
+    result = project.checks("--gpucompat-baseline=baseline.json", *chosen, *only_tests)
     assert result.code == 1 and result.named("failed") == ["verify-baseline"]
     assert result.finding("verify-baseline")["evidence"] == [f"gpucompat::{names['right']}"]
 
