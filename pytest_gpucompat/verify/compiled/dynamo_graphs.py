@@ -22,6 +22,13 @@ _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _PURE_MODULES = ("torch", "_operator", "operator", "builtins", "math", "einops")
 _IMPURE_MODULES = ("torch.distributed", "torch._dynamo.external_utils", "torch._dynamo.variables", "torch.cuda")
 _IMPURE_NAME = re.compile(r"hook$|^backward$|seed|rng_state|stream|synchronize|^print$|accumulate_grad|deterministic")
+_DEVICE_QUERIES = (
+    "get_device_capability",
+    "get_device_name",
+    "get_device_properties",
+    "current_device",
+    "device_count",
+)
 # These only run the graph that is their first argument.
 _WRAPPERS = ("tag_activation_checkpoint", "wrap_activation_checkpoint", "wrap")
 # These call their graphs in Python, and never reach the dispatcher.
@@ -70,7 +77,7 @@ class DynamoGraph:
             owner = getattr(target, "__objclass__", target)
             home = getattr(owner, "__module__", None) or ""
             is_pure = home.partition(".")[0] in _PURE_MODULES and not home.startswith(_IMPURE_MODULES)
-            is_pure = is_pure and not _IMPURE_NAME.search(name)
+            is_pure = (is_pure and not _IMPURE_NAME.search(name)) or (home == "torch.cuda" and name in _DEVICE_QUERIES)
         if not is_pure:
             self.refusal = self.refusal or f"it calls {name}, and {NEVER_TWICE}"
 
