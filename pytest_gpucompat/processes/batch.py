@@ -100,12 +100,12 @@ class Batch:
         return self._exit_deadline is not None
 
     @property
-    def needs_a_context(self) -> bool:
+    def is_creating_context(self) -> bool:
         """Whether it is a worker without ranks that has yet to open its GPU."""
         job = self.first_job
         if job.devices[0] == "cpu" or job.audit or job.backend:
             return False
-        return not self.ended and not self._job_starts
+        return self.started and not self.ended and not self._job_starts
 
     def start(self, server: ForkServer, hangs: Hangs) -> None:
         """Start the worker. Raises OSError."""

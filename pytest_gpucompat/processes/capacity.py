@@ -34,8 +34,10 @@ class Capacity:
         """Whether these jobs can run side by side."""
         processes = Counter(device for job in jobs for device in job.devices)
         total = sum(processes.values())
-        # One more than the cores, because a process spends part of its time waiting for the driver.
-        if total > self.cores + 1:
+        # One more than the cores, because a process spends part of its time waiting for the driver. Audits have a
+        # lower priority and use the time that the others leave, so they count apart.
+        audits = sum(job.audit for job in jobs)
+        if max(audits, total - audits) > self.cores + 1:
             return False
         ram = ram_for(total)
         for gpu in self.gpus:

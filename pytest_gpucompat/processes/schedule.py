@@ -60,8 +60,6 @@ class Schedule:
     def _has_room_for(self, candidate: Batch) -> bool:
         if not self.running:
             return True
-        if self._must_queue_for_a_context(candidate):
-            return False  # Its place is better used by a batch that needs no context.
         together = [candidate, *self.running]
         if any(batch.alone for batch in together):
             return False
@@ -71,17 +69,6 @@ class Schedule:
             devices = {job.devices for job in jobs}
             return all(job.burn for job in jobs) and len(devices) == len(jobs)
         return self._capacity.fits(jobs)
-
-    def _must_queue_for_a_context(self, candidate: Batch) -> bool:
-        if not candidate.needs_a_context:
-            return False
-        job, ahead = candidate.first_job, 0
-        for batch in self.running:
-            # One that waits for another fork server is not in the way yet.
-            is_next = batch.started or batch.first_job.startup == job.startup
-            if is_next and batch.needs_a_context and batch.first_job.devices == job.devices:
-                ahead += 1
-        return ahead >= _CONTEXTS_AT_ONCE
 
     def _advance(self, batch: Batch) -> list[FinishedJob]:
         if not batch.started:
@@ -117,7 +104,8 @@ class Schedule:
             return None
         obstacle = self._earlier_failure(job, server)
         if obstacle is None:
-            batch.start(server, self._hangs)
+            if not self._must_queue_for_a_context(job):
+                batch.start(server, self._hangs)
         elif obstacle.failure == Failure.HANG and obstacle.root == Root.IMPORT:
             self._hangs.add(obstacle, [], job.startup.timeout * IMPORT_ALLOWANCE)
         return obstacle
@@ -130,6 +118,12 @@ class Schedule:
             if (job.startup, device) in self._unusable:
                 return self._unusable[job.startup, device]
         return server.failure
+
+    def _must_queue_for_a_context(self, job: Job) -> bool:
+        if job.audit or job.backend:
+            return False
+        ahead = [batch for batch in self.running if batch.is_creating_context]
+        return sum(batch.first_job.devices == job.devices for batch in ahead) >= _CONTEXTS_AT_ONCE
 
     def _confirm_head_start(self, batch: Batch, server: ForkServer) -> None:
         """If importing torch failed, or changed what ranks inherit, end the early ranks and spawn them again."""

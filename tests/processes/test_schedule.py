@@ -123,10 +123,10 @@ def test_ranks_start_first_and_only_three_contexts_are_made_at_once():
     assert host.started[4:] == [["d"]]
 
 
-def test_audits_use_the_cores_while_others_queue_for_a_context():
-    audits = [job(name, name, audit=True) for name in "xy"]
-    host = ScriptedHost([*(job(name, name) for name in "abcde"), *audits], cores=4).settle()
-    assert host.started == [["a"], ["b"], ["c"], ["x"], ["y"]]
+def test_audits_count_apart_from_the_checks_that_use_a_device():
+    audits = [job(name, name, audit=True) for name in "xyz"]
+    host = ScriptedHost([*(job(name, name) for name in "abc"), *audits], cores=1).settle()
+    assert host.started == [["a"], ["b"], ["x"], ["y"]]
 
 
 def test_burns_start_last_and_on_every_gpu_at_once_however_few_the_cores():

@@ -21,12 +21,15 @@ from .device_lock import DeviceLock
 from .torch_settings import default_settings, reset_gpu_settings
 
 _SECONDS_BETWEEN_PROGRESS = 0.1
+# The kernels come first, since the speed checks wait for the last of them.
+_NICENESS_OF_AUDITS = 5
 
 
 def run_jobs(channel: Channel, jobs: Sequence[Job]) -> None:
     """Run the jobs of a worker without ranks."""
     worker = Worker(channel, jobs[0])
     if jobs[0].audit:
+        os.nice(_NICENESS_OF_AUDITS)
         worker.share_device()
     elif not worker.open_device():
         return
