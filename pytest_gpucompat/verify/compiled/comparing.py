@@ -179,7 +179,7 @@ class _PairComparison:
         self._allowed = _Distance(max(self._allowed.typical, typical), max(self._allowed.worst, more.worst))
 
     def look_again(self, pair: Pair, shadow: Shadow) -> None:
-        """Allow what a run with exaggerated rounding errors, and with other kernels for convolutions, has given."""
+        """Allow what a run with exaggerated rounding errors has given."""
         if twins.is_unknown(pair.own) or pair.own.shape != self.own.shape:
             self.allow(_Distance(math.inf, math.inf), 1.0)
             self.made_non_finite = self.lost_non_finite = 0
@@ -187,7 +187,6 @@ class _PairComparison:
         values = twins.precise(pair.own).detach()
         distance = self._distance(*self._measure(values).tolist())
         self.allow(distance, _TIMES_NOISE)
-        self.allow(self._distance(*self._measure(pair.own.detach(), ignore_non_finite=True).tolist()), _TIMES_EAGER)
         if self.made_non_finite and (distance.worst == math.inf or shadow.came_near_overflow()):
             self.made_non_finite = 0
         if self.lost_non_finite:

@@ -45,7 +45,6 @@ class OperatorKind:
         self.is_approximate = name in _APPROXIMATE
         self.ignores_first = name in _IGNORE_FIRST
         self.is_product = any(word in name for word in _PRODUCTS)
-        self.is_convolution = name in ("convolution", "convolution_backward")
         self.keeps_its_precision = any(word in name for word in _OWN_PRECISION)
         is_elementwise = torch.Tag.pointwise in tags or name in _CASTS or name.startswith("_foreach")
         self.adds_up = not (is_elementwise or self.moves_values or self.ignores_first)

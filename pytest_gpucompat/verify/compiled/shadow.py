@@ -181,9 +181,6 @@ class Shadow(TorchDispatchMode):  # type: ignore[misc]
             precise = [] if is_unknown else self._in_float64(overload, kind, args, kwargs, before, written[0])
         result = overload(*args, **kwargs)
         results = tensors_in(result)
-        if self.noise and kind.is_convolution:
-            for tensor, values in zip(results, tensors_in(overload(*map_tensors(_in_other_layout, args), **kwargs))):
-                tensor.copy_(values)
         if not results and not written:
             self._note_number(result, read, is_unknown)
             return result
@@ -285,14 +282,6 @@ def _call(overload: Any, kind: OperatorKind, args: Any, kwargs: Any) -> list[Ten
     result = overload(*args, **kwargs)
     arguments = kind.by_name(args, kwargs)
     return tensors_in([result, [arguments.get(name) for name in kind.written_names(arguments)]])
-
-
-def _in_other_layout(tensor: Tensor) -> Tensor:
-    """Inductor chooses the layout of a convolution, and with it a kernel that may round far more than eager code's."""
-    if tensor.dim() != 4:
-        return tensor
-    layout = torch.channels_last if tensor.is_contiguous() else torch.contiguous_format
-    return tensor.clone(memory_format=layout)
 
 
 def _with_wide_types(values: Any) -> Any:
