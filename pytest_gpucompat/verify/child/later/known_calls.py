@@ -90,9 +90,9 @@ class KnownCalls:
             if distinct.is_simple and not _count_modes():
                 return self._later.run_simple(operator, distinct, aliases, kwargs, run)
             assert distinct.timer is not None
+            self._recorder.sites.note_new_nodes()
             if not distinct.is_compared:
                 return distinct.timer.run(run)
-            self._recorder.sites.note_new_nodes()
             return self._later.run(operator, distinct, args, kwargs, functools.partial(distinct.timer.run, run))
         except Exception as error:
             self._report_error(operator, args, kwargs, error)
