@@ -256,8 +256,14 @@ def test_a_nan_is_traced_to_its_node(torch, verified, direction):
     assert ("SqrtBackward0" in evidence) == (direction == "backward")
 
 
-def test_inductors_float32_fault_is_seen_in_bfloat16(torch, verified, monkeypatch):
+@pytest.mark.parametrize("has_time", [True, False])
+def test_inductors_float32_fault_is_seen_in_bfloat16(torch, verified, monkeypatch, has_time):
     from torch._inductor import lowering
+
+    from pytest_gpucompat.verify.compiled import cures
+
+    if not has_time:  # As for a large model, which takes minutes to compile
+        monkeypatch.setattr(cures, "SECONDS_FOR_TRIALS", 0.01)
 
     def normalised(x):
         wide = x.float()
@@ -273,7 +279,8 @@ def test_inductors_float32_fault_is_seen_in_bfloat16(torch, verified, monkeypatc
         torch.compile(normalised)(x)
     found, evidence = only_fault(block)
     assert "the first wrong node is rsqrt (aten.rsqrt)" in evidence and "scale = (wide" in evidence
-    assert found.fix_verified and "make_fallback(torch.ops.aten.rsqrt.default" in found.fix
+    assert found.fix_verified and "the stage at fault is Inductor" in evidence
+    assert ("make_fallback(torch.ops.aten.rsqrt.default" if has_time else "backend='aot_eager'") in found.fix
 
 
 def test_a_slow_region_is_compared_at_first_after_a_change_and_then_seldom():

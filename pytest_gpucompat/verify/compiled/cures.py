@@ -58,6 +58,7 @@ _SWITCHES: dict[str, tuple[object, str]] = {
 _CPU_SWITCHES: dict[str, tuple[object, str]] = {"cpp.simdlen": (1, _GENERATED_CODE)}
 _CLEAR_THE_CACHE = "Then run once with a new, empty TORCHINDUCTOR_CACHE_DIR, since the old one holds the wrong code."
 _THE_CACHE = "the compiler's cache, which gave the code of another graph"
+_RIGHT_ALONE = "it was right when compiled on its own: the fault comes and goes, or needs the rest"
 _NO_CACHES = "Set TORCHINDUCTOR_FX_GRAPH_CACHE=0 and TORCHINDUCTOR_AUTOGRAD_CACHE=0."
 _titles = itertools.count()
 
@@ -121,12 +122,13 @@ class CureSearch:
 
     def _search(self, verdict: RegionVerdict, is_in_generated_code: bool) -> Cure:
         settings = self._settings
-        is_right = self._trial(with_caches=True)
-        if is_right is None and self._is_traced_again:
-            self._is_traced_again = False
-            is_right = self._trial(with_caches=True)
+        if is_in_generated_code:
+            # This trial comes first, since one with Inductor may use up all the time.
+            self._best = Cure("Inductor", _with("backend='aot_eager'"))
+            self._best.is_verified = bool(self._first_trial(backend="aot_eager"))
+        is_right = self._first_trial(with_caches=True)
         if is_right is None:
-            self._best.evidence.append("the region could not be compiled on its own, so no fix was tried")
+            self._best.evidence.append("the region could not be compiled on its own, so no narrower fix was tried")
             return self._best
         if is_right:
             alone = self._when_right_alone()
@@ -137,11 +139,10 @@ class CureSearch:
                 return Cure(f"the backend {settings.name}", _with("backend='aot_eager'"), True)
             return self._without_aot_autograd()
 
-        if self._trial(backend="aot_eager"):
-            stage = "Inductor" if is_in_generated_code else None
-            self._best = Cure(stage, _with("backend='aot_eager'"), True)
-        elif not is_in_generated_code:
-            return self._without_aot_autograd()
+        if not is_in_generated_code:
+            if not self._trial(backend="aot_eager"):
+                return self._without_aot_autograd()
+            self._best = Cure(None, _with("backend='aot_eager'"), True)
         if self._trial():
             return Cure(_THE_CACHE, _NO_CACHES, True)
         if not is_in_generated_code and self._trial(backend="aot_eager_decomp_partition") is False:
@@ -153,6 +154,14 @@ class CureSearch:
             cure = self._with_switches(_CPU_SWITCHES)
         return cure or self._best
 
+    def _first_trial(self, backend: str | None = None, with_caches: bool = False) -> bool | None:
+        """Make a trial. If Dynamo cannot trace the region again, this one and all later ones do without."""
+        is_right = self._trial(backend, with_caches=with_caches)
+        if is_right is None and self._is_traced_again:
+            self._is_traced_again = False
+            is_right = self._trial(backend, with_caches=with_caches)
+        return is_right
+
     def _when_right_alone(self) -> Cure:
         """Explain a region that is right when it is compiled afresh for the same inputs."""
         settings = self._settings
@@ -160,8 +169,7 @@ class CureSearch:
             return Cure("the CUDA graph", _with("options={'triton.cudagraphs': False}, in place of its mode"), True)
         if settings.is_dynamic and self._trial(is_dynamic=False):
             return Cure("the guards, which let code for other sizes or numbers run", _with("dynamic=False"), True)
-        self._best.evidence.append("it was right when compiled on its own: the fault comes and goes, or needs the rest")
-        return self._best
+        return Cure(None, self._best.fix, evidence=[_RIGHT_ALONE])
 
     def _blame_the_cache(self, other: Cure) -> Cure:
         """Explain cached code that is right when it is compiled afresh. `other` is what else could explain that."""
