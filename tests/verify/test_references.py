@@ -198,6 +198,20 @@ def test_a_function_with_a_reference_still_compiles_whole(torch, verified, kerne
     assert not block.findings and torch.equal(result, plain_gate(x, weight))
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_the_compiler_is_suspected_only_of_a_call_that_it_saw(torch, verified, kernels, monkeypatch, is_compiled):
+    def forward(context, x, weight):
+        torch._dynamo.graph_break()
+        return plain_gate(x, weight) * 2
+
+    monkeypatch.setattr(kernels.Gate, "forward", staticmethod(forward))
+    reference_for("my_kernels.Gate")(plain_gate)
+    with verified() as block:
+        torch.compile(lambda *args: kernels.Gate.apply(*args), backend="eager", disable=not is_compiled)(*inputs(torch))
+    (found,) = block.findings
+    assert ("torch.compiler.disable" in found.fix) == is_compiled
+
+
 def test_the_program_computes_the_same_bits(torch, verified, kernels):
     def train():
         torch.manual_seed(1)

@@ -35,6 +35,11 @@ def with_hook(hook: Hook, usual: Callable[..., Any]) -> Callable[..., Any]:
     return hooked
 
 
+def is_under_compile(usual: Callable[..., Any]) -> bool:
+    """Tell from the function that a hook was given whether torch.compile will compile what that runs."""
+    return isinstance(usual, functools.partial) and usual.func is _resume and bool(usual.args[0])
+
+
 def _resume(compiler: object, usual: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
     __tracebackhide__ = True
     set_eval_frame(compiler)

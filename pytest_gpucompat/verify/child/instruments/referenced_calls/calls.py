@@ -22,6 +22,7 @@ from ....references.noise import PROVED_NOTHING
 from ... import pace
 from ...cuda_state import is_capturing
 from ...patches.callables import run_backward_through
+from ...patches.hooking import is_under_compile
 from ...recorder import Recorder
 from ...repeated_work import RepeatedWork, WorkTable, count_call, holds_plain_values, kind_of_tensor
 
@@ -49,6 +50,8 @@ class ReferencedCalls:
     def after_fork(self) -> None:
         self.table = WorkTable(self._recorder)
         self._reported: set[str] = set()
+        # The functions whose latest call ran inside torch.compile, after a graph break
+        self._under_compile: dict[str, bool] = {}
 
     def observe(self, name: str, parameters: Parameters, args: Any, kwargs: Any, usual: Callable[..., Any]) -> Any:
         __tracebackhide__ = True
@@ -66,6 +69,7 @@ class ReferencedCalls:
             is_watched = is_watched and all(map(holds_plain_values, inputs.values()))
         if not is_watched or torch.jit.is_tracing() or torch.utils.data.get_worker_info() is not None:
             return run()
+        self._under_compile[name] = is_under_compile(usual)
         thread.inside.add(name)
         try:
             return self._run_and_judge(registered[name], parameters, args, kwargs, inputs, device, run)
@@ -152,6 +156,8 @@ class ReferencedCalls:
         elif judgement.output.endswith("after the call"):
             fix += " If it may use an input as scratch space, name that in reference_for(..., overwrites=[...])."
         evidence = judgement.describe(), f"the expected value comes from {_where(reference.function)}"
+        if self._under_compile.get(reference.name):
+            fix = f"It ran inside torch.compile: first call it under torch.compiler.disable. If it stays wrong: {fix}"
         reason = f"{reference.name} gave a wrong {part}"
         self._recorder.report_fault(Fault(reason, WRONG_RESULT, reference.name, evidence, fix, call=call))
 
