@@ -61,8 +61,7 @@ def train(name, precision, mode):
     seconds = time.perf_counter() - started
     print(f"  {compared} of {len(events)} graphs compared; verifying took {times.own_seconds:.1f} s of {seconds:.1f} s")
     for work, reason in tally["unverified"].items():
-        if "torch.compile" in work:
-            print(f"  not verified: {work} ({reason})")
+        print(f"  not verified: {work} ({reason})")
     if block.findings:
         print(failure_text(block.rows) if block.has_failed else block.findings)
     print(end="", flush=True)

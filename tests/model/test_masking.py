@@ -8,6 +8,7 @@ from pytest_gpucompat.model.findings import Finding
 from pytest_gpucompat.model.masking import mask_rows, masked, masked_data
 from pytest_gpucompat.model.reports import Row
 from pytest_gpucompat.model.words import Outcome
+from pytest_gpucompat.processes import failures
 
 BODY = "QmXr7TzLp2VbNc9KdWy4HsJf6GaEu8RtYoPi"
 KEY_LINES = f"{BODY}{BODY}\n{BODY[::-1]}\nAb3="
@@ -100,3 +101,9 @@ def test_a_masked_command_keeps_its_words_and_says_what_to_fill_in():
     url = "https://me:REDACTED@example.com/a.whl?private_token=REDACTED"
     assert shlex.split(finding.commands[0]) == ["pip", "install", url, "--no-deps"]
     assert finding.fix == "Reinstall. Put your own credentials where the commands say REDACTED."
+
+
+def test_a_token_is_masked_before_a_long_traceback_is_cut():
+    tail = " " + "." * (failures._LONGEST_TRACEBACK // 2 - 30)
+    result = failures.failure_from(OSError("." * failures._LONGEST_TRACEBACK + f" hf_{BODY}{tail}"))
+    assert BODY[-20:] not in repr(result)

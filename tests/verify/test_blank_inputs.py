@@ -199,6 +199,19 @@ def test_an_extension_gets_no_trial(torch, verified):
         assert list(tally(block)["unverified"]) == ["gpucompat_blank.linear"]
 
 
+def test_an_extension_that_matched_on_zeros_gets_no_trial(torch):
+    from pytest_gpucompat.verify.operators import judgements, judging, trials
+
+    calls = []
+    with torch.library._scoped_library("gpucompat_blank", "DEF") as library:
+        library.define("product(Tensor x, Tensor weight) -> Tensor")
+        library.impl("product", lambda x, weight: calls.append(weight) or x @ weight, "CPU")
+        arguments = {"x": torch.randn(3, 4), "weight": torch.zeros(4, 4)}
+        captured = judging.Captured(torch.ops.gpucompat_blank.product.default, arguments, {})
+        conclusion = trials.conclude(captured, torch.zeros(3, 4), judgements.Matched(), may_try=True)
+    assert not calls and conclusion.judgement == judgements.Unverified(trials.PROVED_NOTHING)
+
+
 def test_saved_inputs_that_are_zero_are_not_replaced_and_not_counted(torch, verified):
     with verified() as block:
         torch.nn.LayerNorm(8)(torch.zeros(3, 8, requires_grad=True)).backward(torch.randn(3, 8))

@@ -133,7 +133,7 @@ def test_a_second_ctrl_c_ends_a_program_that_is_stuck_in_an_operator(project):
         torch.ones(3).cosh()
         """,
     )
-    with running(project, "train.py") as process:
+    with running(project, "--timeout=999", "train.py") as process:
         process.send_signal(signal.SIGINT)
         wait_until((project.folder / "interrupted").exists)
         process.send_signal(signal.SIGINT)
