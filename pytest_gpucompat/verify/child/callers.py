@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import sys
 import threading
 from enum import IntEnum
@@ -15,6 +16,8 @@ from ..user_files import is_users
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+# The code of an FX graph, and Inductor's, which is named after its hash
+_GENERATED = re.compile(r"^<eval_with_key|/\w\w/c\w{51}\.py$")
 # The files through which a call passes on its way from the caller to our kernel
 _PLUMBING = (_OURS, *(_TORCH + name for name in ("_ops.py", "_dynamo", "_compile.py", "utils/_python_dispatch.py")))
 
@@ -87,8 +90,7 @@ def _line_in(frame: FrameType | None) -> str | None:
 
 @functools.lru_cache(maxsize=None)
 def owner_of(file: str) -> CodeOwner:
-    # The compiler writes its code to files of its own.
-    if file.startswith((_TORCH, _OURS, "<eval_with_key")) or "torchinductor" in file:
+    if file.startswith((_TORCH, _OURS)) or _GENERATED.search(file):
         return CodeOwner.FRAMEWORK
     if is_users(file):
         return CodeOwner.USER

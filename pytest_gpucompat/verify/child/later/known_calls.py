@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._C import _len_torch_dispatch_stack as _count_modes
 from torch.nn import Parameter
 
-from ...heartbeat import CallPhase
+from ...heartbeat import CallPhase, Heartbeat
 from ...operators.calls import tensors_in
 from ..cuda_state import is_on_default_stream
 from ..distinct import DistinctCall, OperatorInfo
@@ -52,6 +52,8 @@ class KnownCalls:
         self._report_error = report_error
         self._calls: dict[Hashable, DistinctCall] = {}
         self._count = 0
+        # The recorder's, kept at hand from the first known call on
+        self._heartbeat: Heartbeat
 
     def forget_all(self) -> None:
         self._calls.clear()
