@@ -25,7 +25,11 @@ def assert_all_compared(block, at_least):
     assert block.findings == []
     reasons = [event.unverified for event in block.log.judged if event.call.kind == "compiled"]
     assert len(reasons) >= at_least and set(reasons) == {None}
-    assert [name for name in block.rows[0].details["operators"]["unverified"] if "torch.compile" in name] == []
+    assert [
+        name
+        for name in block.rows[0].details["operators"]["unverified"]
+        if name.startswith(("torch.compile", "triton."))
+    ] == []
 
 
 class Layers(nn.Sequential):
@@ -55,12 +59,21 @@ def train(model, compiled, steps=4):
 
 @pytest.mark.parametrize("mode", [None, "reduce-overhead", "max-autotune"])
 def test_training_with_dropout_is_compared_and_stays_the_same(mode):
-    first = small_model(0.2).cuda()
-    second = copy.deepcopy(first)
-    block, actual = verify(lambda: train(first, torch.compile(first, mode=mode)))
+    from torch._inductor.utils import fresh_cache
+
+    def run():
+        torch.compiler.reset()
+        model = copy.deepcopy(untrained)
+        return train(model, torch.compile(model, mode=mode))
+
+    untrained = small_model(0.2).cuda()
+    # The later runs find the first one's code and tuning in the cache, which no other test may write to.
+    with fresh_cache():
+        block, actual = verify(run)
+        expected, again = run(), run()
     assert_all_compared(block, 2)
-    torch.compiler.reset()  # The second run finds its code in the cache.
-    torch.testing.assert_close(actual, train(second, torch.compile(second, mode=mode)), rtol=0, atol=0)
+    torch.testing.assert_close(again, expected, rtol=0, atol=0, msg="torch's own runs differ from each other")
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 def test_a_cuda_graph_that_replays_old_inputs_is_caught(monkeypatch):

@@ -116,3 +116,16 @@ def test_spconv_is_compared(torch, verified):
         torch.set_num_threads(threads)
     assert reasons(block) == dict.fromkeys(["SubMConvFunction", "SparseConvFunction", "SparseInverseConvFunction"])
     assert not block.has_failed
+
+
+@pytest.mark.parametrize("factor", [1.0, 1.02])
+def test_the_product_of_transformers_experts_is_compared(torch, verified, monkeypatch, factor):
+    pytest.importorskip("transformers.integrations.moe")
+    usual = torch.mm
+    monkeypatch.setattr(torch, "mm", lambda left, right, out: usual(left * factor, right, out=out))
+    rows, weights = torch.randn(20, 8, requires_grad=True), torch.randn(3, 8, 6, requires_grad=True)
+    with verified() as block:
+        product = torch.ops.transformers.grouped_mm_fallback(rows, weights, torch.tensor([5, 5, 17]))
+        product.backward(torch.randn(20, 6))
+    assert reasons(block) == dict.fromkeys(["grouped_mm_fallback", "grouped_mm_fallback backward"])
+    assert block.has_failed == (factor != 1)

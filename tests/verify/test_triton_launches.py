@@ -18,15 +18,18 @@ def kernels(torch):
 @pytest.fixture
 def launch_as(torch, kernels, monkeypatch):
     """Have every launch call `device(arguments)`, with the arguments by name."""
-    from pytest_gpucompat.verify.child.patches import hooking, triton_launch
+    from pytest_gpucompat.verify.child.patches import hooking, triton_launch, unseen_work
 
     def launch_as(device):
         def run(kernel, *args, grid, warmup, **kwargs):
             with torch._C._DisableTorchDispatch():
                 device({**dict(zip(kernel.arg_names, args)), **kwargs, "grid": grid})
 
+        def timed(*args, **kwargs):
+            return unseen_work.run_unseen(unseen_work._triton_launch(args), run, args, kwargs)
+
         triton_launch.watch_launches()
-        hooked = hooking.with_hook(triton_launch.observed_launch, run)
+        hooked = hooking.with_hook(triton_launch.observed_launch, timed)
         monkeypatch.setattr(type(kernels.softmax_kernel), "run", hooked)
 
     return launch_as
@@ -152,6 +155,7 @@ def test_a_kernel_inside_compiled_code(torch, verified, kernels, launch_as, monk
     with verified() as block:
         torch.compile(lambda x: tripled(x.sin()).cos(), backend="aot_eager", fullgraph=True)(x).sum().backward()
     regions = [event.unverified for event in block.log.judged if event.call.kind == "compiled"]
+    assert not [name for name in block.rows[0].details["operators"]["unverified"] if name.startswith("triton.")]
     assert set(regions) == {None} and len(regions) == (1 if fault == "lost write" else 2)
     culprits = {None: [], "lost write": ["torch.compile(<lambda>)"], "miscompile": ["triton.scale_kernel"]}
     assert [found.culprit for found in block.findings if found.is_error] == culprits[fault]

@@ -22,6 +22,7 @@ import torch
 
 from ....binaries.elf import BadBinary, Elf
 from ....matrix.loaded_libraries import TOOLKIT_LIBRARY, loaded_libraries
+from ...compiled.snapshots import is_apart
 from ...events import BYPASSES, CAPTURED, COMPILED, CTYPES, EXTENSION, TRITON
 from ...user_files import is_users
 from .. import pace
@@ -102,10 +103,10 @@ _instruments: list[UnseenWorkInstrument] = []
 
 
 def run_unseen(work: UnseenWork, usual: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Call `usual`, and count its device time as that of `work`."""
+    """Call `usual`, and count its device time as that of `work`, unless a reference makes the call."""
     __tracebackhide__ = True
     run = functools.partial(usual, *args, **kwargs)
-    if pace.is_watching() and not is_capturing():
+    if pace.is_watching() and not is_capturing() and not is_apart():
         for instrument in _instruments:
             run = functools.partial(instrument.timer_of(work).run, run)
     return run()

@@ -13,6 +13,7 @@ MODULES_BY_PACKAGE = {
     "flash_attn_interface": "attention",
     "xformers": "attention",
     "liger_kernel": "liger",
+    "transformers.integrations.moe": "experts",
     "apex": "apex",
     "spconv": "sparse_convolutions",
     "torchsparse": "sparse_convolutions",
