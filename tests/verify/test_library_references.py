@@ -129,3 +129,15 @@ def test_the_product_of_transformers_experts_is_compared(torch, verified, monkey
         product.backward(torch.randn(20, 6))
     assert reasons(block) == dict.fromkeys(["grouped_mm_fallback", "grouped_mm_fallback backward"])
     assert block.has_failed == (factor != 1)
+
+
+def test_a_regions_reference_adds_no_call_of_an_operator(torch, verified):
+    pytest.importorskip("transformers.integrations.moe")
+
+    def experts(rows, weights):
+        return torch.ops.transformers.grouped_mm_fallback(rows.sin(), weights, torch.tensor([5, 5, 17]))
+
+    with verified() as block:
+        torch.compile(experts, backend="aot_eager")(torch.randn(20, 8, requires_grad=True), torch.randn(3, 8, 6))
+    assert reasons(block) == {"grouped_mm_fallback": None}
+    assert "torch.ops.transformers.grouped_mm_fallback" not in block.rows[0].details["operators"]["unverified"]

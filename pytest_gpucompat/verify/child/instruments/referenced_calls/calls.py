@@ -10,6 +10,7 @@ from typing import Any, Callable, Hashable
 
 import torch
 
+from ....compiled.snapshots import is_apart
 from ....events import WRONG_RESULT, Fault
 from ....operators.judgements import REFERENCE_FAILED, CannotVerify, Judgement, Mismatched, Unverified
 from ....records.calls import CallRecord
@@ -59,7 +60,7 @@ class ReferencedCalls:
         run = functools.partial(usual, *args, **kwargs)
         if name == thread.judging and not name.startswith("torch.ops.aten."):
             raise BadReference(f"it calls {name} itself, so it could not show a fault")
-        if name in thread.inside or recorder.times.thread.is_in_own_work or not pace.is_watching():
+        if name in thread.inside or recorder.times.thread.is_in_own_work or is_apart() or not pace.is_watching():
             return run()
         named = parameters.named(args, kwargs)
         with torch._C.DisableTorchFunction():
