@@ -313,3 +313,24 @@ def test_wrong_code_from_the_cache_is_blamed_on_the_cache(torch, verified, monke
     found, evidence = only_fault(block)
     assert "the stage at fault is the compiler's cache" in evidence and "its code came from the cache" in evidence
     assert found.fix_verified and "TORCHINDUCTOR_AUTOGRAD_CACHE=0" in found.fix and "script" not in found.fix
+
+
+def test_a_fault_that_comes_and_goes_is_not_blamed_on_the_cache(torch, verified, monkeypatch):
+    from torch._inductor import select_algorithm, utils
+
+    def product(left, right):
+        return left @ right
+
+    def wrong_once(left, right, out):
+        monkeypatch.setattr(select_algorithm.extern_kernels, "mm", torch.mm)
+        torch.mm(left, right, out=out)[3, 4].add_(9)
+
+    inputs = torch.randn(32, 32), torch.randn(32, 32)
+    with utils.fresh_cache():
+        torch.compile(product)(*inputs)
+        torch.compiler.reset()
+        monkeypatch.setattr(select_algorithm.extern_kernels, "mm", wrong_once)
+        with verified() as block:
+            torch.compile(product)(*inputs)
+    found, evidence = only_fault(block)
+    assert "comes and goes" in evidence and "cache" not in evidence and not found.fix_verified

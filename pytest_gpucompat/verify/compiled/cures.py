@@ -133,7 +133,7 @@ class CureSearch:
         if is_right:
             alone = self._when_right_alone()
             # A trial's graph has other names than the program's, so it has not found the same entry of the cache.
-            return self._blame_the_cache(alone) if settings.came_from_a_cache else alone
+            return self._blame_the_cache(alone) if settings.cached_code else alone
         if settings.name != "inductor":
             if settings.name != "aot_eager" and self._trial(backend="aot_eager"):
                 return Cure(f"the backend {settings.name}", _with("backend='aot_eager'"), True)
@@ -174,9 +174,12 @@ class CureSearch:
     def _blame_the_cache(self, other: Cure) -> Cure:
         """Explain cached code that is right when it is compiled afresh. `other` is what else could explain that."""
         evidence = ["its code came from the cache, and it was right when compiled afresh"]
-        if other.stage is None:
-            return Cure(_THE_CACHE, _NO_CACHES, bool(self._trial()), evidence, can_be_reproduced=False)
-        return Cure(f"{_THE_CACHE}; or else {other.stage}", f"{_NO_CACHES} {other.fix}", other.is_verified, evidence)
+        if other.stage:
+            stage = f"{_THE_CACHE}; or else {other.stage}"
+            return Cure(stage, f"{_NO_CACHES} {other.fix}", other.is_verified, evidence)
+        if self._trial(code=self._settings.cached_code) is not False:
+            return other
+        return Cure(_THE_CACHE, _NO_CACHES, bool(self._trial()), evidence, can_be_reproduced=False)
 
     def _without_aot_autograd(self) -> Cure:
         if self._settings.is_dynamic and self._trial(is_dynamic=False):
@@ -251,8 +254,9 @@ class CureSearch:
         options: Mapping[str, object] | None = None,
         is_dynamic: bool | None = None,
         with_caches: bool = False,
+        code: Callable[..., Any] | None = None,
     ) -> bool | None:
-        """Compile the region with a change, and tell whether it is right. Return None if that cannot be told."""
+        """Compile the region with a change, or take its `code`, and tell whether it is right, if that is known."""
         started = time.monotonic()
         if started + self._longest_trial > self._deadline:
             raise _SearchOutOfTime
@@ -263,9 +267,12 @@ class CureSearch:
         chosen = "aot_eager" if chosen != backend and settings.name == "cudagraphs" else chosen
         try:
             with self._collecting() as verdicts, _as_a_trial(changes, with_caches):
-                compiled = self._compile(chosen, settings.is_dynamic if is_dynamic is None else is_dynamic)
-                for floats in [*self._earlier, {}]:
-                    self._run(compiled, floats)
+                if code:
+                    self._run(code, None)
+                else:
+                    compiled = self._compile(chosen, settings.is_dynamic if is_dynamic is None else is_dynamic)
+                    for floats in [*self._earlier, {}]:
+                        self._run(compiled, floats if self._is_traced_again else None)
         except Exception:  # The compiler refuses this setting.
             return None
         finally:
@@ -286,10 +293,11 @@ class CureSearch:
         with self._call.state.applied():
             return wrapper(graph.new_module(), self._call.restored_inputs()[0])
 
-    def _run(self, compiled: Any, floats: Mapping[int, float]) -> None:
+    def _run(self, compiled: Any, floats: Mapping[int, float] | None) -> None:
+        """Run code on copies of the inputs. A function that was traced again takes `floats`, in place of tensors."""
         inputs, leaves = self._call.restored_inputs()
         arguments = inputs
-        if self._is_traced_again:
+        if floats is not None:
             arguments = [floats.get(place, value) for place, value in enumerate(self._function.arguments(inputs))]
         with self._call.state.applied():
             outputs = compiled(*arguments)

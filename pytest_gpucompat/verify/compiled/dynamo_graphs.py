@@ -22,6 +22,7 @@ _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _PURE_MODULES = ("torch", "_operator", "operator", "builtins", "math", "einops")
 _IMPURE_MODULES = ("torch.distributed", "torch._dynamo.external_utils", "torch._dynamo.variables", "torch.cuda")
 _IMPURE_NAME = re.compile(r"hook$|^backward$|seed|rng_state|stream|synchronize|^print$|accumulate_grad|deterministic")
+# These functions of torch.cuda change nothing.
 _DEVICE_QUERIES = (
     "get_device_capability",
     "get_device_name",

@@ -8,7 +8,7 @@ import re
 import sys
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, Mapping, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, fx
@@ -85,7 +85,8 @@ class CompileSettings:
     backend: Any
     options: Mapping[str, Any]
     is_dynamic: bool
-    came_from_a_cache: bool = False
+    # If the program's code came from the compiler's cache: a function that runs and judges it again
+    cached_code: Callable[..., Any] | None = None
 
     @property
     def uses_cuda_graphs(self) -> bool:

@@ -41,7 +41,7 @@ def compile_region(backend: Any, module: Any, compile_it: Callable[[], Any]) -> 
     if not isinstance(region, Region) or not callable(compiled):
         return compiled
     if _cache_hits() > hits:
-        region.note_cache_hit()
+        region.note_cache_hit(compiled)
 
     def run_region(*args: Any) -> Any:
         __tracebackhide__ = True
@@ -94,8 +94,11 @@ class Region:
         self._nan_watch: NanWatch | None = None
         self._large_backward: weakref.ref[AwaitedBackward] | None = None
 
-    def note_cache_hit(self) -> None:
-        self._settings = replace(self._settings, came_from_a_cache=True)
+    def note_cache_hit(self, compiled: Callable[..., Any]) -> None:
+        # Code that holds tensors of its own, such as an optimizer's state, would change the program's.
+        if not self._graph.attributes:
+            region = weakref.proxy(self)
+            self._settings = replace(self._settings, cached_code=lambda *args: region.run(compiled, args))
 
     def run(self, compiled: Callable[..., Any], args: Sequence[Any]) -> Any:
         __tracebackhide__ = True
