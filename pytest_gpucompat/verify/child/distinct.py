@@ -90,6 +90,7 @@ def operator_of(overload: Any) -> OperatorInfo:
             written.append(argument.name)
     is_composite = is_registered and has_kernel(overload, "CompositeImplicitAutograd")
     is_elementwise = is_registered and torch.Tag.pointwise in overload.tags and has_kernel(overload, "CPU")
+    stands_alone = is_aten and (overload.is_view or is_elementwise or plain == "_local_scalar_dense")
     only_scales = plain in _SCALING and bool(written) and overload._overloadname.startswith("Scalar")
     return OperatorInfo(
         overload,
@@ -98,9 +99,7 @@ def operator_of(overload: Any) -> OperatorInfo:
         computes=is_registered and not computes_nothing(overload),
         is_aten=is_aten,
         is_composite=is_composite,
-        calls_others=is_composite
-        or not is_aten
-        or not (overload.is_view or is_elementwise or plain == "_local_scalar_dense"),
+        calls_others=is_composite or not stands_alone,
         is_collective=is_collective,
         is_foreach=is_aten and ("_foreach_" in plain or plain.startswith(("_fused_ada", "_fused_sgd"))),
         reads_settings=is_library_call(name),

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..free_memory import free_bytes
+from ..operators.calls import as_bytes
 from ..operators.judgements import UNUSUAL_TENSOR, CannotVerify
 from ..operators.rounding import unit
 from ..records.live import ALIGNMENT, current_settings
@@ -124,8 +125,7 @@ class Snapshot:
         if end > _LARGEST_WHOLE_STORAGE:
             start, end = first // ALIGNMENT * ALIGNMENT, last
         if id(storage) not in self._memories:
-            content = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
-            self._memories[id(storage)] = _StorageSpan(tensor.device, start, end, content, None)
+            self._memories[id(storage)] = _StorageSpan(tensor.device, start, end, as_bytes(storage), None)
         memory = self._memories[id(storage)]
         memory.start, memory.end = min(memory.start, start), max(memory.end, end)
         if isinstance(tensor, torch.nn.Parameter):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ..operators.calls import tensors_in
+from ..operators.calls import as_bytes, tensors_in
 from ..operators.judgements import CannotVerify
 from . import twins
 from .custom_calls import NEVER_TWICE
@@ -68,20 +68,17 @@ def launch_with_twins(overload: Any, args: Any, kwargs: Any) -> TwinLaunch:
     # An autotuner's first call launches the kernel many times, which spoils what it updates in place.
     call_on(twins.rounded_together(inputs))
     copies = twins.rounded_together(inputs)
-    before = [(_bytes_of(tensor).clone(), _bytes_of(copy).clone()) for tensor, copy in zip(inputs, copies)]
+    memories = [[as_bytes(tensor.untyped_storage()) for tensor in pair] for pair in zip(inputs, copies)]
+    before = [[memory.clone() for memory in pair] for pair in memories]
     twin_result, _ = call_on(copies)
     result, drew_random_numbers = call_on(inputs)
 
     pairs = list(zip(tensors_in(result), tensors_in(twin_result)))
-    for tensor, copy, (old, old_copy) in zip(inputs, copies, before):
-        if not (torch.equal(_bytes_of(tensor), old) and torch.equal(_bytes_of(copy), old_copy)):
+    for tensor, copy, now, earlier in zip(inputs, copies, memories, before):
+        if not all(map(torch.equal, now, earlier)):
             pairs.append((tensor, copy))
     return TwinLaunch(result, pairs, drew_random_numbers)
 
 
 def _random_states(gpus: Sequence[torch.device]) -> list[Tensor]:
     return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)]
-
-
-def _bytes_of(tensor: Tensor) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())

@@ -126,6 +126,11 @@ def outputs_of(op: Any, arguments: Arguments, result: Any) -> dict[str, Tensor]:
     return outputs
 
 
+def as_bytes(storage: Any) -> Tensor:
+    """Return all of a storage as a tensor of bytes. It is no copy."""
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
 def tensors_in(value: Any) -> list[Tensor]:
     """List the tensors in a value, which may be made of lists, tuples and dicts."""
     if isinstance(value, Tensor):

@@ -14,12 +14,13 @@ import triton.language as tl
 from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
+from ..operators.calls import as_bytes
 from ..operators.judgements import TOO_LARGE, CannotVerify, Judgement, Matched, Mismatched, Unverified
 from ..operators.rounding import unit
 from .blocks import NOT_INTERPRETED, Block, as_block, gap, size_of, torch_type, triton_type, unknown_where
 from .interpreter import plain, run_function
 from .language import GridProgram
-from .memory import Buffer, OffsetOverflow, Pointer, ProgramMemory, Window, Write, as_bytes, merged
+from .memory import Buffer, OffsetOverflow, Pointer, ProgramMemory, Window, Write, merged
 
 NOTHING_TO_COMPARE = "a Triton kernel that wrote only zeros, or values that its source leaves open"
 ATOMIC_SUMS = "a Triton kernel whose only results are atomic sums over a large grid"

@@ -9,6 +9,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from ..operators.calls import as_bytes
 from ..operators.judgements import CannotVerify
 from .arithmetic import binary, select, without_overflow
 from .blocks import UNPREDICTABLE, Block, as_block, cast, from_stored, torch_type, unknown, unknown_where
@@ -54,10 +55,6 @@ class Buffer:
         elements = torch.empty(0, dtype=bits, device=storage.device).set_(storage, 0, (self.size,))
         stored = elements[indexes.to(storage.device)].cpu()
         return from_stored(stored.view(torch_type(self.dtype)), self.dtype)
-
-
-def as_bytes(storage: Any) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 @dataclass
