@@ -77,6 +77,8 @@ class Check:
     own_process: bool = False
     # Modules that its process imports before the run's own preloads.
     preload: tuple[str, ...] = ()
+    # Modules that its process imports while the driver opens the GPU.
+    imports: tuple[str, ...] = ()
     # Its function starts with torch's switches as the image and the preloads left them, and resets them itself.
     keeps_settings: bool = False
 
@@ -119,6 +121,7 @@ def check(
     burn: bool = False,
     own_process: bool = False,
     preload: Sequence[str] = (),
+    imports: Sequence[str] = (),
 ) -> Callable[[Callable[..., None]], Check]:
     """Declare `function(run, **params)` as a check. docs/own-checks.md describes the arguments."""
     if not isinstance(family, str) or not re.fullmatch(r"[A-Za-z]\w*", family):
@@ -176,6 +179,7 @@ def check(
             burn,
             own_process,
             _as_tuple(preload),
+            _as_tuple(imports),
         )
         if at_top_level:
             _declared.setdefault(id(namespace), {})[caller.f_lineno, family] = declared

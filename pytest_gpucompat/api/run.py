@@ -34,6 +34,16 @@ _LIBRARY_SWITCHES = {
     "cublaslt": "preferred_blas_library",
     "cusolver": "preferred_linalg_library",
 }
+# By module. One for the process, like `sys.modules`.
+_errors_of_imports_ahead: dict[str, BaseException] = {}
+
+
+def import_ahead(module: str) -> None:
+    """Import a module before a check needs it. If that fails, the check's `Run.load` raises the error."""
+    try:
+        importlib.import_module(module)
+    except BaseException as error:
+        _errors_of_imports_ahead[module] = error
 
 
 class Skipped(BaseException):
@@ -97,6 +107,9 @@ class Run(Measuring):
 
     def load(self, module: str) -> Any:
         """Import a module under the longer deadline for imports."""
+        # A second try would fail on what the first one left behind, and hide the cause.
+        if module in _errors_of_imports_ahead:
+            raise _errors_of_imports_ahead.pop(module)
         with self.long_deadline():
             return importlib.import_module(module)
 

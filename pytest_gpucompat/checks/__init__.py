@@ -12,8 +12,8 @@ from types import ModuleType
 # The order of start, which decides which family of a shared process meets a fault first, and how early the slow ones
 # begin. A family that is not named here follows the others.
 _ORDER = (
-    "binary torch_compile side_effects liger_kernel deepspeed dlpack jax numba torchao torchvision large cudnn "
-    "triton attention toolchain import_ context peer_copy conv3d_ddp cublas numpy cublaslt amp_step cupy "
+    "binary torch_compile side_effects liger_kernel deepspeed dlpack jax numba torchao torchvision triton large "
+    "cudnn attention toolchain import_ context peer_copy conv3d_ddp cublas numpy cublaslt amp_step cupy "
     "cusolver cufft cusparse dali_reader sparse_conv dataloader inverse nvrtc torchaudio nccl nvml_health "
     "torch_kernels random cuda_graphs"
 ).split()

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
+import importlib
 import itertools
-from typing import TYPE_CHECKING, Sequence
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Iterator, Sequence
 
 from ..api import Run, check
 
@@ -12,6 +17,9 @@ if TYPE_CHECKING:
 
 _FILTERS = 32
 _MOST_POSITIONS = 8192
+# From this release on, DistributedDataParallel imports torch's compiler.
+_TORCH_WITH_DYNAMO_IN_DDP = (2, 3)
+_DYNAMO = "torch._dynamo"
 
 
 def _variant(dtype: str, benchmark: bool, **extra: str) -> dict[str, object]:
@@ -57,11 +65,20 @@ def conv3d_ddp(run: Run, dtype: str, benchmark: bool, shape: Sequence[int] = (2,
     layer = torch.nn.Conv3d(shape[1], _FILTERS, 3)
     # Only rank 0 has the right weights, so DDP's broadcast is under test too.
     layer.load_state_dict({"weight": weight + run.rank, "bias": bias})
-    model = torch.nn.parallel.DistributedDataParallel(
-        layer.to(run.device), device_ids=[torch.device(run.device).index] if run.on_gpu else None
-    )
+    layer.to(run.device)
+    volume = run.put(volume_of(run.rank))
+    if run.torch_version >= _TORCH_WITH_DYNAMO_IN_DDP and _DYNAMO not in sys.modules:
+        # The first calls of NCCL and cuDNN take as long as that import, and leave Python idle.
+        with _importing_meanwhile(run, _DYNAMO):
+            torch.distributed.all_reduce(run.put([0.0]))
+            with run.autocast(dtype):
+                first_output = layer(volume)
+            torch.autograd.grad(first_output.sum(), list(layer.parameters()))
+            del first_output
+    device_ids = [torch.device(run.device).index] if run.on_gpu else None
+    model = torch.nn.parallel.DistributedDataParallel(layer, device_ids=device_ids)
     with mixed_precision:
-        output = model(run.put(volume_of(run.rank)))
+        output = model(volume)
     run.expect_dtype(output, dtype)
     sample, depth, height, width = positions.to(run.device).unbind(1)
     sampled = output[sample, :, depth, height, width]
@@ -77,6 +94,20 @@ def conv3d_ddp(run: Run, dtype: str, benchmark: bool, shape: Sequence[int] = (2,
     bias_sum: Tensor = sum(slopes_of(rank).sum(0) for rank in ranks)
     run.verify(layer.weight.grad.flatten(1), weight_sum / len(ranks), "averaged weight gradient", precision=dtype)
     run.verify(layer.bias.grad, bias_sum / len(ranks), "averaged bias gradient", precision=dtype)
+
+
+@contextlib.contextmanager
+def _importing_meanwhile(run: Run, module: str) -> Iterator[None]:
+    """A block during which a thread imports a module. Its end waits for that, and raises the import's error."""
+    gc.disable()  # As for every import. The end of `long_deadline` starts the collector again.
+    with ThreadPoolExecutor(1) as pool:
+        importing = pool.submit(importlib.import_module, module)
+        try:
+            yield
+        finally:
+            with run.long_deadline():
+                pool.shutdown()
+    importing.result()
 
 
 def _positions(shape: Sequence[int]) -> Tensor:
@@ -100,12 +131,15 @@ def _positions(shape: Sequence[int]) -> Tensor:
     devices=["cuda"],
     level="full",
     distributed=True,
-    group="large volume",
+    group="ranks",
     gpu_memory=5,
 )
 def conv3d_ddp_at_full_size(run: Run) -> None:
     """Run `conv3d_ddp` on a volume of the size that medical imaging uses, for which cuDNN picks other engines."""
+    import torch
+
     conv3d_ddp(run, "float16", True, (1, 1, 192, 192, 192))
+    torch.cuda.empty_cache()  # These ranks may live on while `memory_pattern` runs.
 
 
 def _patches(volume: Tensor, corners: Tensor, size: int = 3) -> Tensor:

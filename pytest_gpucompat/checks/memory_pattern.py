@@ -77,7 +77,7 @@ def _test(run: Run, blocks: list[Tensor], offsets: Tensor, pattern: int) -> None
     addresses = torch.arange(len(blocks)) * len(offsets)
     keys = ((addresses ^ (addresses >> 32)) ^ pattern).int()
     for block, key in zip(blocks, keys.tolist()):
-        block.copy_(offsets).bitwise_xor_(key)
+        torch.bitwise_xor(offsets, key, out=block)
     stride = len(offsets) // 1024 + 3
     sample = torch.stack([block[::stride] for block in blocks])
     spoilt = [block.bitwise_xor_(offsets).ne(key).any() for block, key in zip(blocks, keys.tolist())]

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     params=[{"devices": "cuda", "requires": ["triton", "sm>=7.0"]}, {"devices": "cpu"}],
     requires=["torch>=2.1"],
     level="full",
+    imports=["torch._dynamo"],
 )
 def torch_compile(run: Run) -> None:
     """Compile a small function, and verify its output and gradients."""

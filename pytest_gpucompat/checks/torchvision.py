@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..api import Run, check
 
 
-@check("torchvision", params={"operator": ["nms", "roi_align"]}, requires=["torchvision"])
+@check("torchvision", params={"operator": ["nms", "roi_align"]}, requires=["torchvision"], imports=["torchvision"])
 def torchvision(run: Run, operator: str) -> None:
     """Verify non-maximum suppression or RoIAlign."""
     import torch

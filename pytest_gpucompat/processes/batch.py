@@ -101,9 +101,9 @@ class Batch:
 
     @property
     def is_creating_context(self) -> bool:
-        """Whether it is a worker without ranks that has yet to open its GPU."""
+        """Whether it is a worker that is only waiting for its GPU to open."""
         job = self.first_job
-        if job.devices[0] == "cpu" or job.audit or job.backend:
+        if job.devices[0] == "cpu" or not job.waits_for_a_context:
             return False
         return self.started and not self.ended and not self._job_starts
 

@@ -257,6 +257,8 @@ def _write_startup_file(startup: Startup, folder: Path) -> Path:
 def _environ_for(startup: Startup, folder: Path, bytecode: Path | None) -> dict[str, str]:
     """Return the startup's variables, with those that keep a child's files inside `folder`."""
     environ = {**dict(startup.environ), **_FORCED_VARIABLES}
+    # Else each import of numpy or scipy leaves a thread spinning on every core for a tenth of a second.
+    environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     environ["TMPDIR"] = str(folder)
     environ["CUFILE_LOGFILE_PATH"] = str(folder / "cufile.log")
     for name in _CACHE_VARIABLES:

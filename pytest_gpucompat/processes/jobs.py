@@ -114,6 +114,8 @@ class Job:
     join: Join | None = None
     # It runs no kernel, so its device is not opened, and a failed preload does not stop it.
     audit: bool = False
+    # Modules to import while the driver opens the GPU, if this is a worker's first job.
+    imports: tuple[str, ...] = ()
     keeps_settings: bool = False
     gpu_memory: float = 0.0
     # Overrides the startup's deadline for the check itself.
@@ -126,6 +128,11 @@ class Job:
     @property
     def is_built_in(self) -> bool:
         return self.module.startswith("pytest_gpucompat.")
+
+    @property
+    def waits_for_a_context(self) -> bool:
+        """Whether its worker has nothing to do until its device is open."""
+        return not (self.audit or self.backend or self.imports)
 
 
 @dataclass

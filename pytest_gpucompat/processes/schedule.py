@@ -120,7 +120,7 @@ class Schedule:
         return server.failure
 
     def _must_queue_for_a_context(self, job: Job) -> bool:
-        if job.audit or job.backend:
+        if not job.waits_for_a_context:
             return False
         ahead = [batch for batch in self.running if batch.is_creating_context]
         return sum(batch.first_job.devices == job.devices for batch in ahead) >= _CONTEXTS_AT_ONCE

@@ -136,6 +136,7 @@ def _job(
         backend=backend,
         join=join,
         audit=check.audit,
+        imports=check.imports,
         keeps_settings=check.keeps_settings,
         gpu_memory=check.gpu_memory,
         burn=check.burn,

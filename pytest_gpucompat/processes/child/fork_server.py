@@ -63,6 +63,7 @@ def run_early_ranks(stacks_folder: str) -> NoReturn:
 def prepare_rank(plan: ImportPlan, stacks_folder: str) -> None:
     """Make the imports in a process that multiprocessing has just spawned."""
     _enable_stack_dumps(stacks_folder)
+    ranks.use_head_start()
     preloading.make_imports(plan)
 
 

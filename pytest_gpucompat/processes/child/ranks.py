@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import importlib
 import os
 import sys
-import threading
 import time
 from dataclasses import replace
 from typing import Any, Sequence
@@ -20,11 +18,13 @@ from ..messages import Assignment, PhaseStarted, RankExited, RankStarted, Worker
 from . import preloading
 from .python_settings import keeping_process_state, reset_interpreter
 from .rendezvous import Rendezvous
-from .worker import Worker
+from .worker import Worker, create_context_meanwhile
 
 # A failing rank waits this long, so that a crashed peer is reported first, rather than the broken connection to it.
 _PEER_SECONDS = 0.2
 _DETAILS_OF_A_GPU = ("conditions", "lost_to_others")
+# Tells a rank with a head start its place, as "LOCAL_RANK:FOLDER", before multiprocessing hands it its arguments.
+_HEAD_START = "GPUCOMPAT_HEAD_START"
 
 
 def spawn_ranks(channel: Channel, assignment: Assignment, early_ranks: Sequence[Any] = ()) -> None:
@@ -80,10 +80,18 @@ def spawn_without_torch(folder: str, local_ranks: range) -> list[Any]:
     context = multiprocessing.get_context("spawn")
     processes = []
     for local_rank in local_ranks:
+        os.environ[_HEAD_START] = f"{local_rank}:{folder}"
         process = context.Process(target=_run_rank, args=(local_rank, folder))
         process.start()
         processes.append(process)
     return processes
+
+
+def use_head_start() -> None:
+    """In a new rank with a head start, which has no preload: open its GPU while it imports torch."""
+    if _HEAD_START in os.environ:
+        local_rank, _, folder = os.environ.pop(_HEAD_START).partition(":")
+        create_context_meanwhile(lambda: Assignment.read(Channel(folder)).jobs[0].devices[int(local_rank)])
 
 
 def _watch_ranks(channel: Channel, processes: Sequence[Any]) -> None:
@@ -105,23 +113,9 @@ def _run_rank(local_rank: int, folder: str) -> None:
     channel = Channel(folder)
     jobs = Assignment.read(channel).jobs
     worker = Worker(channel, jobs[0], local_rank)
-    if worker.device != "cpu":
-        threading.Thread(target=_create_context, args=[worker.device]).start()
-    # DistributedDataParallel would import this inside a check's deadline.
-    with preloading.without_collector(), contextlib.suppress(Exception):
-        importlib.import_module("torch._dynamo")
     if worker.open_device():
         _run_jobs_in_step(worker, jobs)
     os._exit(0)
-
-
-def _create_context(device: str) -> None:
-    """Let the driver make the context while Python imports. torch then finds it, or meets the same error."""
-    os.environ.setdefault("CUDA_MODULE_LOADING", "LAZY")  # As torch does before it starts the driver.
-    with contextlib.suppress(OSError, AttributeError):
-        driver = ctypes.CDLL("libcuda.so.1")
-        if driver.cuInit(0) == 0:
-            driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), int(device.partition(":")[2]))
 
 
 def _run_jobs_in_step(worker: Worker, jobs: Sequence[Job]) -> None:

@@ -8,7 +8,6 @@ import socket
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Sequence
 
-from ...matrix.facts import machine_name
 from ..deadline import wait_until
 from ..jobs import Backend, Job, Join
 from .process_group import TORCH_TIMEOUT, local_store, start_process_group
@@ -96,6 +95,8 @@ class Rendezvous:
 
 def _store_of_torchrun(join: Join, local_rank: int) -> Store:
     import torch.distributed as dist
+
+    from ...matrix.facts import machine_name  # Late, since every child loads this file before torch.
 
     is_master = join.hosts_store and local_rank == 0
     store = dist.TCPStore(join.address, join.port, is_master=is_master, timeout=TORCH_TIMEOUT)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import sys
+import threading
 import time
 from dataclasses import replace
-from typing import Iterator, Sequence
+from typing import Callable, Iterator, Sequence
 
 from ...matrix.loaded_libraries import loaded_cuda_libraries
 from ..channel import Channel
@@ -61,6 +63,7 @@ class Worker:
             first_job.startup.timeout * WAITING_ALLOWANCE,
         )
         self._keeps_settings = first_job.keeps_settings
+        self._imports = first_job.imports
         self._has_context = False
         self._progress_pause = Deadline(0)
         self._job_index: int | None = None
@@ -86,6 +89,8 @@ class Worker:
             self.report(None, preloading.record.failure)
             return False
         self.share_device()
+        if self._imports:
+            self._import_ahead()
         self.enter(WorkerPhase.CONTEXT)
         try:
             with contextlib.nullcontext() if self._keeps_settings else default_settings():
@@ -122,6 +127,15 @@ class Worker:
                 facts = replace(facts, gpu_free_mib=int(free_bytes) >> 20)
         self.channel.send(JobEnded(index, self.local_rank, replace(result.plain(), facts=facts)))
 
+    def _import_ahead(self) -> None:
+        from ...api.run import import_ahead
+
+        self.enter(WorkerPhase.IMPORT)
+        create_context_meanwhile(lambda: self.device)
+        with preloading.without_collector():
+            for module in self._imports:
+                import_ahead(module)
+
     @contextlib.contextmanager
     def _outside_the_check(self, phase: WorkerPhase) -> Iterator[None]:
         """A block that has that phase's deadline, and whose time does not count as the check's."""
@@ -154,6 +168,22 @@ class Worker:
 
     def _facts(self) -> ProcessFacts:
         return ProcessFacts(loaded=tuple(loaded_cuda_libraries()), torch_kernel_ran=self._has_context)
+
+
+def create_context_meanwhile(find_device: Callable[[], str]) -> None:
+    """Let the driver make a context in a thread, while Python imports. torch then finds it, or meets the same error."""
+
+    def create() -> None:
+        device = find_device()
+        if device == "cpu":
+            return
+        os.environ.setdefault("CUDA_MODULE_LOADING", "LAZY")  # As torch does before it starts the driver.
+        with contextlib.suppress(OSError, AttributeError):
+            driver = ctypes.CDLL("libcuda.so.1")
+            if driver.cuInit(0) == 0:
+                driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), int(device.partition(":")[2]))
+
+    threading.Thread(target=create, daemon=True).start()
 
 
 def _run_a_first_kernel(device: str) -> None:

@@ -11,7 +11,6 @@ from typing import Sequence
 import pytest
 
 from ...matrix.facts import host_name
-from ...report import terminal
 from ...report.text_safety import printable
 from ...run.environment import host_in_job
 from ...run.report_files import ReportFiles
@@ -75,7 +74,9 @@ class UnfinishedRun:
             return
         if isinstance(error, SystemExit) and not error.code:
             error.code = int(pytest.ExitCode.TESTS_FAILED)
-        from .failed_start import explain_failed_start  # Late, so that torch's import can begin sooner.
+        # Late, so that torch's import can begin sooner.
+        from ...report import terminal
+        from .failed_start import explain_failed_start
 
         row, self.files.host_record = explain_failed_start(self.files.host, error)
         self.files.mark_incomplete([row])
