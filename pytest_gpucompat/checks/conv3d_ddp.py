@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import importlib
-import itertools
+import math
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Iterator, Sequence
@@ -14,6 +14,7 @@ from ..api import Run, check
 
 if TYPE_CHECKING:
     from torch import Tensor
+    from torch.nn import Module
 
 _FILTERS = 32
 _MOST_POSITIONS = 8192
@@ -68,13 +69,9 @@ def conv3d_ddp(run: Run, dtype: str, benchmark: bool, shape: Sequence[int] = (2,
     layer.to(run.device)
     volume = run.put(volume_of(run.rank))
     if run.torch_version >= _TORCH_WITH_DYNAMO_IN_DDP and _DYNAMO not in sys.modules:
-        # The first calls of NCCL and cuDNN take as long as that import, and leave Python idle.
+        # The first calls of NCCL and cuDNN take as long as DDP's import, and leave Python idle.
         with _importing_meanwhile(run, _DYNAMO):
-            torch.distributed.all_reduce(run.put([0.0]))
-            with run.autocast(dtype):
-                first_output = layer(volume)
-            torch.autograd.grad(first_output.sum(), list(layer.parameters()))
-            del first_output
+            _make_first_calls(run, layer, volume, dtype)
     device_ids = [torch.device(run.device).index] if run.on_gpu else None
     model = torch.nn.parallel.DistributedDataParallel(layer, device_ids=device_ids)
     with mixed_precision:
@@ -87,13 +84,23 @@ def conv3d_ddp(run: Run, dtype: str, benchmark: bool, shape: Sequence[int] = (2,
     run.record(shape=list(shape))
     windows = _patches(volume_of(run.rank), positions)
     run.verify(sampled, windows @ weight.flatten(1).T + bias)
-    if not torch.isfinite(output.detach().amax() + output.detach().amin()):
+    if not math.isfinite(output.amax().item() + output.amin().item()):
         run.fail("the output has NaN or infinite values")
     ranks = range(run.world_size)
     weight_sum: Tensor = sum(slopes_of(rank).T @ _patches(volume_of(rank), positions) for rank in ranks)
     bias_sum: Tensor = sum(slopes_of(rank).sum(0) for rank in ranks)
     run.verify(layer.weight.grad.flatten(1), weight_sum / len(ranks), "averaged weight gradient", precision=dtype)
     run.verify(layer.bias.grad, bias_sum / len(ranks), "averaged bias gradient", precision=dtype)
+
+
+def _make_first_calls(run: Run, layer: Module, volume: Tensor, dtype: str) -> None:
+    """Make NCCL connect the ranks, and cuDNN load its kernels. The layer stays as it is."""
+    import torch
+
+    torch.distributed.all_reduce(run.put([0.0]))
+    with run.autocast(dtype):
+        output = layer(volume)
+    torch.autograd.grad(output.sum(), list(layer.parameters()))
 
 
 @contextlib.contextmanager
@@ -142,12 +149,8 @@ def conv3d_ddp_at_full_size(run: Run) -> None:
     torch.cuda.empty_cache()  # These ranks may live on while `memory_pattern` runs.
 
 
-def _patches(volume: Tensor, corners: Tensor, size: int = 3) -> Tensor:
-    """The windows of an (N, C, *space) tensor at (n, *corner) rows, flattened like a convolution's weight."""
-    import torch
-
-    sample, *axes = corners.unbind(1)
-    taps = []
-    for offset in itertools.product(range(size), repeat=len(axes)):
-        taps.append(volume[(sample, slice(None), *(axis + step for axis, step in zip(axes, offset)))])
-    return torch.stack(taps, dim=2).flatten(1)
+def _patches(volume: Tensor, corners: Tensor) -> Tensor:
+    """The windows of an (N, C, D, H, W) tensor at (n, d, h, w) rows, flattened like a convolution's weight."""
+    windows = volume.unfold(2, 3, 1).unfold(3, 3, 1).unfold(4, 3, 1)
+    sample, depth, height, width = corners.unbind(1)
+    return windows[sample, :, depth, height, width].flatten(1)
