@@ -29,8 +29,7 @@ def attention(run: Run, backend: str) -> None:
     run.verify_with_gradients(functools.partial(attend, run, backend), inputs, dtype, _by_definition)
 
 
-# In a process of its own, because it compiles its kernels on first use.
-@check("attention", params=[{"id": "cudnn"}], requires=["torch>=2.5", "sm>=8.0"], devices=["cuda"])
+@check("attention", params=[{"id": "cudnn"}], requires=["torch>=2.5", "sm>=8.0"], devices=["cuda"], group="cudnn")
 def attention_by_cudnn(run: Run) -> None:
     """Verify cuDNN's attention and its gradients."""
     attention(run, "cudnn")

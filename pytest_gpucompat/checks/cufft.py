@@ -19,7 +19,7 @@ def _fourier_matrix(size: int) -> Tensor:
     return torch.complex(angles.cos(), angles.sin())
 
 
-@check("cufft", params={"transform": ["complex", "real", "back_to_real"]}, group="solvers")
+@check("cufft", params={"transform": ["complex", "real", "back_to_real"]}, group="core")
 def cufft(run: Run, transform: str) -> None:
     """Verify one kind of Fourier transform."""
     import torch

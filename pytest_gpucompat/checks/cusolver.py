@@ -63,7 +63,7 @@ def _orthogonal(run: Run) -> Tensor:
 _ROUTINES = {"solve": _solve, "cholesky": _cholesky, "svd": _svd, "eigh": _eigh}
 
 
-@check("cusolver", params={"routine": list(_ROUTINES)}, group="solvers")
+@check("cusolver", params={"routine": list(_ROUTINES)}, group="core")
 def cusolver(run: Run, routine: str) -> None:
     """Verify one of cuSOLVER's routines."""
     import torch

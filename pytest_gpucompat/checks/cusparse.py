@@ -12,7 +12,7 @@ from ..api import Run, check
         {"layout": "csr", "operand": "matrix", "requires": "torch>=1.13"},
         {"layout": "csr", "operand": "vector", "requires": "torch>=1.13"},
     ],
-    group="solvers",
+    group="core",
 )
 def cusparse(run: Run, layout: str, operand: str) -> None:
     """Verify the product of a sparse matrix with a dense matrix or vector."""

@@ -19,7 +19,7 @@ _SHAPES = {"batched": (64, 3, 3), "single": (64, 64)}
         for dtype in ("float32", "float64")
         for name, shape in _SHAPES.items()
     ],
-    group="solvers",
+    group="core",
 )
 def inverse(run: Run, dtype: str, shape: Sequence[int]) -> None:
     """Verify the inverse of a matrix, or of a batch of them."""

@@ -154,12 +154,11 @@ def large_attention(run: Run, precision: str, backend: str) -> None:
     heads.verify(values.grad, value.grad[None], heads.second, "the gradient of the value", step=1 / 2)
 
 
-# It shares the process in which cuDNN's compiler has started already.
 @check(
     "large",
     params=[_variant("attention-cudnn", "bfloat16")],
     requires=["torch>=2.5", "sm>=8.0"],
-    group="attention",
+    group="cudnn",
     level="full",
     gpu_memory=_GPU_MEMORY,
 )

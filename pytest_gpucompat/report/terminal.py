@@ -171,6 +171,8 @@ def _one_for_each_command(groups: Iterable[FindingGroup]) -> list[FindingGroup]:
 
 
 def _host_difference_lines(report: Report) -> Iterator[str]:
+    if len(report.hosts) < 2:
+        return
     table = fact_table(report)
     differing = [fact for fact in table if len(table[fact]) > 1 and not fact.startswith(LABEL)]
     for fact in differing[:_MAX_DIFFERENCES]:
