@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Callable, NamedTuple, Sequence
 
+from ..model.phrases import percent
 from ..model.reports import ID_PREFIX, Report, Row
-from ..model.shares import percent
 
 _MOST_PROGRAMS = 6
 _MOST_NAMES = 150

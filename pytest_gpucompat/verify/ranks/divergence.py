@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Hashable, Mapping
 
-from ...model.rank_names import name_ranks
+from ...model.phrases import name_ranks
 from ...model.words import Confidence, Severity
 from ..events import Fault
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Collection, Mapping, Sequence
 
-from ...model.rank_names import name_culprits, name_ranks
+from ...model.phrases import name_culprits, name_ranks
 from .journal import Entry, Group, RankState
 
 _PAIRED = ("send", "recv")

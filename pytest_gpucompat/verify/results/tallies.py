@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Iterable, Sequence, TypedDict
 
+from ...model.phrases import percent
 from ...model.reports import ID_PREFIX, Row
-from ...model.shares import percent
 
 VERIFY_PREFIX = ID_PREFIX + "verify-"
 

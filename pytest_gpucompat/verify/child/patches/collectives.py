@@ -16,8 +16,7 @@ from typing import Any, Callable, Protocol
 import torch
 import torch.distributed as dist
 
-from .hooking import with_hook
-from .uncompiled import wrap_uncompiled
+from .hooking import with_hook, wrap_uncompiled
 
 
 class CollectiveListener(Protocol):

@@ -8,7 +8,7 @@ from typing import Any, Callable, Protocol
 
 import torch
 
-from .uncompiled import wrap_uncompiled
+from .hooking import wrap_uncompiled
 
 
 class WrapperListener(Protocol):

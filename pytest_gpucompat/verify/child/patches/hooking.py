@@ -35,6 +35,15 @@ def with_hook(hook: Hook, usual: Callable[..., Any]) -> Callable[..., Any]:
     return hooked
 
 
+def wrap_uncompiled(owner: object, name: str, around: Callable[..., Any]) -> None:
+    """Have `around` called in a function's place, if this torch has it, with the original as its first argument."""
+    usual = getattr(owner, name, None)
+    if usual is None:
+        return
+    wrapper = functools.wraps(usual)(with_hook(lambda args, kwargs, run: around(run, *args, **kwargs), usual))
+    setattr(owner, name, staticmethod(wrapper) if name == "__new__" else wrapper)
+
+
 def is_under_compile(usual: Callable[..., Any]) -> bool:
     """Tell from the function that a hook was given whether torch.compile will compile what that runs."""
     return isinstance(usual, functools.partial) and usual.func is _resume and bool(usual.args[0])

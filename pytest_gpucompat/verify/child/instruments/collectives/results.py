@@ -8,7 +8,7 @@ from typing import Mapping
 
 import torch.distributed as dist
 
-from .....model.rank_names import name_ranks
+from .....model.phrases import name_ranks
 from ....events import WRONG_RESULT, CallJudged, Fault
 from ....operators.judgements import Unverified
 from ....ranks.journal import Group

@@ -1,7 +1,8 @@
-"""Name ranks in a sentence."""
+"""Write ranks and shares for a sentence."""
 
 from __future__ import annotations
 
+import math
 from typing import Iterable
 
 _MOST_RUNS = 8
@@ -30,3 +31,10 @@ def name_culprits(ranks: Iterable[int]) -> str:
     if len(numbers) > _MOST_RUNS:
         return name_ranks(numbers)
     return ", ".join(f"rank {number}" for number in numbers)
+
+
+def percent(share: float) -> str:
+    """Write a share, rounded down so that 89.96% does not read as the 90% that was asked for, nor 99.9% as all."""
+    if 0 < share < 0.01:
+        return "under 1%"
+    return f"{math.floor(share * 100 + 1e-9)}%"
