@@ -7,6 +7,7 @@ import errno
 import fcntl
 import os
 import weakref
+from collections import defaultdict
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -40,6 +41,8 @@ class Heartbeat:
         self._directory = directory
         self._bytes = bytearray(_FILE_BYTES)
         self._numbers = memoryview(self._bytes)[:_NAME_AT].cast("q")
+        # By GPU, and under None for the CPU
+        self._calls: dict[int | None, int] = defaultdict(int)
         self._name = bytes(_NAME_BYTES)
         self._descriptor = -1
         self._is_writable = directory.attempt(self._open)
@@ -66,10 +69,12 @@ class Heartbeat:
 
     def count(self, gpu: int | None, name: bytes) -> None:
         """Count a call, whose `name` comes from `padded_name`. Readers see it once a phase is entered."""
-        self._numbers[0 if gpu is None else gpu + 1] += 1
+        self._calls[gpu] += 1
         self._name = name
 
     def enter(self, phase: CallPhase) -> None:
+        for gpu, calls in list(self._calls.items()):
+            self._numbers[0 if gpu is None else gpu + 1] = calls
         self._numbers[_DEVICES] = phase
         self._bytes[_NAME_AT:] = self._name
         if self._is_writable and not self._directory.attempt(self._write):

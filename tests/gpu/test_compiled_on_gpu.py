@@ -67,12 +67,14 @@ def test_training_with_dropout_is_compared_and_stays_the_same(mode):
         return train(model, torch.compile(model, mode=mode))
 
     untrained = small_model(0.2).cuda()
-    # The later runs find the first one's code and tuning in the cache, which no other test may write to.
+    # A run that tunes its kernels may differ from later ones even without us. Those find its choices in the cache,
+    # which no other test may write to.
     with fresh_cache():
+        compiling_block, _ = verify(run)
+        expected = run()
         block, actual = verify(run)
-        expected, again = run(), run()
+    assert_all_compared(compiling_block, 2)
     assert_all_compared(block, 2)
-    torch.testing.assert_close(again, expected, rtol=0, atol=0, msg="torch's own runs differ from each other")
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 

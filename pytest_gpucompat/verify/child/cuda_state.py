@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 
-def is_on_default_stream(device: Any) -> bool:
-    return not torch._C._cuda_getCurrentRawStream(device.index)
+def is_on_default_stream(gpu: int | None) -> bool:
+    return not torch._C._cuda_getCurrentRawStream(gpu)
 
 
 def is_capturing() -> bool:
@@ -22,6 +22,6 @@ def is_capturing() -> bool:
 
 def default_stream(device: Any) -> contextlib.AbstractContextManager[Any]:
     """Switch to a device's default stream."""
-    if device.type != "cuda" or is_on_default_stream(device):
+    if device.type != "cuda" or is_on_default_stream(device.index):
         return contextlib.nullcontext()
     return torch.cuda.stream(torch.cuda.default_stream(device))

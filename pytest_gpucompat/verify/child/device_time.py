@@ -55,6 +55,8 @@ class DeviceTimes:
         # All the time that our own references and comparisons have taken
         self.own_seconds = 0.0
         self._timers: list[WorkTimer] = []
+        # One item for each piece of work that is under way in any thread, ours included
+        self.under_way: list[object] = []
 
     def timer(
         self,
@@ -82,10 +84,12 @@ class DeviceTimes:
             yield
             return
         self.thread.is_in_own_work = True
+        self.under_way.append(None)
         started = time.perf_counter()
         try:
             yield
         finally:
+            self.under_way.pop()
             self.own_seconds += time.perf_counter() - started
             self.thread.is_in_own_work = False
 
@@ -120,6 +124,14 @@ class WorkTimer:
         self._times = times
         self._next_timed = 1
         self._timings: list[_Timing] = []
+        self._holds_other_work = False
+
+    def count_only(self) -> bool:
+        """Count a run in a watched step, if `run` would do no more than that. Return whether it was counted."""
+        if self.runs + 1 >= self._next_timed or self._holds_other_work or self._times.under_way:
+            return False
+        self.runs += 1
+        return True
 
     def run(self, work: Callable[[], T]) -> T:
         """Call `work`, and return its result."""
@@ -131,12 +143,15 @@ class WorkTimer:
         outer = thread.current
         if outer is not None:
             self.runs_inside[outer] = self.runs_inside.get(outer, 0) + 1
+            outer._holds_other_work = True
         thread.current = self
+        self._times.under_way.append(self)
         try:
             if self.runs < self._next_timed:
                 return work()
             return self._run_timed(work)
         finally:
+            self._times.under_way.pop()
             thread.current = outer
 
     def _run_timed(self, work: Callable[[], T]) -> T:

@@ -44,20 +44,27 @@ _PRODUCTS = frozenset(
 _MAY_WAIT = frozenset("_local_scalar_dense _to_copy copy nonzero equal index masked_select _unique2".split())
 # What these give is finite, or as finite as it was. An optimizer calls them on the whole model.
 _NOT_MEASURED = frozenset("zero zeros zeros_like new_zeros ones ones_like new_ones _foreach_zero".split())
+# Like views and elementwise kernels, these neither get nor make a tensor that is conjugated or negated lazily.
+_STAND_ALONE = frozenset("_local_scalar_dense _unsafe_view _to_copy sum mean cat".split())
+# torch's Python bindings reach the same kernels in half the time. These take an overload's arguments as they come.
+_METHODS = frozenset("view t detach transpose.int permute unsqueeze expand select.int".split())
+_FUNCTIONS = frozenset("mm bmm addmm mul.Tensor add.Tensor sub.Tensor neg".split())
 _SCALING = frozenset("_foreach_mul _foreach_add _foreach_div".split())
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class OperatorInfo:
     """What is known of an overload, whatever its arguments."""
 
     overload: Any
+    # The quickest way to call it
+    kernel: Callable[..., Any]
     name: str
     padded_name: bytes
     computes: bool
     is_aten: bool
     is_composite: bool
-    # False for views, elementwise kernels and item(), which call no other operator
+    # False for views, elementwise kernels and a few more, in which no lazy conjugate or negation has to be resolved
     calls_others: bool
     is_collective: bool
     is_foreach: bool
@@ -90,10 +97,11 @@ def operator_of(overload: Any) -> OperatorInfo:
             written.append(argument.name)
     is_composite = is_registered and has_kernel(overload, "CompositeImplicitAutograd")
     is_elementwise = is_registered and torch.Tag.pointwise in overload.tags and has_kernel(overload, "CPU")
-    stands_alone = is_aten and (overload.is_view or is_elementwise or plain == "_local_scalar_dense")
+    stands_alone = is_aten and (overload.is_view or is_elementwise or plain in _STAND_ALONE)
     only_scales = plain in _SCALING and bool(written) and overload._overloadname.startswith("Scalar")
     return OperatorInfo(
         overload,
+        _binding(overload),
         name,
         padded_name(name),
         computes=is_registered and not computes_nothing(overload),
@@ -110,6 +118,15 @@ def operator_of(overload: Any) -> OperatorInfo:
         written=tuple((position, name) for position, name in enumerate(names) if name in written),
         values=frozenset(values),
     )
+
+
+def _binding(overload: Any) -> Callable[..., Any]:
+    name = overload.name().replace("aten::", "")
+    if name in _METHODS:
+        return getattr(torch._C.TensorBase, plain_name(overload))
+    if name in _FUNCTIONS:
+        return getattr(torch._C._VariableFunctions, plain_name(overload))
+    return overload._op
 
 
 def _repeated_outputs(name: str) -> int:
@@ -134,7 +151,7 @@ class CallKey:
         self.tensors: list[Tensor] = []
         self.scalars: list[complex] = []
         self.integers: list[int] = []
-        parts: list[Hashable] = [id(operator)]
+        parts: list[Hashable] = [operator]
         for position, value in enumerate(args):
             if isinstance(value, Tensor):  # The usual case, without a call
                 self.tensors.append(value)
@@ -281,7 +298,7 @@ class DistinctCalls:
 
     def _shared_entry(self, operator: OperatorInfo, key: CallKey, kwargs: Mapping[str, Any]) -> DistinctCall:
         entry = self._new_entry(operator, key, kwargs)
-        shared = self._others.setdefault((id(operator), entry.device, entry.is_plain), entry)
+        shared = self._others.setdefault((operator, entry.device, entry.is_plain), entry)
         shared.input_bytes, shared.settings, shared.held_bytes = entry.input_bytes, entry.settings, 0
         return shared
 

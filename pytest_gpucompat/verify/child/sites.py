@@ -1,15 +1,19 @@
-"""Find the line and the module that made a call, from the stack. Hooks on modules would change their code paths."""
+"""Find the line and the module that made a call, from the stack. Hooks on modules would change their code paths.
+
+Nearly every call is marked and hardly any mark is read, so a mark only notes things down, and reading it does the work.
+"""
 
 from __future__ import annotations
 
+import bisect
 import dis
 import linecache
 import sys
 import threading
 import weakref
-from collections import OrderedDict
+from dataclasses import dataclass, field
 from types import CodeType, FrameType
-from typing import Any, NamedTuple, Optional, Tuple
+from typing import Any, Iterator, Optional, Tuple
 
 import torch
 from torch._C import _current_autograd_node
@@ -20,139 +24,156 @@ from .callers import CodeOwner, owner_of
 
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 _OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__
-_KEPT_PLACE = "_gpucompat_place"
+_KEPT_STACK = "_gpucompat_stack"
 _MOST_NODES = 100_000
 _MOST_NODES_OF_A_CALL = 8
 
-
-class StackPlace(NamedTuple):
-    """What the stack shows of a call."""
-
-    # The line is looked up only when it is needed, from the code and the offset in it.
-    code: CodeType | None = None
-    offset: int = 0
-    owner: CodeOwner = CodeOwner.FRAMEWORK
-    outermost: weakref.ref[Any] | None = None
-    innermost: weakref.ref[Any] | None = None
-    is_in_a_step: bool = False
+# A stack, without its variables: the code of each frame and the offset in it, from the innermost frame up to a
+# module's call; a weak reference to that module; and the stack that called the module.
+KeptStack = Tuple[Tuple[Any, ...], Optional["weakref.ref[Any]"], Any]
+# Where a call was made: its stack, unless it is a plain backward call; the name and the number of its autograd node
+# in the backward pass; its thread; and whether autograd was on
+CallMark = Tuple[Optional[KeptStack], Optional[str], int, int, bool]
 
 
-_NOWHERE = StackPlace()
-# Where a call was made, in a form that is quick to make: its place, the name of its autograd node in the backward
-# pass, and whether an optimizer made it
-CallMark = Tuple[StackPlace, Optional[str], bool]
+@dataclass
+class _ThreadNodes:
+    """Where one thread made its latest autograd nodes. Each thread counts its nodes by itself."""
+
+    # The number after the last node of each call, and that call's stack
+    ends: list[int] = field(default_factory=lambda: [0])
+    stacks: list[KeptStack | None] = field(default_factory=lambda: [None])
+
+    def stack_of(self, number: int) -> KeptStack | None:
+        place = bisect.bisect_right(self.ends, number)
+        if place == len(self.ends) or number < self.ends[place] - _MOST_NODES_OF_A_CALL:
+            return None
+        return self.stacks[place]
 
 
 class SiteFinder:
     """Call `note_new_nodes` or `mark` at every operator, so that a backward call can be traced to its forward line."""
 
     def __init__(self) -> None:
-        # By thread and then by autograd's number for a node, where the node was made. Each thread counts by itself.
-        self._nodes: dict[int, OrderedDict[int, StackPlace]] = {}
-        self._next: dict[int, int] = {}
+        self._threads: dict[int, _ThreadNodes] = {}
         self._main_thread = threading.main_thread().ident or 0
 
-    def note_new_nodes(self, place: StackPlace | None = None) -> None:
+    def note_new_nodes(self, stack: KeptStack | None = None) -> None:
         """Remember where the latest autograd nodes were made. A call's node exists by the time the call is seen."""
         thread, upcoming = threading.get_ident(), _upcoming_node_number()
-        first = self._next.get(thread, 0)
-        if first == upcoming:
+        nodes = self._threads.get(thread)
+        if nodes is None or upcoming < nodes.ends[-1]:  # A new thread may get the id of one that has ended.
+            nodes = self._threads[thread] = _ThreadNodes()
+        if upcoming == nodes.ends[-1]:
             return
-        self._next[thread] = upcoming
-        if thread not in self._nodes:
-            self._nodes[thread] = OrderedDict()
-        nodes, place = self._nodes[thread], place or _here()
-        nodes[upcoming - 1] = place
-        if first < upcoming - 1:
-            for number in range(max(first, upcoming - _MOST_NODES_OF_A_CALL), upcoming - 1):
-                nodes[number] = place
-        while len(nodes) > _MOST_NODES:
-            nodes.popitem(last=False)
+        nodes.ends.append(upcoming)
+        nodes.stacks.append(stack or _keep(sys._getframe(1)))
+        if len(nodes.ends) > _MOST_NODES:
+            del nodes.ends[:1000], nodes.stacks[:1000]
 
-    def mark(self) -> CallMark:
-        """Return where the current call is made, and note its autograd nodes."""
-        node = _current_autograd_node()
-        if node is None:
-            place = _here()
-            self.note_new_nodes(place)
-            return place, None, place.is_in_a_step and not place.innermost and not torch.is_grad_enabled()
-        # A module on the stack is being run again for a checkpoint, unless it is the one that called backward.
-        if torch.is_grad_enabled():
-            place = _here()
-            self.note_new_nodes(place)
-            if place.innermost:
-                return place, node.name(), False
-        return self._origin(node._sequence_nr()) or _here(), node.name(), False
+    def mark(self, own_frames: int = 0) -> CallMark:
+        """Note where the current call is made, and its autograd nodes. The innermost `own_frames` are left out."""
+        node, is_tracked = _current_autograd_node(), torch.is_grad_enabled()
+        stack = None
+        if node is None or is_tracked:
+            stack = _keep(sys._getframe(own_frames).f_back)
+            self.note_new_nodes(stack)
+            if node is None:
+                return stack, None, 0, 0, is_tracked
+        return stack, node.name(), node._sequence_nr(), threading.get_ident(), is_tracked
 
     def current(self) -> Site:
-        place, backward, _ = self.mark()
-        return site_of(place, backward)
+        return self.site_of(self.mark())
+
+    def site_of(self, mark: CallMark) -> Site:
+        """Name the line and the module of a call. A backward call gets those of its forward call."""
+        stack, backward, number, thread, _ = mark
+        # A module on the stack is being run again for a checkpoint, unless it is the one that called backward.
+        if backward and not (stack and _modules_of(stack)):
+            stack = self._origin(number, thread) or stack
+        if stack is None and _current_autograd_node() is not None:
+            stack = _keep(sys._getframe())
+        code, offset = _best_line(stack)
+        if code is None:
+            return Site(module=_module_name(stack), backward=backward)
+        file, line = code.co_filename, _line_at(code, offset)
+        return Site(f"{file}:{line}", linecache.getline(file, line).strip() or None, _module_name(stack), backward)
 
     def parameter_name(self, parameter: torch.Tensor) -> str:
         """Name a parameter after the outermost module that has been called and that holds it."""
-        outermost = {id(place.outermost): place.outermost for nodes in self._nodes.values() for place in nodes.values()}
+        outermost = {}
+        for nodes in list(self._threads.values()):
+            for stack in nodes.stacks:
+                outermost.update({id(reference): reference for reference in _modules_of(stack)[-1:]})
         for reference in outermost.values():
-            module = reference() if reference else None
+            module = reference()
             for name, candidate in module.named_parameters() if module is not None else ():
                 if candidate is parameter:
                     return f"{type(module).__name__}.{name}"
         return f"one of shape {list(parameter.shape)}"
 
-    def _origin(self, number: int) -> StackPlace | None:
+    def _origin(self, number: int, thread: int) -> KeptStack | None:
         # On the CPU the caller's thread runs the backward pass. A GPU has a thread for that, which made no node.
-        for thread in (threading.get_ident(), self._main_thread):
-            if number in self._nodes.get(thread, ()):
-                return self._nodes[thread][number]
-        for nodes in reversed(list(self._nodes.values())):
-            if number in nodes:
-                return nodes[number]
+        for maker in (thread, self._main_thread, *reversed(list(self._threads))):
+            stack = self._threads[maker].stack_of(number) if maker in self._threads else None
+            if stack:
+                return stack
         return None
 
 
-def site_of(place: StackPlace, backward: str | None) -> Site:
-    if place.code is None:
-        return Site(module=_module_name(place), backward=backward)
-    file, line = place.code.co_filename, _line_at(place.code, place.offset)
-    code = linecache.getline(file, line).strip() or None
-    return Site(f"{file}:{line}", code, _module_name(place), backward)
+def is_backward(mark: CallMark) -> bool:
+    return mark[1] is not None
 
 
-def _here() -> StackPlace:
-    return _place_from(sys._getframe(2))
+def is_in_optimizer(mark: CallMark) -> bool:
+    """Tell whether an optimizer's step made a call, and not the closure that it was given."""
+    stack, backward, _, _, is_tracked = mark
+    if backward or is_tracked or _modules_of(stack):
+        return False
+    return any(code is _OPTIMIZER_STEP for code, _ in _frames_of(stack))
 
 
-def _place_from(frame: FrameType | None) -> StackPlace:
-    """Find the innermost line of the user's own code, or else of a library, from a frame outwards."""
-    chosen, chosen_owner, is_in_a_step = None, _NOWHERE.owner, False
-    around = _NOWHERE
+def _keep(frame: FrameType | None) -> KeptStack:
+    """Note down the stack from a frame outwards."""
+    lines: tuple[Any, ...] = ()
     while frame:
         code = frame.f_code
         if code is _MODULE_CALL:
-            around = _place_of_module(frame)
-            break
-        if code is _OPTIMIZER_STEP:
-            is_in_a_step = True
-        owner = owner_of(code.co_filename)
-        if owner > chosen_owner:
-            chosen, chosen_owner = frame, owner
+            # Where a module was called cannot change while it runs, so that is kept in the frame of the call.
+            variables = frame.f_locals
+            if _KEPT_STACK not in variables:
+                variables[_KEPT_STACK] = weakref.ref(variables["self"]), _keep(frame.f_back)
+            module, outer = variables[_KEPT_STACK]
+            return lines, module, outer
+        lines += (code, frame.f_lasti)
         frame = frame.f_back
-    if chosen is not None and chosen_owner >= around.owner:
-        is_in_a_step = is_in_a_step or around.is_in_a_step
-        return StackPlace(chosen.f_code, chosen.f_lasti, chosen_owner, around.outermost, around.innermost, is_in_a_step)
-    return around._replace(is_in_a_step=True) if is_in_a_step else around
+    return lines, None, None
 
 
-def _place_of_module(frame: FrameType) -> StackPlace:
-    """Return where a module was called. That cannot change while it runs, so it is kept in the frame of the call."""
-    variables = frame.f_locals
-    place: StackPlace | None = variables.get(_KEPT_PLACE)
-    if place is None:
-        around, module = _place_from(frame.f_back), weakref.ref(variables["self"])
-        place = StackPlace(
-            around.code, around.offset, around.owner, around.outermost or module, module, around.is_in_a_step
-        )
-        variables[_KEPT_PLACE] = place
-    return place
+def _frames_of(stack: KeptStack | None) -> Iterator[tuple[CodeType, int]]:
+    """Yield the code and the offset of each frame, from the innermost."""
+    while stack:
+        lines, _, stack = stack
+        yield from zip(lines[::2], lines[1::2])
+
+
+def _modules_of(stack: KeptStack | None) -> list[weakref.ref[Any]]:
+    """List the modules that are being called, from the innermost."""
+    modules = []
+    while stack and stack[1]:
+        modules.append(stack[1])
+        stack = stack[2]
+    return modules
+
+
+def _best_line(stack: KeptStack | None) -> tuple[CodeType | None, int]:
+    """Find the innermost line of the user's own code, or else of a library."""
+    best: tuple[CodeType | None, int] = None, 0
+    best_owner = CodeOwner.FRAMEWORK
+    for code, offset in _frames_of(stack):
+        if owner_of(code.co_filename) > best_owner:
+            best, best_owner = (code, offset), owner_of(code.co_filename)
+    return best
 
 
 def _line_at(code: CodeType, offset: int) -> int:
@@ -164,9 +185,9 @@ def _line_at(code: CodeType, offset: int) -> int:
     return line
 
 
-def _module_name(place: StackPlace) -> str | None:
-    outermost = place.outermost() if place.outermost else None
-    innermost = place.innermost() if place.innermost else None
+def _module_name(stack: KeptStack | None) -> str | None:
+    modules = _modules_of(stack)
+    innermost, outermost = (modules[0](), modules[-1]()) if modules else (None, None)
     if innermost is None:
         return None
     kind = type(innermost).__name__

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map
 
+from ..operators.calls import as_bytes
 from ..operators.judgements import CannotVerify, Judgement, Matched, Mismatched, Unverified
 from ..operators.rounding import inexact, unit
 from ..records.calls import TensorRecord
@@ -200,7 +201,7 @@ def _current_value(memory: Memory) -> tuple[Tensor | None, StaleInput | None]:
         raise CannotVerify(FREED)
     if storage.nbytes() != memory.size:
         return None, None
-    return torch.empty(0, dtype=torch.uint8, device=memory.device).set_(storage).clone(), _MOVED
+    return as_bytes(storage).clone(), _MOVED
 
 
 def _distance(actual: Tensor, expected: Tensor) -> float:

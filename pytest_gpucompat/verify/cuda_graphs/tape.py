@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_flatten, tree_map_only
 
+from ..operators.calls import as_bytes
 from ..records.live import current_settings
 
 OTHER_KERNELS = "a CUDA graph with kernels that do not pass through torch's dispatcher or Triton"
@@ -41,7 +42,7 @@ class Memory:
 
     def as_bytes(self) -> Tensor:
         storage = torch._C._construct_storage_from_data_pointer(self.address, self.device, self.size)
-        return torch.empty(0, dtype=torch.uint8, device=self.device).set_(storage)
+        return as_bytes(storage)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import sys
 import traceback
 import weakref
@@ -56,28 +57,15 @@ class UserGraphInstrument(Instrument):
         if not (torch.backends.cuda.is_built() and "cuda" in self.recorder.options.devices):
             return
         hook_graphs({"capture_begin": self._begin, "capture_end": self._end, "replay": self._replay}, undo)
-        dispatch_mode.observer_filters[self._note_weight] = lambda operator: operator.name == "aten._to_copy"
-        undo.callback(dispatch_mode.observer_filters.pop, self._note_weight)
-        dispatch_mode.observers.append(self._note_weight)
-        undo.callback(dispatch_mode.observers.remove, self._note_weight)
         undo.callback(self._stop_taping)
 
     def after_fork(self) -> None:
         self._table = WorkTable(self.recorder)
         self._graphs: weakref.WeakKeyDictionary[Any, _Graph] = weakref.WeakKeyDictionary()
         self._capturing: Tape | None = None
-        # By id, the weights that have been converted to half precision
-        self._weights: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def flush(self) -> None:
         self._table.report_counts()
-
-    def _note_weight(self, operator: OperatorInfo, args: Any, kwargs: Any, run: Callable[[], object]) -> object:
-        __tracebackhide__ = True
-        source = args[0]
-        if source.requires_grad and source.is_leaf and source.is_cuda and id(source) not in self._weights:
-            self._weights[id(source)] = source
-        return run()
 
     def _start_taping(self, tape: Tape) -> None:
         self._stop_taping()
@@ -125,7 +113,7 @@ class UserGraphInstrument(Instrument):
         if self.recorder.times.thread.is_in_own_work or any("/torch/_inductor/" in file for file in files):
             return usual(*args, **kwargs)
         with self.recorder.unobserved():
-            cached_casts = _cached_casts(list(self._weights.values()))
+            cached_casts = _cached_casts()
         usual(*args, **kwargs)
         with contextlib.suppress(ValueError, OSError, AttributeError):  # The driver does not tell of its graphs.
             self._start_taping(Tape(cached_casts))
@@ -207,10 +195,16 @@ def _stop(mode: _FirstArgument, overload: Any, types: Any, args: Any = (), kwarg
 _FirstArgument.__torch_dispatch__ = _stop
 
 
-def _cached_casts(weights: list[Any]) -> dict[int, weakref.ref[Any]]:
+def _weights() -> list[Any]:
+    """List the tensors that autocast may keep copies of. Its cache cannot be listed."""
+    tensors = [value for value in gc.get_objects() if type(value) in (torch.Tensor, torch.nn.Parameter)]
+    return [tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf and tensor.is_cuda]
+
+
+def _cached_casts() -> dict[int, weakref.ref[Any]]:
     """Ask autocast which weights it has copies of. Return those by the address of each copy's storage object."""
     found = {}
-    for weight in weights if torch.is_autocast_enabled() else ():
+    for weight in _weights() if torch.is_autocast_enabled() and torch.is_autocast_cache_enabled() else ():
         try:
             with _FirstArgument():
                 torch.mm(weight, weight)

@@ -19,7 +19,8 @@ from ...operators.judgements import Matched, Mismatched
 from ...operators.judging import Captured
 from ...records.calls import CallRecord
 from ..recorder import Recorder
-from .held import FLOATS, HeldCall, are_finite, is_measurable, peak_of
+from .held import FLOATS, HeldCall, is_measurable
+from .peaks import are_finite, peak_of
 from .reporting import report_mismatch, wrong_result
 
 # Kernels square their operands and add up the squares in float32, which overflows from about here on.

@@ -16,8 +16,9 @@ from ...events import Fault
 from ...operators.judging import is_unusual, unobserved
 from .. import pace
 from ..recorder import Recorder
-from .held import HeldCall, has_memory, is_measurable, peak_of, peaks_of
+from .held import HeldCall, is_measurable
 from .origins import NanOrigin, OriginKind, OriginTracer, has_bad_output
+from .peaks import has_memory, peak_of, peaks_of
 from .reporting import step_and_device
 
 NON_FINITE = "non-finite"

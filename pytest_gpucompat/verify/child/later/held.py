@@ -7,20 +7,18 @@ from __future__ import annotations
 
 import copy
 import math
-from collections import defaultdict
 from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence, Tuple
 
 import torch
 from torch import Tensor
 
 from ...operators.calls import Arguments, by_name, tensors_in
-from ..cuda_state import default_stream
 from ..distinct import DistinctCall, OperatorInfo
 from ..sites import CallMark
+from .peaks import PendingPeaks, are_finite, has_memory
 
 FLOATS = frozenset([torch.float16, torch.bfloat16, torch.float32, torch.float64])
-# A tensor whose memory was freed has an address near zero.
-_LOWEST_USUAL_ADDRESS = 1 << 40
+_MOST_CALLS = 1024
 
 
 class HeldCall:
@@ -67,7 +65,7 @@ class HeldCall:
         self.result = result
         # The results that are measured
         self.outputs = outputs
-        self.place, self.backward, self.is_in_optimizer = mark
+        self.mark = mark
         self.step = step
 
     def changed(self, **attributes: object) -> HeldCall:
@@ -94,12 +92,16 @@ class HeldCall:
 
 # Most calls have one result, which is finite, and are never looked at. Until then they stay in this cheaper form:
 # the operator, the distinct call, the arguments, the keyword arguments, the result, the mark and the step.
-PackedCall = Tuple[OperatorInfo, DistinctCall, Sequence[Any], Any, Tensor, CallMark, int]
+# A product also has its repeat and the difference between the two.
+PackedCall = Tuple[OperatorInfo, DistinctCall, Sequence[Any], Any, Tensor, CallMark, int, Any, Any]
 
 
-def unpacked(call: PackedCall) -> HeldCall:
-    operator, distinct, args, kwargs, result, mark, step = call
-    return HeldCall(operator, distinct, args, kwargs, result, [result], mark, step)
+def _unpacked(call: PackedCall) -> HeldCall:
+    operator, distinct, args, kwargs, result, mark, step, repeat, difference = call
+    held = HeldCall(operator, distinct, args, kwargs, result, [result], mark, step)
+    if difference is not None:
+        held.repeat, held.differences = repeat, [difference]
+    return held
 
 
 class HeldCalls:
@@ -111,15 +113,13 @@ class HeldCalls:
         # By storage: how many calls were held when it was last written to
         self.last_writes: dict[int, float] = {}
         self._unmeasured: list[Tensor] = []
-        # By device and dtype, since one kernel can measure all of those: tensors and their peaks
-        self._measured: dict[tuple[Any, Any], tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
-        self._sent: list[tuple[list[Tensor], Tensor, Any]] = []
+        self._peaks = PendingPeaks()
 
     @property
     def device(self) -> Any:
         """The device of the first call"""
         first = self.calls[0]
-        return (unpacked(first) if isinstance(first, tuple) else first).distinct.device
+        return (_unpacked(first) if isinstance(first, tuple) else first).distinct.device
 
     def note_write(self, storages: Sequence[int]) -> None:
         """Note that all calls so far may have lost their tensors in these storages."""
@@ -132,63 +132,44 @@ class HeldCalls:
         self.held_bytes += call.distinct.held_bytes
         self._unmeasured += (*call.outputs, *call.differences)
 
-    def add_packed(self, call: PackedCall, result: Tensor, held_bytes: int) -> None:
+    def add_packed(self, call: PackedCall) -> None:
+        _, distinct, _, _, result, _, _, _, difference = call
         self.calls.append(call)
-        self.held_bytes += held_bytes
+        self.held_bytes += distinct.held_bytes
         self._unmeasured.append(result)
+        if difference is not None:
+            self._unmeasured.append(difference)
+
+    def is_full(self, most_bytes: float) -> bool:
+        return self.held_bytes > most_bytes or len(self.calls) > _MOST_CALLS
 
     def measure(self) -> None:
         """Launch the kernels that find the peaks of the latest results. Nothing is waited for."""
-        groups: dict[tuple[Any, Any], list[Tensor]] = defaultdict(list)
-        for tensor in self._unmeasured:
-            groups[tensor.device, tensor.dtype].append(tensor)
-        self._unmeasured = []
-        for group, tensors in groups.items():
-            readable = tensors
-            if min(map(Tensor.data_ptr, tensors)) < _LOWEST_USUAL_ADDRESS:
-                readable = [
-                    tensor if tensor.numel() and has_memory(tensor) else tensor.new_zeros(1) for tensor in tensors
-                ]
-            measured, peaks = self._measured[group]
-            with default_stream(group[0]):
-                peaks += torch._foreach_norm(readable, math.inf)
-            measured += tensors
+        tensors, self._unmeasured = self._unmeasured, []
+        self._peaks.launch(tensors)
 
     def send(self) -> None:
         """Start to copy all peaks to the host. Nothing is waited for."""
         self.measure()
-        while self._measured:
-            (device, _), (tensors, peaks) = self._measured.popitem()
-            with default_stream(device):
-                on_host = torch.stack(peaks).to("cpu", non_blocking=True)
-                arrival = torch.cuda.default_stream(device).record_event() if device.type == "cuda" else None
-            self._sent.append((tensors, on_host, arrival))
+        self._peaks.send()
 
     def take(self, written_since: Iterable[int]) -> Iterator[HeldCall]:
         """Wait for the peaks, and yield the products, the losses and the calls that are not finite."""
-        peaks: dict[int, float] = {}
-        for tensors, on_host, arrival in self._sent:
-            if arrival is not None:
-                arrival.synchronize()
-            peaks.update(zip(map(id, tensors), on_host.tolist()))
-        are_all_finite = math.isfinite(sum(peaks.values()))
+        peaks = self._peaks.wait()
+        are_all_finite = math.isfinite(sum(peaks))
         self.last_writes.update(dict.fromkeys(written_since, math.inf))
+        end = 0
         for position, call in enumerate(self.calls):
             if isinstance(call, tuple):
-                if are_all_finite:
+                if are_all_finite and call[-1] is None:
+                    end += 1
                     continue
-                call = unpacked(call)
-            is_wanted = call.differences or call.may_be_the_loss
-            if is_wanted or not are_all_finite:
-                call.peaks = [peaks[id(tensor)] for tensor in (*call.outputs, *call.differences)]
-                if is_wanted or not are_finite(call.peaks):
-                    call.position, call.last_writes = position, self.last_writes
-                    yield call
-
-
-def has_memory(tensor: Tensor) -> bool:
-    """FSDP frees the memory under its tensors, and reading one of those would crash."""
-    return bool(tensor.untyped_storage().nbytes()) or not tensor.numel()
+                call = _unpacked(call)
+            start, end = end, end + len(call.outputs) + len(call.differences)
+            call.peaks = peaks[start:end]
+            if call.differences or call.may_be_the_loss or not (are_all_finite or are_finite(call.peaks)):
+                call.position, call.last_writes = position, self.last_writes
+                yield call
 
 
 def storage_of(tensor: Tensor) -> int:
@@ -221,28 +202,3 @@ def without_graph(values: Iterable[Any]) -> list[Any]:
         else:
             kept.append(value)
     return kept
-
-
-def peak_of(tensor: Tensor) -> float:
-    """Return the largest magnitude in a tensor, or NaN if it holds one. This waits for the GPU."""
-    return max(-float(tensor.amin()), float(tensor.amax()))
-
-
-def peaks_of(tensors: Sequence[Tensor]) -> list[float]:
-    """Like `peak_of`, for many tensors with few launches."""
-    peaks = [0.0] * len(tensors)
-    groups: dict[object, list[int]] = defaultdict(list)
-    for place, tensor in enumerate(tensors):
-        if tensor.is_cuda:
-            groups[tensor.device, tensor.dtype].append(place)
-        else:
-            peaks[place] = peak_of(tensor)
-    for places in groups.values():
-        norms = torch._foreach_norm([tensors[place] for place in places], math.inf)
-        for place, peak in zip(places, torch.stack(norms).tolist()):
-            peaks[place] = peak
-    return peaks
-
-
-def are_finite(peaks: Iterable[float]) -> bool:
-    return all(map(math.isfinite, peaks))

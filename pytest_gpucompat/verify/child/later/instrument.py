@@ -21,16 +21,19 @@ from .. import pace
 from ..cuda_state import default_stream, is_capturing, is_on_default_stream
 from ..distinct import DistinctCall, OperatorInfo
 from ..recorder import Recorder
+from ..sites import is_backward
 from . import outliers, repeats, results
 from .first_nan import FirstNan
-from .held import HeldCall, HeldCalls, alias, is_measurable, peak_of, peaks_of, storage_of, unpacked, without_graph
+from .held import HeldCall, HeldCalls, alias, is_measurable, storage_of, without_graph
+from .peaks import peak_of, peaks_of
 
 # A batch of held calls keeps at most about this share of a GPU's memory alive.
 _SHARE_OF_MEMORY = 1 / 64
-_MOST_HELD_CALLS = 1024
 # On the CPU, what a call overwrites is copied first if it is no larger, so that it can be tried in float64.
 _MOST_COPIED_BYTES = 16 << 20
 _LONGEST_REASON = 120
+# Between a simple call's mark and the program: `run_simple`, the observer, and the dispatch mode
+_OWN_FRAMES = 3
 _SCALER_UPDATE = "aten._amp_update_scale_"
 
 _checks_by_recorder: dict[Recorder, LaterChecks] = {}
@@ -123,7 +126,7 @@ class LaterChecks:
         with self._lock:
             self._writes_begun += 1
         with contextlib.suppress(Exception), torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-            if distinct.is_on_gpu and is_on_default_stream(distinct.device):
+            if distinct.is_on_gpu and is_on_default_stream(distinct.gpu):
                 is_update = not operator.is_collective and torch._C._current_autograd_node() is None
                 if self._holds_gradients and is_update:
                     self._look_at_held_calls()  # The weights are about to change, and they are the products' inputs.
@@ -177,6 +180,8 @@ class LaterChecks:
         if outputs and outputs[0] is result:
             result = result.data
             outputs = [result]
+        elif operator.is_foreach and result is None:
+            outputs = without_graph(outputs)
         else:
             result, outputs = alias(result), alias(outputs)
         kept = dict(zip(kwargs, without_graph(kwargs.values()))) if kwargs else kwargs
@@ -199,27 +204,27 @@ class LaterChecks:
     def run_simple(
         self, operator: OperatorInfo, distinct: DistinctCall, args: Any, kwargs: Any, run: Callable[[], Any]
     ) -> object:
-        """Time a call that `is_simple`, as most are, and do what `run` would, with less work.
+        """Do what `run` would, with less work, for a call that `is_simple`, as most are.
 
         `args` must keep no autograd graph alive, and no dispatch mode may be set.
         """
         __tracebackhide__ = True
-        assert distinct.timer is not None
         writes_ended = self.writes_ended
-        result = distinct.timer.run(run)
+        result = run()
         try:
             output, recorder = result.data, self._recorder
-            call = operator, distinct, args, kwargs, output, recorder.sites.mark(), recorder.step
+            mark = recorder.sites.mark(_OWN_FRAMES)
+            repeat = difference = None
             if operator.repeated_outputs and distinct.may_be_repeated:
-                held = unpacked(call)
-                held.repeat = operator.overload._op(*args, **kwargs)
+                repeat = operator.kernel(*args, **kwargs)
                 if self.has_no_writes_since(writes_ended):
-                    held.differences = [torch.sub(held.repeat, output)]
-                self._add(held)
-            else:
-                with self._lock:
-                    self._held.add_packed(call, output, distinct.held_bytes)
-                    self._send_if_full()
+                    difference = torch.sub(repeat, output)
+                    self._holds_gradients = self._holds_gradients or is_backward(mark)
+            call = operator, distinct, args, kwargs, output, mark, recorder.step, repeat, difference
+            with self._lock:
+                self._held.add_packed(call)
+                if self._held.is_full(self._most_bytes):
+                    self._send_batch()
         except Exception as error:
             self._note_trouble(distinct, error)
         return result
@@ -227,7 +232,7 @@ class LaterChecks:
     def _hold(self, held: HeldCall) -> None:
         distinct = held.distinct
         # Another stream's memory is not held: it may belong to a CUDA graph's pool, which counts its tensors.
-        if not (held.outputs and distinct.is_on_gpu and is_on_default_stream(distinct.device)):
+        if not (held.outputs and distinct.is_on_gpu and is_on_default_stream(distinct.gpu)):
             with self._lock:
                 if held.differences or not distinct.is_on_gpu:
                     held.peaks = peaks_of([*held.outputs, *held.differences])
@@ -237,20 +242,19 @@ class LaterChecks:
             return
         if not distinct.held_bytes:
             copies = 3 if held.differences else 1
-            distinct.held_bytes = 1 + distinct.input_bytes + copies * sum(output.nbytes for output in held.outputs)
+            output_bytes = copies * sum(output.nbytes for output in held.outputs)
+            # Most inputs are the results of the calls before, and have been counted with those.
+            distinct.held_bytes = 1 + max(distinct.input_bytes, output_bytes)
         self._most_bytes = _most_held_bytes(distinct.device)
         self._add(held)
 
     def _add(self, held: HeldCall) -> None:
-        if held.differences and held.backward:
+        if held.differences and is_backward(held.mark):
             self._holds_gradients = True
         with self._lock:
             self._held.add(held)
-            self._send_if_full()
-
-    def _send_if_full(self) -> None:
-        if self._held.held_bytes > self._most_bytes or len(self._held.calls) > _MOST_HELD_CALLS:
-            self._send_batch()
+            if self._held.is_full(self._most_bytes):
+                self._send_batch()
 
     def hold_region(
         self, name: str, inputs: Sequence[Any], outputs: Sequence[Any], find_node: Callable[[Sequence[Any]], Any]

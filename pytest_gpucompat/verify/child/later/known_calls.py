@@ -1,11 +1,13 @@
 """The short way for the calls of a GPU run that have been judged already, which is nearly all of them.
 
 In a step that is bound by its launches, each microsecond that a call spends here adds 4% to the step's time.
+Each read of a tensor's attribute costs about that. So does `id`, once a library has installed an audit hook.
 """
 
 from __future__ import annotations
 
 import functools
+from operator import attrgetter
 from typing import Any, Callable, Hashable, Mapping, Sequence
 
 import torch
@@ -25,11 +27,13 @@ from .rechecks import Rechecks
 _PLAIN_TYPES = frozenset(
     [type(None), bool, int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format]
 )
+_PLAIN_TENSORS = frozenset([Tensor, Parameter])
+_SHAPE_AND_KIND = attrgetter("shape", "dtype", "is_cuda")
 _CURRENT_GPU = torch.device("cuda")
 # Scalars and sizes may keep changing.
 _MOST_KEYS = 50_000
 # A write of the heartbeat costs as much as a kernel's launch, so most calls do without.
-_CALLS_BETWEEN_HEARTBEATS = 64
+_CALLS_BETWEEN_HEARTBEATS = 256
 # A larger call on the CPU may take long, which the heartbeat must show.
 _MOST_BYTES_ON_THE_CPU = 1 << 20
 
@@ -68,7 +72,7 @@ class KnownCalls:
         elif distinct.is_compared or distinct.input_bytes > _MOST_BYTES_ON_THE_CPU:
             return
         key = _exact_key(operator, args, kwargs, [])
-        if key is not None and all(map(_fits_the_key, tensors_in(args))):
+        if key is not None and kwargs.get("device") != _CURRENT_GPU and all(map(_fits_the_key, tensors_in(args))):
             if len(self._calls) >= _MOST_KEYS:
                 self.forget_all()
             self._calls[key] = distinct
@@ -78,9 +82,11 @@ class KnownCalls:
         __tracebackhide__ = True
         aliases: list[Any] = []
         distinct = self._calls.get(_exact_key(operator, args, kwargs, aliases)) if self._calls else None
-        if distinct is None or self._rechecks.is_due(distinct, distinct.count + 1):
-            return self._observe_fully(operator, args, kwargs, run)
-        if distinct.is_on_gpu and not is_on_default_stream(distinct.device):  # A graph may be under capture.
+        if (
+            distinct is None
+            or (distinct.count + 1 >= distinct.next_recheck and self._rechecks.is_due(distinct, distinct.count + 1))
+            or (distinct.is_on_gpu and not is_on_default_stream(distinct.gpu))  # A graph may be under capture.
+        ):
             return self._observe_fully(operator, args, kwargs, run)
 
         distinct.count += 1
@@ -89,13 +95,16 @@ class KnownCalls:
         if not self._count % _CALLS_BETWEEN_HEARTBEATS:
             self._heartbeat.enter(CallPhase.IDLE)
         try:
+            timer = distinct.timer
+            assert timer is not None
+            if not timer.count_only():
+                run = functools.partial(timer.run, run)
             if distinct.is_simple and not _count_modes():
                 return self._later.run_simple(operator, distinct, aliases, kwargs, run)
-            assert distinct.timer is not None
-            self._recorder.sites.note_new_nodes()
             if not distinct.is_compared:
-                return distinct.timer.run(run)
-            return self._later.run(operator, distinct, args, kwargs, functools.partial(distinct.timer.run, run))
+                return run()
+            self._recorder.sites.note_new_nodes()
+            return self._later.run(operator, distinct, args, kwargs, run)
         except Exception as error:
             self._report_error(operator, args, kwargs, error)
             raise
@@ -116,30 +125,30 @@ def _fits_the_key(tensor: Tensor) -> bool:
 def _exact_key(operator: OperatorInfo, args: Sequence[Any], kwargs: Mapping[str, Any], aliases: list[Any]) -> Hashable:
     """Return a key like `CallKey`, in a third of the time. None if there is none.
 
-    In the same pass, `aliases` is filled with what `without_graph(args)` would give.
+    In the same pass, `aliases` is filled with what `without_graph(args)` would give, except in a foreach call.
     """
     if not operator.is_aten:
         return None
-    parts: list[Any] = [id(operator)]
+    parts: list[Any] = [operator]
     try:
-        _describe(args, parts, aliases, operator.is_foreach)
+        _describe(_shortened(args, parts) if operator.is_foreach else args, parts, aliases)
     except (TypeError, RuntimeError):  # It has another type, or is nested or sparse.
         return None
     if kwargs:
-        for name, value in kwargs.items():
-            if type(value) not in _PLAIN_TYPES or (name == "device" and value == _CURRENT_GPU):
-                return None
-            parts += (name, value)
+        if not _PLAIN_TYPES.issuperset(map(type, kwargs.values())):
+            return None
+        parts += kwargs.items()
     if operator.reads_settings:
-        parts += [read() for read in _setting_readers()]
+        for read in _setting_readers():
+            parts.append(read())
     return tuple(parts)
 
 
-def _describe(values: Sequence[Any], parts: list[Any], aliases: list[Any], is_foreach: bool = False) -> None:
+def _describe(values: Sequence[Any], parts: list[Any], aliases: list[Any]) -> None:
     for value in values:
         kind = type(value)
         if kind is Tensor or kind is Parameter:
-            parts += (value.shape, value.stride(), value.dtype, value.device, value.storage_offset() & 15)
+            parts += (value.shape, value.stride(), value.dtype, value.get_device(), value.storage_offset() & 15)
             if value.requires_grad:
                 value = value.data
         elif kind in _PLAIN_TYPES:
@@ -150,12 +159,27 @@ def _describe(values: Sequence[Any], parts: list[Any], aliases: list[Any], is_fo
             parts.append(tuple(value))
         else:
             parts += (list, len(value))
-            if value and type(value[0]) is not float:  # A foreach call's scalars drift, and are not told apart.
-                # Its later lists have the shapes of the first, so one member stands for each. It is never simple.
-                members = value[:1] if is_foreach and value is not values[0] else value
-                value = []
-                _describe(members, parts, value)
+            members, value = value, []
+            _describe(members, parts, value)
         aliases.append(value)
+
+
+def _shortened(args: Sequence[Any], parts: list[Any]) -> list[Any]:
+    """Describe the members of a foreach call's first list, and return the arguments with one member for each list.
+
+    Its later lists have the shapes of the first. Its lists of scalars drift, and are not told apart.
+    """
+    members = args[0] if type(args[0]) is list else []
+    if not _PLAIN_TENSORS.issuperset(map(type, members)):
+        raise TypeError(members)
+    for read in (_SHAPE_AND_KIND, Tensor.stride, Tensor.storage_offset):
+        parts += map(read, members)
+    shortened = []
+    for value in args:
+        if type(value) is list:
+            value = value[:1] if value and isinstance(value[0], Tensor) else len(value)
+        shortened.append(value)
+    return shortened
 
 
 @functools.lru_cache(maxsize=None)

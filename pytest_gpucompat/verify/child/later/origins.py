@@ -20,8 +20,10 @@ from ...operators.calls import tensors_in
 from ...records.calls import CallRecord
 from ..distinct import DistinctCall
 from ..recorder import Recorder
+from ..sites import is_in_optimizer
 from .blame import NanBlame, blame_operator, precision_or_model
-from .held import HeldCall, are_finite, is_measurable, peak_of, storage_of
+from .held import HeldCall, is_measurable, storage_of
+from .peaks import are_finite, peak_of
 from .reporting import record_of
 
 # These overwrite their first argument without reading it, or take only its shape.
@@ -164,7 +166,7 @@ class OriginTracer:
         call = record_of(self._recorder, held)
         self._count += 1
         origin = NanOrigin(
-            kind, call, distinct, is_nan, verdict or self._verdict(held, call), self._count, held.is_in_optimizer
+            kind, call, distinct, is_nan, verdict or self._verdict(held, call), self._count, is_in_optimizer(held.mark)
         )
         if kind == OriginKind.MASK:
             distinct.mask_origin = origin

@@ -13,7 +13,8 @@ from ...operators.judging import Captured
 from ..distinct import DistinctCall, OperatorInfo
 from ..recorder import Recorder
 from .blame import is_overflow
-from .held import HeldCall, peak_of
+from .held import HeldCall
+from .peaks import peak_of
 from .reporting import record_of, report_mismatch
 
 # A result is an outlier if it is this many times larger than any that its call has given before.

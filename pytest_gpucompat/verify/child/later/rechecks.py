@@ -16,7 +16,7 @@ from .blame import is_overflow
 from .instrument import LaterChecks
 from .reporting import report_mismatch
 
-_SHARE_OF_TIME = 0.05
+_SHARE_OF_TIME = 0.03
 _SHARE_OF_OVERHEAD = 0.2
 # A run on the CPU is short and is made for its checks, so those get this much time from the start.
 _SECONDS_IN_ADVANCE_ON_THE_CPU = 10.0

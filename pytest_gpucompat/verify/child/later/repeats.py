@@ -19,7 +19,8 @@ from ...operators.judging import Captured
 from ..distinct import OperatorInfo
 from ..recorder import Recorder
 from .blame import is_overflow
-from .held import HeldCall, are_finite, peak_of, storage_of
+from .held import HeldCall, storage_of
+from .peaks import are_finite, peak_of
 from .reporting import record_of, report_mismatch, wrong_result
 from .results import main_outputs
 

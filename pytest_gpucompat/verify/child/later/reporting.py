@@ -17,7 +17,6 @@ from ...records.live import record_call, record_operator
 from ...wrong_results import fix_for, with_workaround
 from ..distinct import DistinctCall
 from ..recorder import Recorder
-from ..sites import site_of
 from .held import HeldCall
 
 WRONG_AGAIN = "it is wrong again when repeated"
@@ -35,7 +34,7 @@ def record_of(recorder: Recorder, held: HeldCall) -> CallRecord:
     else:
         call, _ = record_operator(held.operator.overload, held.args, held.kwargs)
     settings = held.distinct.settings or call.settings
-    return replace(recorder.located(call), site=site_of(held.place, held.backward), step=held.step, settings=settings)
+    return replace(recorder.located(call), site=recorder.sites.site_of(held.mark), step=held.step, settings=settings)
 
 
 def step_and_device(call: CallRecord) -> str:

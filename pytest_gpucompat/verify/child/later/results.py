@@ -11,7 +11,8 @@ from torch import Tensor
 from ...operators.calls import tensors_in
 from ...operators.judging import is_unusual
 from ..distinct import DistinctCall, OperatorInfo
-from .held import is_measurable, peak_of
+from .held import is_measurable
+from .peaks import peak_of
 
 
 def main_outputs(operator: OperatorInfo, result: Any) -> list[Tensor]:
@@ -36,8 +37,11 @@ def outputs_to_measure(operator: OperatorInfo, distinct: DistinctCall, args: Any
 
 
 def written_tensors(operator: OperatorInfo, args: Any, kwargs: Any) -> list[Tensor]:
-    values = [args[position] if position < len(args) else kwargs.get(name) for position, name in operator.written]
-    return [tensor for tensor in tensors_in(values) if tensor.layout is torch.strided]
+    tensors: list[Tensor] = []
+    for position, name in operator.written:
+        value = args[position] if position < len(args) else kwargs.get(name)
+        tensors += value if operator.is_foreach and type(value) is list else tensors_in(value)
+    return [tensor for tensor in tensors if tensor.layout is torch.strided]
 
 
 def is_tracked(args: Any) -> bool:

@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any, Callable, Iterator, Sequence
 
 import torch
-from torch._C import DisableTorchFunction, DispatchKey
+from torch._C import DisableTorchFunction, DispatchKey, _has_torch_function
 from torch._C import _dispatch_tls_set_dispatch_key_excluded as _set_excluded
 from torch._C import _len_torch_dispatch_stack as _count_modes
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode, _pop_mode_temporarily
@@ -46,8 +46,8 @@ _PLAIN = torch.Tensor.__torch_dispatch__
 # Later on, a view's backward calls get the line of the next call that computes, which saves a walk up the stack.
 _STEPS_WITH_LINES_FOR_VIEWS = 2
 
-# By the id of an overload: its route. That holds while `observers` equals the copy.
-_routes: dict[int, _Route] = {}
+# By the name of an overload: its route. That holds while `observers` equals the copy.
+_routes: dict[str, _Route] = {}
 _routed_observers: list[Observer] = []
 # By thread: its mode, and whether that is off the stack for the steps that are not watched
 _modes: dict[int, _Mode] = {}
@@ -70,58 +70,69 @@ class _Route:
         self.operator = operator
         self.is_one_kernel = operator.is_aten and operator.name not in _WHOLE_LAYERS
         # A view takes no memory.
-        self.is_view = self.is_one_kernel and operator.overload.is_view and not operator.is_composite
+        is_view = operator.overload.is_view or operator.name == "aten._unsafe_view"
+        self.is_view = self.is_one_kernel and is_view and not operator.is_composite
         self.run = _run_kernel if self.is_one_kernel else _run_other
         self.observers = []
         for observe in observers if operator.computes else ():
             if observe not in observer_filters or observer_filters[observe](operator):
                 self.observers.append(observe)
-        *self.inner_observers, self.outermost = self.observers or [_only_run]
+        # Most routes have one observer, and tensors only where a quick look for `__torch_function__` finds them.
+        self.is_direct = self.is_one_kernel and len(self.observers) == 1 and not _hides_tensors(operator.overload)
+
+
+def _hides_tensors(overload: Any) -> bool:
+    """Tell whether an overload takes tensors in a list or by keyword."""
+    tensors = [argument for argument in overload._schema.arguments if "Tensor" in str(argument.type)]
+    return any(argument.kwarg_only or "List" in str(argument.type) for argument in tensors)
+
+
+def _new_route(overload: Any) -> _Route:
+    if observers != _routed_observers:
+        _routes.clear()
+        _routed_observers[:] = observers
+    route = _routes[overload._name] = _Route(operator_of(overload))
+    return route
 
 
 def _dispatch(mode: _Mode, overload: Any, types: Sequence[Any], args: Any = (), kwargs: Any = None) -> object:
     __tracebackhide__ = True
     kwargs = kwargs or {}
-    if observers != _routed_observers:
-        _routes.clear()
-        _routed_observers[:] = observers
-    route = _routes.get(id(overload))
-    if route is None:
+    route = _routes.get(overload._name)
+    if route is None or route.operator.overload is not overload or observers != _routed_observers:
         if not isinstance(overload, torch._ops.OpOverload):
             return run_unseen(UnseenWork(f"higher_order.{overload.name()}", COMPILED), overload, args, kwargs)
-        route = _routes[id(overload)] = _Route(operator_of(overload))
+        route = _new_route(overload)
     if _count_modes() and _is_tracing():
         return overload(*args, **kwargs)
     for kind in types:
         if kind.__torch_dispatch__ is not _PLAIN:
             return NotImplemented  # The subclass goes first, and its calls on plain tensors come back here.
     operator = route.operator
-    if operator.calls_others:
-        for key in _LAZY_KEYS:
-            _set_excluded(key, False)
-    if operator.is_composite and _has_no_kernel_of_its_own(overload, args):
-        # In inference mode, linear and its like arrive whole. Their parts are the kernels.
-        with _as_without_a_mode(operator, "ADInplaceOrView"), _pushed(mode):
-            return overload._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
     try:
         if not operator.computes:
             for recorder in active_recorders:
                 if recorder.step <= _STEPS_WITH_LINES_FOR_VIEWS:
                     recorder.sites.note_new_nodes()
-            if route.is_view:
-                with DisableTorchFunction():
-                    return overload._op(*args, **kwargs)
+            if route.is_view and not _has_torch_function(args):
+                return operator.kernel(*args, **kwargs)
+        if operator.calls_others:
+            for key in _LAZY_KEYS:
+                _set_excluded(key, False)
+            if operator.is_composite and _has_no_kernel_of_its_own(overload, args):
+                # In inference mode, linear and its like arrive whole. Their parts are the kernels.
+                with _as_without_a_mode(operator, "ADInplaceOrView"), _pushed(mode):
+                    return overload._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         run: Callable[[], object] = partial(route.run, operator, args, kwargs)
-        if not route.observers or not pace.is_watching():
-            observe: Observer = _only_run
-        else:
-            observe = route.outermost
-            for inner in route.inner_observers:
-                run = partial(inner, operator, args, kwargs, run)
+        if route.observers and pace.is_watching():
+            if route.is_direct and not _has_torch_function(args):
+                return route.observers[0](operator, args, kwargs, run)
+            for observe in route.observers:
+                run = partial(observe, operator, args, kwargs, run)
         if not route.is_one_kernel:
-            return observe(operator, args, kwargs, run)
+            return run()
         with DisableTorchFunction():
-            return observe(operator, args, kwargs, run)
+            return run()
     except Exception as error:
         stack = error.__traceback__
         while stack and str(stack.tb_frame.f_globals.get("__package__")).startswith(_OUR_PACKAGE):
@@ -177,15 +188,10 @@ def _name_higher_order(operator: Any) -> None:
         recorder.report_unseen(f"higher_order.{operator.name()}", COMPILED)
 
 
-def _only_run(operator: OperatorInfo, args: Any, kwargs: Any, run: Callable[[], object]) -> object:
-    __tracebackhide__ = True
-    return run()
-
-
 def _run_kernel(operator: OperatorInfo, args: Any, kwargs: Any) -> object:
     __tracebackhide__ = True
     try:
-        return operator.overload._op(*args, **kwargs)
+        return operator.kernel(*args, **kwargs)
     except torch.cuda.OutOfMemoryError:
         # What we hold must not cost the program its run. Until it has its memory, a kernel has changed nothing.
         if operator.written or not any(release() for release in memory_holders):
