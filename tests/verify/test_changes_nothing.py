@@ -52,6 +52,22 @@ def lazy_conjugates(torch):
     return [torch.linalg.pinv(z), torch.fft.hfft(z), z.mH @ z, torch.linalg.solve(z.mH, z), torch.cholesky_inverse(z)]
 
 
+def lazy_values_in_kernels_that_stand_alone(torch):
+    z = torch.randn(4, 4, dtype=torch.complex64)
+    results = []
+    for lazy in (z.conj(), z.conj().imag, torch._efficientzerotensor(4, 4)):
+        results += [lazy.to(torch.complex128), lazy.sum(0), lazy.mean(), torch.cat([lazy, lazy]), lazy @ lazy]
+        results += [lazy * 2, lazy + lazy, lazy - z, -lazy, lazy.t().reshape(-1)]
+    return [result + torch.zeros(()) for result in results]
+
+
+def odd_arguments_of_common_operators(torch):
+    x, one = torch.randn(3, 3), torch.randn(())
+    results = [one.view(()), one.permute(()), one.expand(()), x[:1].expand(2, -1), x.view(torch.int32), x.select(1, -1)]
+    results += [torch.add(2, x), torch.sub(x, one, alpha=3), torch.mul(2, 3), x * True, x.half() * 1e5, x + 1j]
+    return [*results, torch.addmm(one, x, x, beta=0.5, alpha=2), x.to_sparse().t().mm(x), x.long() + 2**62]
+
+
 def checkpoints_and_second_derivatives(torch):
     from torch.utils.checkpoint import checkpoint
 
@@ -129,6 +145,8 @@ def compiled(torch):
         zeros_and_overflows,
         inference,
         lazy_conjugates,
+        lazy_values_in_kernels_that_stand_alone,
+        odd_arguments_of_common_operators,
         checkpoints_and_second_derivatives,
         function_transforms,
         subclasses,

@@ -126,6 +126,19 @@ def test_other_calls_are_compared_again_at_growing_intervals(torch, verified, re
     assert found.culprit == "aten.cosh" and "it is wrong again when repeated" in found.evidence
 
 
+@pytest.mark.parametrize("odd", ["shape", "strides", "offset"])
+def test_a_foreach_call_with_one_odd_member_is_compared_as_a_new_one(torch, verified, monkeypatch, odd):
+    hold_calls(monkeypatch)
+    usual = [torch.rand(4, 4) for _ in range(3)]
+    members = {"shape": torch.rand(4, 5), "strides": torch.rand(4, 4).t(), "offset": torch.rand(17)[1:].view(4, 4)}
+    with verified() as block:
+        for _ in range(4):
+            torch._foreach_sqrt(usual)
+        torch._foreach_sqrt([usual[0], members[odd], usual[2]])
+    tally = block.rows[0].details["operators"]
+    assert (tally["calls"], tally["distinct"]) == (5, 2)
+
+
 def test_shapes_that_never_end_take_bounded_room(torch, verified, monkeypatch):
     from pytest_gpucompat.verify.child import distinct
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
 
-from ..records.calls import Settings
+from ..records.calls import COLLECTIVE_NAMESPACES, Settings
 from ..records.live import current_settings
 from . import judgements, unwritten
 from .calls import (
@@ -37,7 +37,7 @@ from .rerun import is_its_own_reference
 from .rules import BOOKKEEPING, is_random, parts_of
 
 # An instrument of their own verifies these.
-_COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd", "_dtensor")
+_COLLECTIVES = (*COLLECTIVE_NAMESPACES, "_dtensor")
 _ANSWER_WITH_A_NUMBER = ("_local_scalar_dense", "equal", "allclose")
 _OVERWRITE_SELF = ("copy", "zero", "bernoulli")
 # Larger blocks are no faster.

@@ -7,6 +7,7 @@ from typing import Dict, Mapping, Union
 
 # The kind of a call that went through torch's dispatcher. A call of any other kind is judged by a given reference.
 OPERATOR = "operator"
+COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd")
 
 STRIDED = "strided"
 NESTED = "nested"

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Callable, Iterable, Iterator, Mapping
 
-from ..records.calls import OPERATOR, CallRecord, TensorRecord
+from ..records.calls import COLLECTIVE_NAMESPACES, OPERATOR, CallRecord, TensorRecord
 
 FORMAT = "gpucompat-workload"
 VERSION = 1
@@ -38,7 +38,6 @@ SETTINGS: dict[str, tuple[bool | str, ...]] = {
     **{f"attention.{backend}": (True, False) for backend in ATTENTION_BACKENDS},
 }
 
-_COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd")
 # These do the same for each member of their lists, which hold the whole model.
 _FOR_EACH_MEMBER = ("aten._foreach_", "aten._fused_ada", "aten._fused_sgd")
 _MOST_BYTES_IN_LISTS = 2 << 30
@@ -99,7 +98,7 @@ def is_torchs_own(call: CallRecord) -> bool:
 
 
 def is_collective(call: CallRecord) -> bool:
-    return call.kind == OPERATOR and call.name.partition(".")[0] in _COLLECTIVE_NAMESPACES
+    return call.kind == OPERATOR and call.name.partition(".")[0] in COLLECTIVE_NAMESPACES
 
 
 def call_key(call: CallRecord) -> str:

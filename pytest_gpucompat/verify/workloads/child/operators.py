@@ -10,7 +10,7 @@ import torch
 
 from ...operators.calls import by_name, written_names
 from ...operators.judging import computes_nothing
-from ...records.calls import OPERATOR, CallRecord
+from ...records.calls import COLLECTIVE_NAMESPACES, OPERATOR, CallRecord
 from ...records.live import overload_of
 from ..workload import tensors_of
 
@@ -20,9 +20,9 @@ _IMPORTED_NAMESPACES = ("torchvision",)
 _REFUSED_NAMESPACES = frozenset(
     """
     prim debugprims profiler export inductor inductor_prims _inductor_debug _inductor_test streams
-    symm_mem _dtensor fsdp c10d _c10d_functional c10d_functional _c10d_functional_autograd
+    symm_mem _dtensor fsdp
     """.split()
-)
+).union(COLLECTIVE_NAMESPACES)
 # The text arguments of torch's own operators that only choose a formula. Others name files or hold messages.
 _TEXT_OPTIONS = frozenset(
     "approximate rounding_mode reduce mode UPLO driver side padding interpolation norm ord indexing activation".split()
