@@ -19,7 +19,9 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture
-def project(tmp_path):
+def project(tmp_path, request):
     """An empty folder to run the real pytest in, with every real GPU hidden."""
     with Project(tmp_path, CUDA_VISIBLE_DEVICES="") as project:
+        if not request.node.get_closest_marker("untrimmed"):
+            project.trim()
         yield project

@@ -34,6 +34,7 @@ def pytest_commands(recipe):
 
 
 @pytest.mark.parametrize("recipe", GPU_RECIPES)
+@pytest.mark.untrimmed
 def test_a_gpu_recipe_is_valid_and_cannot_pass_without_a_gpu(project, recipe):
     commands = pytest_commands(recipe)
     assert commands
@@ -43,6 +44,7 @@ def test_a_gpu_recipe_is_valid_and_cannot_pass_without_a_gpu(project, recipe):
         assert "require-device-cuda" in project.pytest(*arguments, "--co", **launcher).out
 
 
+@pytest.mark.untrimmed
 def test_project_suite(project):
     shutil.copytree(EXAMPLES / "project_suite", project.folder, dirs_exist_ok=True)
     result = project.pytest("--strict-markers")
@@ -61,6 +63,8 @@ def test_the_first_example_of_markers_prints_what_the_manual_shows(project):
 
 
 @needs_nvcc
+@pytest.mark.untrimmed
+@pytest.mark.any_version
 def test_custom_extension_builds_and_registers(project):
     shutil.copytree(EXAMPLES / "custom_extension", project.folder, dirs_exist_ok=True)
     assert project.run("make").code == 0
@@ -68,6 +72,7 @@ def test_custom_extension_builds_and_registers(project):
 
 
 @needs("torch>=2.13", "not cuda")
+@pytest.mark.untrimmed
 def test_the_dockerfiles_gate_stops_a_cpu_only_torch_and_a_broken_wheel(project):
     (arguments,) = pytest_commands("docker/Dockerfile")
     project.add_path(wheels("torchtext==0.18.0", "torchtext==0.18.0"))
@@ -78,6 +83,7 @@ def test_the_dockerfiles_gate_stops_a_cpu_only_torch_and_a_broken_wheel(project)
     ]
 
 
+@pytest.mark.any_version
 def test_nightly_script_over_two_nights(project):
     night = [EXAMPLES / "nightly/validate.sh", "reports", "--gpucompat-device=cpu", "-k", "inverse"]
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
@@ -87,6 +93,7 @@ def test_nightly_script_over_two_nights(project):
     assert "missing-library" in (project.folder / "reports/report.html").read_text()
 
 
+@pytest.mark.any_version
 def test_workflows_and_scripts_lint(project):
     assert project.run(tool("actionlint"), *EXAMPLES.glob("github/*.yml")).code == 0
     scripts = [EXAMPLES / "nightly/validate.sh", EXAMPLES / "slurm/validate.sbatch", ROOT / ".ci/run"]
@@ -102,6 +109,8 @@ def test_gitlab_and_tox_files(project):
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
+@pytest.mark.untrimmed
+@pytest.mark.any_version
 def test_installed_from_a_git_url(project):
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--target=site", f"git+file://{ROOT}"]
     assert project.run(*pip).code == 0
@@ -113,6 +122,7 @@ def test_installed_from_a_git_url(project):
     assert "out-of-memory" in project.run("site/bin/gpucompat", "explain", "-", input="CUDA out of memory").out
 
 
+@pytest.mark.untrimmed
 def test_the_main_job_runs_in_a_clone_without_the_test_dependencies(project):
     shutil.copy(ROOT / "pyproject.toml", project.folder)
     shutil.copytree(ROOT / "tests", project.folder / "tests")

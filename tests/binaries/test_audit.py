@@ -16,7 +16,7 @@ from pytest_gpucompat.binaries.architectures import Code
 from pytest_gpucompat.binaries.will_it_run import architecture_findings
 from pytest_gpucompat.matrix.hardware import Gpu, Hardware
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.untrimmed]
 
 
 @pytest.fixture
@@ -134,6 +134,7 @@ def test_cpu_only_builds_fail_once_a_gpu_is_targeted(project, audit):
 
 
 @needs_nvcc
+@pytest.mark.any_version
 def test_architectures_against_targets_and_the_drivers_ptx(audit, tmp_path):
     for name, code in (("ampere", "sm_86"), ("ptx", "compute_80"), ("hopper", "sm_90a")):
         package = Package(tmp_path, name)
@@ -199,6 +200,7 @@ def test_every_architecture_that_torch_lists_passes_quietly(project):
 
 
 @needs_nvcc
+@pytest.mark.any_version
 def test_what_torch_links_in_may_lack_a_listed_architecture(tmp_path, monkeypatch):
     built = Package(tmp_path, "like_torch")
     kernels = built.device_code("libtorch_cuda.so", "sm_75", "sm_80")
@@ -220,6 +222,7 @@ def test_what_torch_links_in_may_lack_a_listed_architecture(tmp_path, monkeypatc
 
 
 @needs_nvcc
+@pytest.mark.any_version
 def test_ptx_against_a_target_driver(project, audit):
     for name, code in (("machine", "sm_80"), ("ptx", "compute_80")):
         package = Package(project.folder, name)

@@ -104,6 +104,7 @@ def test_damaged_fatbin_is_read_or_refused(expected, place, noise):
 @pytest.mark.slow
 @needs_nvcc
 @pytest.mark.parametrize("flags", [(), ("-rdc=true",)], ids=["whole", "relocatable"])
+@pytest.mark.any_version
 def test_fatbin_of_a_real_build(tmp_path, flags):
     path = Package(tmp_path, "package").device_code("_C.so", "sm_86", "sm_90a", "compute_80", flags=flags)
     assert {str(code) for each in read_device_code(Elf(str(path))) for code in each} >= {

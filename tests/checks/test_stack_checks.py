@@ -30,6 +30,7 @@ def run(tmp_path):
     return Run("cpu", 0, 1, tmp_path / "scratch", contextlib.nullcontext)
 
 
+@pytest.mark.untrimmed
 def test_full_level_passes(project):
     slow_imports = "lightning or transformers or torchmetrics"
     result = project.checks("--gpucompat-level=full", "-k", f"not ({slow_imports})")

@@ -78,6 +78,7 @@ def check_the_bare_environment(project, bare, *command):
     assert files_in(bare) == before and project.leftovers() == []
 
 
+@pytest.mark.untrimmed
 def test_another_python_sees_nothing_of_ours_and_is_left_as_it_was(project, bare):
     check_the_bare_environment(project, bare, sys.executable, "-m", "pytest_gpucompat", "check", "--python", bare)
 
@@ -104,6 +105,7 @@ def test_a_signal_leaves_nothing_behind_a_check_of_another_python(project, bare)
     check_that_signals_leave_nothing(project, sys.executable, "-m", "pytest_gpucompat", "check", "--python", bare)
 
 
+@pytest.mark.untrimmed
 def test_the_single_file(project, bare):
     pyz, python = project.folder / "gpucompat.pyz", bare / "bin/python"
     subprocess.run([sys.executable, ROOT / "tools/build_pyz.py", pyz], check=True)

@@ -43,6 +43,7 @@ def test_the_code_says_whose_fault_it_is(report, code):
     assert health_of(report).code == code
 
 
+@pytest.mark.untrimmed
 def test_a_healthy_host_prints_one_line_and_writes_its_report(project):
     result = project.cli("check", "--node-health", "--device=cpu", "--report=gpu.prom")
     assert (result.code, result.out) == (0, "healthy: the checks passed, but no kernel ran on a GPU\n")
@@ -52,6 +53,8 @@ def test_a_healthy_host_prints_one_line_and_writes_its_report(project):
 @pytest.mark.parametrize(
     "torch_code", ["", "raise ImportError('libcudnn.so.9')"], ids=["healthy image", "broken image"]
 )
+@pytest.mark.untrimmed
+@pytest.mark.any_version
 def test_faulty_memory_is_the_hosts_fault(project, torch_code):
     project.stub_torch()
     project.write("torch/__init__.py", torch_code)
@@ -61,6 +64,7 @@ def test_faulty_memory_is_the_hosts_fault(project, torch_code):
 
 
 @pytest.mark.parametrize("arguments", [[], ["--level=no"], ["--no-such-option"]])
+@pytest.mark.untrimmed
 def test_a_broken_image_or_a_bad_option_drains_nothing(project, arguments):
     project.write("torch/__init__.py", "import ctypes\nctypes.CDLL('libcudnn.so.99')")
     result = project.cli("check", "--node-health", *arguments)
@@ -81,6 +85,7 @@ def test_an_import_that_hangs_is_given_up(project):
 
 
 @pytest.mark.parametrize("code", [0, 1, 2])
+@pytest.mark.any_version
 def test_the_recipes_act_only_on_a_fault_of_the_host(project, code):
     yaml = pytest.importorskip("yaml")
     programs = {"gpucompat": f"echo why; exit {code}", "scontrol": 'echo "$@"', "logger": ""}
@@ -96,6 +101,7 @@ def test_the_recipes_act_only_on_a_fault_of_the_host(project, code):
     assert project.run(*shell, script, PATH=f"{folder}:{os.environ['PATH']}").code == (code == 1)
 
 
+@pytest.mark.any_version
 def test_the_recipes_are_well_formed(project):
     from pytest_gpucompat.cli.check import _parse
 

@@ -114,6 +114,7 @@ def test_a_log_is_never_held_whole():
 
 @settings(max_examples=60)
 @given(st.sampled_from([BLOCK - 4096, BLOCK, 2 * BLOCK]), st.integers(-400, 50), st.sampled_from(["x", "x ", "\n"]))
+@pytest.mark.any_version
 def test_findings_do_not_depend_on_where_blocks_end(boundary, shift, filler):
     padding = (filler * BLOCK * 2)[: boundary + shift]
     assert findings(f"{padding} {FORMS['json']} {padding}") == findings(LOG)

@@ -115,6 +115,7 @@ def scratch(tmp_path, request):
 
 
 @pytest.mark.parametrize("scratch", ["pip", "uv"], indirect=True)
+@pytest.mark.any_version
 def test_torch_is_removed_only_once_all_of_its_replacement_is_here(scratch):
     scratch.add("torch==2.9.1+cpu", "libtorch.so")
     before = scratch.contents()
@@ -130,6 +131,7 @@ def test_torch_is_removed_only_once_all_of_its_replacement_is_here(scratch):
 
 
 @pytest.mark.parametrize("scratch", ["pip", "uv"], indirect=True)
+@pytest.mark.any_version
 def test_of_two_owners_of_a_file_one_comes_back_whole(scratch):
     scratch.add("onnxruntime-gpu==1.19.0", "runtime.so")
     scratch.add("onnxruntime==1.20.0", "runtime.so")
@@ -146,6 +148,7 @@ def test_of_two_owners_of_a_file_one_comes_back_whole(scratch):
         ("cpu-only-build", "spconv"),
     ],
 )
+@pytest.mark.any_version
 def test_with_no_index_nothing_is_lost(scratch, cause, culprit):
     scratch.add("torch==2.9.1", "libtorch.so", "nvidia-nccl-cu12==2.27.5")
     scratch.add("nvidia-nccl-cu12==2.27.5", "libnccl.so")
@@ -157,6 +160,7 @@ def test_with_no_index_nothing_is_lost(scratch, cause, culprit):
 
 
 @pytest.mark.parametrize("scratch", ["pip", "uv"], indirect=True)
+@pytest.mark.any_version
 def test_a_rebuild_refuses_a_source_of_another_version(scratch):
     source = scratch.folder / "source"
     source.mkdir()

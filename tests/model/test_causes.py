@@ -100,6 +100,7 @@ def places_of_cause_parameters(trees):
     return places
 
 
+@pytest.mark.any_version
 def test_every_cause_named_in_the_source_exists():
     trees = [ast.parse(path.read_text("utf-8")) for path in SOURCE.rglob("*.py")]
     places = places_of_cause_parameters(trees)

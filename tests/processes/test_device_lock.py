@@ -35,7 +35,6 @@ CHECKS = """
 
 
 def test_timed_blocks_overlap_nothing_and_their_wait_is_outside_the_deadline(project):
-    project.hide_compiler()
     project.write("conftest.py", CHECKS)
     result = project.checks("gpucompat::turn", "--gpucompat-timeout=2.5")
     assert result.named("failed") == ["turn-cpu-dies"]

@@ -9,7 +9,6 @@ from pytest_gpucompat.processes.jobs import Backend, Job, Startup
 
 
 def test_the_first_distributed_batch_takes_the_early_ranks_and_adds_the_rest(project, monkeypatch):
-    project.hide_compiler()
     monkeypatch.setenv("PYTHONPATH", project.environ["PYTHONPATH"])
     monkeypatch.setattr(engine_module, "usable_cores", lambda: 16)
     monkeypatch.setattr(engine_module, "available_ram", lambda: 64)

@@ -64,7 +64,6 @@ def test_one_check_waits_out_the_deadline_and_the_removal_is_verified(project, f
 
 
 def test_a_collective_that_hangs_is_explained_with_no_time_for_experiments(project, fault):
-    project.hide_compiler()
     result = project.diagnosed("gpucompat::train", "--gpucompat-timeout=2", LD_PRELOAD=fault)
     assert (result.named("failed"), result.named("passed")) == (["train-cpu-1"], [])
     assert {result.rows[name]["reason"] for name in result.named("skipped")} == {"not run: see gpucompat::train-cpu-1"}

@@ -1,11 +1,12 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 
 import pytest
-from support.project import H100, wait_until
+from support.project import H100, TRIMMING, wait_until
 
 MISHAPS = """
     import ctypes, os, subprocess, sys, time
@@ -58,7 +59,6 @@ def test_each_mishap_fails_its_own_check_and_the_rest_run(project):
 
 
 def test_one_bad_rank_ends_the_others(project):
-    project.hide_compiler()
     project.write("conftest.py", MISHAPS)
     result = project.checks("gpucompat::team", "--gpucompat-timeout=5")
     assert result.named("passed") == ["team-cpu-fine"]
@@ -87,7 +87,6 @@ def test_a_torch_that_will_not_import_is_reported_once(project, source, why):
 
 @pytest.mark.gpucompat_requires("not gpus")
 def test_a_gpu_that_torch_cannot_open_fails_once(project):
-    project.hide_compiler()
     project.fake_gpus(H100)
     result = project.checks("gpucompat::inverse", "gpucompat::conv3d_ddp")
     assert (result.named("failed"), result.named("passed")) == (["inverse-cuda-float32-batched"], [])
@@ -100,7 +99,8 @@ def test_nothing_outlives_a_signal(project, number, workers):
     project.write("conftest.py", MISHAPS)
     if (number, workers) == (signal.SIGTERM, "0"):  # One cleaner ends all, so one costly start of ranks is enough.
         project.environ["STUCK_RANKS"] = "1"
-        project.hide_compiler()
+    else:
+        project.mock_torch()
     process = project.start("gpucompat::stuck", "-n", workers, "--gpucompat-report=report.json")
     wait_until((project.folder / "started-0").exists)
     assert len(project.processes()) >= 5
@@ -119,8 +119,8 @@ def test_children_get_the_conftests_path_and_environment_but_no_launcher_variabl
     project.write("extra/first.py", "import os, sys\nassert 'torch' not in sys.modules and 'RANK' not in os.environ")
     project.write("extra/second.py", "import os, sys\nassert 'first' in sys.modules and os.environ['LATE']")
     project.write("pytest.ini", "[pytest]\ngpucompat_preload = first")
-    result = project.checks("-k", "conv3d_ddp and float32", "--gpucompat-preload=second", RANK="3", WORLD_SIZE="8")
-    assert result.named("passed") == ["conv3d_ddp-cpu-float32-heuristic"]
+    result = project.checks("-k", "nccl and broadcast", "--gpucompat-preload=second", RANK="3", WORLD_SIZE="8")
+    assert result.named("passed") == ["nccl-cpu-broadcast"]
 
 
 def test_a_preload_that_starts_a_thread_gets_workers_that_are_not_forks(project):
@@ -144,6 +144,7 @@ def test_a_preload_that_starts_a_thread_gets_workers_that_are_not_forks(project)
 
 
 @pytest.mark.skipif(os.getuid() != 0, reason="only root can become another user")
+@pytest.mark.untrimmed
 def test_as_a_stranger_with_only_the_temporary_folder(project):
     # The interpreter may lie in root's home, so the stranger keeps the right to read, and no other.
     stranger = ["setpriv", "--reuid=54321", "--regid=54321", "--clear-groups"]
@@ -187,7 +188,7 @@ def at_each_python_start(project, code):
 
 
 def test_ranks_get_a_head_start_unless_importing_torch_changes_what_they_inherit(project):
-    project.hide_compiler()
+    shutil.copy(TRIMMING / "sitecustomize.py", project.folder)  # The project's own hides that one.
     at_each_python_start(project, SLOW_SERVER)
     project.write(
         "conftest.py",

@@ -2,6 +2,7 @@
 
 import sys
 
+import pytest
 from support import tastes
 
 OWN_CHECK = """
@@ -38,6 +39,7 @@ OWN_CHECK = """
 """
 
 
+@pytest.mark.untrimmed
 def test_no_setting_raises_a_false_alarm(project):
     project.write("python_taste.py", tastes.PYTHON)
     project.write("torch_taste.py", tastes.TORCH)

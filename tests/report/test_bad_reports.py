@@ -66,6 +66,7 @@ def is_new(file, reports_seen):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("value", WRONG, ids=lambda value: "absent" if value is ABSENT else repr(value))
+@pytest.mark.any_version
 def test_any_field_with_any_value_is_read_or_refused(capsys, monkeypatch, reports_seen, value):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     # Masking reads every variable for each text, which is a quarter of this test's time.

@@ -58,6 +58,7 @@ def test_a_report_without_hosts_does_not_vanish_in_a_merge():
     "given",
     ["a b ./a", "a copy b", "resaved a b", "a ab", "ab a b", "ab ba", "ba b", "converted b a", "released a b"],
 )
+@pytest.mark.any_version
 def test_one_run_given_twice_counts_once(capsys, given, interrupted):
     a = {**json.loads(STORED[-1].read_text()), "marked_tests": {"ran": 2}, "interrupted": interrupted}
     Path("a.json").write_text(json.dumps(a))

@@ -37,7 +37,6 @@ def run_nodes(project, network, count, *arguments):
 
 
 def test_one_node_cut_off_one_wrong_and_one_slow_are_all_named(project):
-    project.hide_compiler()
     project.write("wrong_sums.py", WRONG_SUMS)
     with Network(5) as network:
         network.cut_off(1)

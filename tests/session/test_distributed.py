@@ -91,7 +91,7 @@ def test_ranks_serve_many_tests_and_modules(project):
         def test_isolated(): __import__("alone").work()
         """,
     )
-    result = project.pytest("-rA", "--cov=measured", "--cov=alone", "--cov-fail-under=100")
+    result = project.pytest("-rA", "-p", "pytest_cov", "--cov=measured", "--cov=alone", "--cov-fail-under=100")
     assert result.code == 0 and result.tally.startswith("12 passed, 4 skipped")
     log = (project.folder / "log").read_text().splitlines()
     sessions = sorted(line for line in log if line.startswith("session"))

@@ -1,6 +1,8 @@
+import pytest
 from support.stack import needs
 
 
+@pytest.mark.untrimmed
 def test_default_parameters_and_one_spawn(project):
     project.write("count.py", "import sys\nopen('imports', 'a').write('x')")
     project.write(
@@ -26,6 +28,7 @@ def test_default_parameters_and_one_spawn(project):
     assert project.leftovers() == []
 
 
+@pytest.mark.untrimmed
 def test_own_parameters(project):
     project.write(
         "test_it.py",

@@ -11,7 +11,7 @@ import venv
 
 import pytest
 from support.fleet import free_port, merged, torchrun_nodes
-from support.project import wait_until
+from support.project import TRIMMING, wait_until
 from support.reports import validate
 
 SSHD = shutil.which("sshd", path="/usr/sbin:/usr/local/sbin")
@@ -59,6 +59,7 @@ def over_ssh(project):
     with subprocess.Popen([SSHD, "-D", "-e", "-f", project.write("sshd_config", server)]) as daemon:
         wait_until(listening, 20)
         spec = f"//ssh_config={folder}/ssh_config//chdir={folder}//env:CUDA_VISIBLE_DEVICES=-1"
+        spec += f"//env:PYTHONPATH={TRIMMING}"
         yield lambda name, python: f"--tx=ssh={name}//python={python}{spec}"
         daemon.terminate()
 
@@ -70,6 +71,7 @@ def outcomes_by_host(result):
     return outcomes
 
 
+@pytest.mark.any_version
 def test_one_run_for_each_environment_then_merge(project, other_python):
     for python in (sys.executable, other_python):
         project.run(
@@ -121,6 +123,7 @@ def test_a_host_that_dies_fails_and_the_others_results_survive(project, other_py
     assert sum(row["outcome"] == "passed" for row in result.report["checks"]) == 6
 
 
+@pytest.mark.any_version
 def test_a_host_that_verifies_nothing_keeps_the_fleet_from_passing(project, other_python, over_ssh):
     project.write("pytest.ini", "[pytest]\ngpucompat_preload = app\npythonpath = .\ngpucompat_xfail = inverse | known")
     result = project.checks(
@@ -138,6 +141,7 @@ def test_a_killed_run_leaves_a_report_that_fails_its_host(project):
     assert merged(project).finding("host")["cause"] == "host-lost"
 
 
+@pytest.mark.untrimmed
 def test_distributed_checks_join_the_torchrun_job(project):
     codes, _ = torchrun_nodes(project, "gpucompat::conv3d_ddp", "gpucompat::nccl", nodes=3)
     rows = [row for row in merged(project).report["checks"] if "autocast" not in (row["reason"] or "")]
@@ -147,7 +151,6 @@ def test_distributed_checks_join_the_torchrun_job(project):
 
 @pytest.mark.parametrize("mishap", ["os.abort()", "time.sleep(600)"], ids=["dies", "hangs"])
 def test_a_node_that_dies_or_hangs_fails_the_others(project, mishap):
-    project.hide_compiler()
     project.write(
         "mishap.py",
         f"""
@@ -162,7 +165,6 @@ def test_a_node_that_dies_or_hangs_fails_the_others(project, mishap):
 
 
 def test_joining_without_an_agents_store_passes_a_wrong_result_on(project):
-    project.hide_compiler()
     project.write(
         "skew.py",
         """

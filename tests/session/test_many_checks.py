@@ -3,6 +3,8 @@
 import pstats
 import sys
 
+import pytest
+
 INSTANT_CHECKS = """
     import os
     from pytest_gpucompat import check
@@ -19,6 +21,7 @@ INSTANT_CHECKS = """
 """
 
 
+@pytest.mark.any_version
 def test_calls_grow_as_the_checks_do_and_results_show_as_they_arrive(project):
     project.stub_torch()
     project.write("conftest.py", INSTANT_CHECKS)

@@ -6,7 +6,7 @@ import pytest
 from support.reports import validate
 from support.workloads import PRODUCT, call, file_content, tensor
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("torch")]
+pytestmark = [pytest.mark.slow, pytest.mark.untrimmed, pytest.mark.usefixtures("torch")]
 
 PROGRAM = """
     import torch
@@ -62,7 +62,6 @@ def test_a_recording_replays_and_a_call_that_slowed_keeps_the_baseline(project):
 
 
 def test_collectives_replay_and_a_missing_share_makes_the_run_incomplete(project):
-    project.hide_compiler()
     group, whole, part = {"opaque": "ScriptObject"}, tensor(80_000, dtype="bfloat16"), tensor(10_000, dtype="bfloat16")
     content = file_content(
         PRODUCT,
