@@ -147,6 +147,71 @@ def test_a_stale_guard_is_found_without_running_the_function_twice(torch, verifi
     assert len(calls) <= 3
 
 
+def test_a_layer_that_is_unfrozen_late_behind_a_stale_guard(torch, verified):
+    def no_guards(guards):
+        return [False] * len(guards)
+
+    frozen, trained = torch.randn(3), torch.randn(3, requires_grad=True)
+    compiled = torch.compile(lambda a, b: (a * b).sum(), backend="aot_eager", options={"guard_filter_fn": no_guards})
+    with verified() as block:
+        for step in range(20):
+            compiled(frozen.requires_grad_(step == 19), trained).backward()
+    found, evidence = only_fault(block)
+    assert "what changed is requires_grad of a" in evidence and found.fix_verified
+
+
+def test_a_function_that_writes_to_its_result_keeps_its_gradient_in_the_reference(torch):
+    """This is the graph that torch 2.11 captures for `y = x * 2; y += 1; return y` in an autograd.Function."""
+    from pytest_gpucompat.verify.compiled.dynamo_graphs import DynamoGraph
+    from pytest_gpucompat.verify.compiled.shadow import Shadow
+
+    def forward(x):
+        y = x * 2
+        return (y.add_(1), y), ()
+
+    root = torch.nn.Module()
+    root.forward_body = torch.fx.symbolic_trace(forward)
+    root.backward_body = torch.fx.symbolic_trace(lambda gradient, unused_0: (gradient * 2,))
+    graph = torch.fx.Graph()
+    arguments = graph.placeholder("x"), graph.get_attr("forward_body"), graph.get_attr("backward_body")
+    options = {"non_differentiable_idx": [], "saved_for_backward_idx": []}
+    apply = torch._functorch.autograd_function.autograd_function_apply
+    graph.output((graph.call_function(apply, (*arguments[1:], arguments[0]), options),))
+    module = torch.fx.GraphModule(root, graph)
+
+    def gradient_of(run):
+        x = torch.ones(3, requires_grad=True)
+        return torch.autograd.grad(run(x)[0][0].sum(), x)[0].tolist()
+
+    captured = DynamoGraph(module, bool)
+    assert gradient_of(module) == [0, 0, 0]
+    assert gradient_of(lambda x: captured.run([x], Shadow({}))) == [2, 2, 2]
+    assert gradient_of(captured.new_mended_module()) == [2, 2, 2]
+
+
+def test_autocast_in_the_backward_pass_is_named_when_it_overflows(torch, verified):
+    def in_float32(x, weight):
+        with torch.autocast("cpu", enabled=False):
+            return x @ weight
+
+    compiled = torch.compile(in_float32, backend="aot_eager")
+    with verified() as block, torch._functorch.config.patch(backward_pass_autocast="same_as_forward"):
+        with torch.autocast("cpu", torch.float16):
+            output = compiled(torch.randn(4, 8), torch.randn(8, 8, requires_grad=True))
+        (output * 3e5).sum().backward()
+    found, _ = only_fault(block)
+    assert "backward_pass_autocast = 'off'" in found.fix and found.fix_verified
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_exact_numbers_that_are_read_as_another_type_are_compared(torch, verified, is_wrong):
+    mul, add = torch.ops.aten.mul.Tensor, torch.ops.aten.add.Tensor
+    compiled = torch.compile(lambda x: (x * 3).view(torch.uint8), backend=replacing(mul, add if is_wrong else mul))
+    with verified() as block:
+        compiled(torch.arange(8, dtype=torch.int32))
+    assert block.has_failed == is_wrong and compared(block) == [None]
+
+
 def test_a_wrong_decomposition_is_named_and_its_script_shows_it(torch, verified, monkeypatch, tmp_path):
     from torch._inductor import decomposition
 
@@ -221,6 +286,27 @@ def test_a_custom_operator_is_not_run_twice(torch, verified):
         counted(x)
     assert runs == len(calls) - runs
     assert compared(block) == [None]
+
+
+def test_a_lost_copy_for_a_custom_operator_is_the_compilers_fault(torch, verified):
+    @torch.library.custom_op("gpucompat_tests::reverse", mutates_args=["target"])
+    def reverse(source: torch.Tensor, target: torch.Tensor) -> None:
+        target.zero_().add_(source.flip(0))
+
+    def lose_the_copy(graph):
+        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.clone.default):
+            node.replace_all_uses_with(node.args[0])
+
+    compiled = torch.compile(lambda x: reverse(x.clone(), x), options={"joint_custom_post_pass": lose_the_copy})
+    with verified() as block:
+        compiled(torch.randn(8))
+    found, evidence = only_fault(block)
+    assert found.culprit == "torch.compile(<lambda>)" and "one tensor both to read and to write to" in evidence
+
+    x = torch.randn(8)
+    with verified() as block:
+        reverse(x, x)  # The program may do that itself.
+    assert block.findings == []
 
 
 def test_a_torch_with_other_internals_only_goes_unverified(torch, verified, monkeypatch):

@@ -60,6 +60,11 @@ _CLEAR_THE_CACHE = "Then run once with a new, empty TORCHINDUCTOR_CACHE_DIR, sin
 _THE_CACHE = "the compiler's cache, which gave the code of another graph"
 _RIGHT_ALONE = "it was right when compiled on its own: the fault comes and goes, or needs the rest"
 _NO_CACHES = "Set TORCHINDUCTOR_FX_GRAPH_CACHE=0 and TORCHINDUCTOR_AUTOGRAD_CACHE=0."
+_NO_AUTOCAST = (
+    "Before compiling, run `import torch._functorch.config; torch._functorch.config.backward_pass_autocast = 'off'`."
+)
+_THE_CAPTURE = "Dynamo, which drops the gradient of an autograd.Function that writes to its result in place"
+_CLONE_THE_RESULT = "In that function's forward, return a clone of the result."
 _titles = itertools.count()
 
 
@@ -184,6 +189,13 @@ class CureSearch:
     def _without_aot_autograd(self) -> Cure:
         if self._settings.is_dynamic and self._trial(is_dynamic=False):
             return Cure("AOTAutograd, with dynamic sizes or numbers", _with("dynamic=False"), True)
+        if self._is_backward and self._call.state.autocast:
+            with _backward_without_autocast():
+                if self._trial():
+                    return Cure("AOTAutograd, which keeps autocast on in the backward pass", _NO_AUTOCAST, True)
+        mended = self._call.graph.new_mended_module()
+        if mended is not None and self._trial(module=mended):
+            return Cure(_THE_CAPTURE, _CLONE_THE_RESULT)
         if self._trial(backend="eager"):
             return Cure("AOTAutograd", _with("backend='eager'"), True)
         return self._best
@@ -255,8 +267,9 @@ class CureSearch:
         is_dynamic: bool | None = None,
         with_caches: bool = False,
         code: Callable[..., Any] | None = None,
+        module: Any = None,
     ) -> bool | None:
-        """Compile the region with a change, or take its `code`, and tell whether it is right, if that is known."""
+        """Compile the region or another `module` with a change, or take its `code`. Tell if it is known to be right."""
         started = time.monotonic()
         if started + self._longest_trial > self._deadline:
             raise _SearchOutOfTime
@@ -270,7 +283,7 @@ class CureSearch:
                 if code:
                     self._run(code, None)
                 else:
-                    compiled = self._compile(chosen, settings.is_dynamic if is_dynamic is None else is_dynamic)
+                    compiled = self._compile(chosen, settings.is_dynamic if is_dynamic is None else is_dynamic, module)
                     for floats in [*self._earlier, {}]:
                         self._run(compiled, floats if self._is_traced_again else None)
         except Exception:  # The compiler refuses this setting.
@@ -281,7 +294,7 @@ class CureSearch:
             return False
         return True if any(verdict.is_right for verdict in verdicts) else None
 
-    def _compile(self, backend: Any, is_dynamic: bool) -> Any:
+    def _compile(self, backend: Any, is_dynamic: bool, module: Any) -> Any:
         graph = self._call.graph
         if self._is_traced_again:
             function = self._function.new_function(f"region {next(_titles)}")
@@ -291,7 +304,7 @@ class CureSearch:
         else:
             wrapper = torch._TorchCompileWrapper(backend, None, None, False)
         with self._call.state.applied():
-            return wrapper(graph.new_module(), self._call.restored_inputs()[0])
+            return wrapper(module or graph.new_module(), self._call.restored_inputs()[0])
 
     def _run(self, compiled: Any, floats: Mapping[int, float] | None) -> None:
         """Run code on copies of the inputs. A function that was traced again takes `floats`, in place of tensors."""
@@ -301,9 +314,16 @@ class CureSearch:
             arguments = [floats.get(place, value) for place, value in enumerate(self._function.arguments(inputs))]
         with self._call.state.applied():
             outputs = compiled(*arguments)
-        roots = [tensor for tensor in tensors_in(outputs) if tensor.requires_grad]
-        if self._is_backward:
-            torch.autograd.grad(roots, list(leaves.values()), list(map(torch.randn_like, roots)), allow_unused=True)
+        if not self._is_backward:
+            return
+        roots, seeds = [], []
+        for place, output in enumerate(outputs):
+            if isinstance(output, torch.Tensor) and output.requires_grad:
+                # A fault may need the program's own gradient, such as one that a GradScaler has made large.
+                seed = self._call.output_gradients.get(place)
+                roots.append(output)
+                seeds.append(torch.randn_like(output) if seed is None else seed.clone())
+        torch.autograd.grad(roots, list(leaves.values()), seeds, allow_unused=True)
 
 
 def _with(arguments: str) -> str:
@@ -343,6 +363,13 @@ def _as_a_trial(options: Mapping[str, object], with_caches: bool) -> Iterator[No
             stack.enter_context(config.patch(fx_graph_cache=False, fx_graph_remote_cache=False))
             stack.enter_context(aot_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False))
         yield
+
+
+def _backward_without_autocast() -> ContextManager[Any]:
+    from torch._functorch import config
+
+    has_setting = hasattr(config, "backward_pass_autocast")  # From torch 2.8 on
+    return config.patch(backward_pass_autocast="off") if has_setting else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

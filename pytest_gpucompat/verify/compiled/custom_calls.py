@@ -29,6 +29,8 @@ class CustomCall:
     inputs: list[Tensor]
     result: Any
     written: list[Tensor]
+    # How many of the inputs are the very memory that it wrote to
+    overwritten: int
 
 
 def is_collective(namespace: str) -> bool:
@@ -56,10 +58,17 @@ class _Recording(TorchDispatchMode):  # type: ignore[misc]
         arguments = kind.by_name(args, kwargs)
         inputs = _copies(tensors_in(arguments))
         result = overload(*args, **kwargs)
-        outputs = _copies([result, tensors_in([arguments.get(name) for name in kind.written_names(arguments)])])
+        written = tensors_in([arguments.get(name) for name in kind.written_names(arguments)])
+        outputs = _copies([result, written])
         if inputs is not None and outputs is not None:
-            self._calls.append(CustomCall(overload, inputs, *outputs))
+            overwritten = _count_overwritten(tensors_in(arguments), written)
+            self._calls.append(CustomCall(overload, inputs, outputs[0], outputs[1], overwritten))
         return result
+
+
+def _count_overwritten(inputs: Sequence[Tensor], written: Sequence[Tensor]) -> int:
+    addresses = {tensor.data_ptr() for tensor in written if tensor.numel()}
+    return sum(tensor.data_ptr() in addresses for tensor in inputs)
 
 
 def _copies(value: object) -> Any:
@@ -88,6 +97,8 @@ class Replay:
         self._unused = list(calls)
         # For each tensor that went into a call: the operator, the compiled code's tensor, and the reference's
         self.arguments: list[tuple[str, Tensor, Tensor]] = []
+        # An operator to which compiled code gave one tensor to read and to write, where the reference gives two
+        self.wrongly_aliased: str | None = None
 
     def call(self, overload: Any, arguments: Mapping[str, Any], written: Sequence[Tensor]) -> Any:
         inputs = tensors_in(arguments)
@@ -98,6 +109,8 @@ class Replay:
                 candidates.append(call)
         if not candidates:
             raise CannotVerify(f"it calls {overload.overloadpacket}, and {NEVER_TWICE}")
+        if min(call.overwritten for call in candidates) > _count_overwritten(inputs, written):
+            self.wrongly_aliased = str(overload.overloadpacket)
         # Inductor may have changed the order of the calls.
         call = min(candidates, key=lambda candidate: _distance(candidate.inputs, inputs))
         self._unused = [other for other in self._unused if other is not call]

@@ -101,6 +101,16 @@ class DynamoGraph:
         """Return a copy that a backend may change."""
         return _copy_of(self.module)
 
+    def new_mended_module(self) -> fx.GraphModule | None:
+        """Return a copy whose autograd.Functions keep their gradients, as the reference's do. None if it has none."""
+        module, is_changed = _copy_of(self.module), False
+        for node in module.graph.nodes:
+            if node.op == "call_function" and _name_of(node.target) == "autograd_function_apply":
+                forward, backward = (module.get_submodule(part.target) for part in node.args[:2])
+                setattr(module, node.args[0].target, _with_extra_outputs_apart(forward, backward))
+                is_changed = is_changed or bool(_extra_outputs(backward))
+        return module if is_changed else None
+
     def is_python_float(self, place: int) -> bool:
         """Tell whether an input that is a float64 scalar stands for a Python float."""
         users = self.placeholders[place].users
@@ -247,7 +257,39 @@ class _Interpreter(fx.Interpreter):  # type: ignore[misc]
             return _flex_attention(*args)
         if name in _PYTHON_OPERATORS:  # They want the graphs themselves.
             args = [value.args[0] if isinstance(value, functools.partial) else value for value in args]
+        if name == "autograd_function_apply":
+            args[0] = _with_extra_outputs_apart(*args[:2])
         return target(*args, **kwargs)
+
+
+def _with_extra_outputs_apart(forward: fx.GraphModule, backward: fx.GraphModule) -> fx.GraphModule:
+    """Return the forward graph of an autograd.Function, with a tensor of its own for each output that Dynamo added.
+
+    If the function wrote to its result in place, such an output is that very result, and would take its gradient.
+    """
+    places = _extra_outputs(backward)
+    if not places:
+        return forward
+    forward = _copy_of(forward)
+    end = next(node for node in forward.graph.nodes if node.op == "output")
+    outputs, saved = map(list, end.args[0])
+    with forward.graph.inserting_before(end):
+        for place in places:
+            if isinstance(outputs[place], fx.Node):
+                outputs[place] = forward.graph.call_function(_detached, (outputs[place],))
+    end.args = ((tuple(outputs), tuple(saved)),)
+    forward.recompile()
+    return forward
+
+
+def _extra_outputs(backward: fx.GraphModule) -> list[int]:
+    """Return the places of the outputs that Dynamo added to an autograd.Function. Their gradients are dropped."""
+    inputs = [node for node in backward.graph.nodes if node.op == "placeholder"]
+    return [place for place, node in enumerate(inputs) if re.fullmatch(r"unused_\d+", node.name) and not node.users]
+
+
+def _detached(value: Any) -> Any:
+    return value.detach() if isinstance(value, Tensor) else value
 
 
 def _flex_attention(query: Tensor, key: Tensor, value: Tensor, score_mod: Any, block_mask: Any, *others: Any) -> Any:

@@ -67,6 +67,8 @@ class RegionCall:
         # What the compiled code drew and was given, for the reference to use
         self.masks: list[Tensor] | None = None
         self.custom_calls: list[CustomCall] = []
+        # Once its gradients have been judged: those that came in, by the place of their output
+        self.output_gradients: dict[int, Tensor] = {}
         # If this is a list, the first run of the next judgement adds its operators to it.
         self.records: list[tuple[str, CallRecord]] | None = None
         # The first node that called each operator
@@ -103,6 +105,10 @@ class RegionCall:
         # After an overflow, which a GradScaler provokes, it is a matter of chance which gradients are finite.
         if not are_finite(incoming.values()):
             raise CannotVerify(PROVED_NOTHING)
+        for position, gradient in incoming.items():
+            kind, place = wiring.sources[position]
+            if kind == "output":
+                self.output_gradients[place] = gradient
         by_input: dict[int, list[Tensor]] = {}
         for position, gradient in gradients.items():
             by_input.setdefault(wiring.targets[position], []).extend(tensors_in(gradient))
@@ -130,6 +136,9 @@ class RegionCall:
         if not all(map(is_plain, tensors_in([outputs, expected]))) or len(outputs) != len(expected):
             raise CannotVerify(UNUSUAL_TENSOR)
 
+        if shadow.replay.wrongly_aliased:
+            what = f"{shadow.replay.wrongly_aliased} is given one tensor both to read and to write to"
+            self._refuse(f"{what}, where eager code gives it two", "")
         for number, (operator, actual, own) in enumerate(shadow.replay.arguments):
             twin = twins.twin_of(own)
             if twin and actual.dtype == own.dtype and own._version == 0:

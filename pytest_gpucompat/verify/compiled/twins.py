@@ -47,7 +47,10 @@ def is_unknown(tensor: Tensor) -> bool:
     twin = twin_of(tensor)
     if twin is None:
         return False
-    return twin.is_unknown or (twin.flat is not None and twin.dtype != _number_type(tensor))
+    if twin.is_unknown or twin.flat is None or twin.dtype == _number_type(tensor):
+        return twin.is_unknown
+    written = torch.empty(0, dtype=twin.dtype, device=tensor.device).set_(tensor.untyped_storage())
+    return not torch.equal(written.to(twin.flat.dtype), twin.flat)
 
 
 def precise(tensor: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ NO_VALUES = "no values to compare"
 ILL_CONDITIONED = "rounding alone could give any result"
 NOT_FINITE = "an infinity or a NaN that may or may not be right"
 WRITTEN_TWICE = "it writes to one tensor twice"
+READS_WHAT_IT_WRITES = "it writes to the memory of another of its arguments"
 REFERENCE_FAILED = "the reference failed"
 
 

@@ -172,6 +172,10 @@ class Captured:
 
         return {name: each if name in unread else map_tensors(preserve, each) for name, each in self._before.items()}
 
+    def _writes_to_another_argument(self) -> bool:
+        memories = list(map(_memory, tensors_in(self.given)))
+        return any(memories.count(_memory(tensor)) > 1 for tensor in tensors_in(self._written))
+
     def _judge(self, written: Arguments, result: Any) -> Judgement:
         global _largest_call
         returned = tensors_in([result, written])
@@ -192,6 +196,9 @@ class Captured:
             return ending.judgement
         except Exception as error:  # The user's program must go on.
             return Unverified(judgements.REFERENCE_FAILED, f"{type(error).__name__}: {error}".partition("\n")[0][:200])
+        # The reference gets a copy of each argument. Only torch's own operators give the same either way.
+        if isinstance(judgement, Mismatched) and self._op.namespace != "aten" and self._writes_to_another_argument():
+            return Unverified(judgements.READS_WHAT_IT_WRITES)
         if not isinstance(judgement, Matched):
             return judgement
         if is_its_own_reference(call):

@@ -75,14 +75,15 @@ def explain(
     return cure, repro if cure.can_be_reproduced else None
 
 
-def is_right_afresh(call: RegionCall, settings: CompileSettings) -> bool:
+def is_right_afresh(call: RegionCall, settings: CompileSettings, is_backward: bool = False) -> bool:
     """Tell whether a graph that was just captured is right once it is compiled."""
     if call.graph.has_custom_calls or call.snapshot.borrowed:
         return False
 
     def try_it() -> bool:
         static = replace(settings, is_dynamic=False)
-        return CureSearch(RegionFunction(call.graph, []), call, static, [], checks.collecting, False).is_right_afresh()
+        search = CureSearch(RegionFunction(call.graph, []), call, static, [], checks.collecting, is_backward)
+        return search.is_right_afresh()
 
     return _run_trials(try_it) is True
 

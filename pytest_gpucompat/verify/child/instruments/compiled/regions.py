@@ -91,6 +91,8 @@ class Region:
         self._forward, self._backward = WorkByRecorder(), WorkByRecorder()
         self._number_places: list[int] | None = None
         self._float_places: list[int] = []
+        # The places of the inputs that needed gradients in its first call
+        self._first_tracked: tuple[int, ...] = ()
         self._nan_watch: NanWatch | None = None
         self._large_backward: weakref.ref[AwaitedBackward] | None = None
 
@@ -121,12 +123,14 @@ class Region:
 
     def _plan(self, args: Sequence[Any]) -> tuple[dict[Recorder, Work], bool, FreshTrace | None]:
         """Tell whether this call is due, and trace the function again if a Python value has changed."""
+        tracked = tuple([place for place, value in enumerate(args) if getattr(value, "requires_grad", False)])
         if self._number_places is None:
+            self._first_tracked = tracked
             self._number_places = checks.places_of_numbers(args)
             self._float_places = [place for place in self._number_places if self._graph.is_python_float(place)]
             self._settings = replace(self._settings, is_dynamic=bool(self._number_places))
         works = self._forward.get(self.name, args, self._settings.uses_cuda_graphs)
-        is_due = checks.is_due(works, checks.numbers_at(args, self._number_places))
+        is_due = checks.is_due(works, (*checks.numbers_at(args, self._number_places), tracked))
         if is_due and self._float_places:
             floats = checks.numbers_at(args, self._float_places)
             explaining.remember_floats(self._graph.text, dict(zip(self._float_places, floats)))
@@ -229,9 +233,7 @@ class Region:
             checks.report(graph_works, overall)
         if wrong:
             is_generated = wrong is not verdict
-            cure, repro = explaining.explain(
-                call, wrong, self._settings, self._float_places, is_generated, check.is_backward
-            )
+            cure, repro = self._explain(call, wrong, is_generated, check.is_backward)
             site = self._graph.users_site(wrong.site) if is_generated else wrong.site
             _report_fault(works, forward_works, replace(wrong, site=site), cure, repro)
             return False
@@ -246,6 +248,15 @@ class Region:
             if verdict.warning:
                 recorder.report_fault(faults.shared_outputs(work.record, verdict.warning))
         return True
+
+    def _explain(
+        self, call: RegionCall | RegionVerdict, wrong: RegionVerdict, is_generated: bool, is_backward: bool
+    ) -> tuple[Cure, Repro | None]:
+        thawed = sorted(set(call.is_leaf) - set(self._first_tracked)) if isinstance(call, RegionCall) else []
+        if thawed and isinstance(call, RegionCall):
+            change = f"requires_grad of {self._graph.input_name(thawed[0])}"
+            return faults.stale_guard(change, explaining.is_right_afresh(call, self._settings, is_backward)), None
+        return explaining.explain(call, wrong, self._settings, self._float_places, is_generated, is_backward)
 
 
 def _judge(
