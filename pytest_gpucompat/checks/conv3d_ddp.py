@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import faulthandler
 import gc
 import importlib
 import math
@@ -94,19 +95,19 @@ def conv3d_ddp(run: Run, dtype: str, benchmark: bool, shape: Sequence[int] = (2,
 
 
 def _make_first_calls(run: Run, layer: Module, volume: Tensor, dtype: str) -> None:
-    """Make NCCL connect the ranks, and cuDNN load its kernels. The layer stays as it is."""
+    """Make NCCL connect the ranks, and cuDNN load its kernels."""
     import torch
 
     torch.distributed.all_reduce(run.put([0.0]))
     with run.autocast(dtype):
-        output = layer(volume)
-    torch.autograd.grad(output.sum(), list(layer.parameters()))
+        layer(volume)
 
 
 @contextlib.contextmanager
 def _importing_meanwhile(run: Run, module: str) -> Iterator[None]:
     """A block during which a thread imports a module. Its end waits for that, and raises the import's error."""
     gc.disable()  # As for every import. The end of `long_deadline` starts the collector again.
+    faulthandler.enable(2, all_threads=False)  # Else the import's hundred frames would bury those of a crash.
     with ThreadPoolExecutor(1) as pool:
         importing = pool.submit(importlib.import_module, module)
         try:
@@ -114,6 +115,7 @@ def _importing_meanwhile(run: Run, module: str) -> Iterator[None]:
         finally:
             with run.long_deadline():
                 pool.shutdown()
+            faulthandler.enable(2)
     importing.result()
 
 

@@ -50,6 +50,14 @@ def test_autocast_that_does_nothing_fails(project):
     assert result.code == 1 and "the output is float32" in result.out
 
 
+@needs("torch>=2.3")
+def test_a_crash_during_the_import_for_ddp_shows_only_the_convolution(project):
+    project.write("sabotage.py", "import os, torch\ntorch.nn.Conv3d.forward = lambda *_: os.abort()")
+    name = "conv3d_ddp-cpu-float32-heuristic"
+    error = project.checks(f"gpucompat::{name}", "--gpucompat-preload=sabotage").rows[name]["error"]
+    assert "sabotage.py" in error and "importlib" not in error
+
+
 @needs("spconv", "dali")
 def test_wrong_numbers_from_the_optional_libraries_fail(project):
     project.write(
