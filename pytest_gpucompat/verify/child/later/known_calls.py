@@ -1,7 +1,7 @@
 """The short way for the calls of a GPU run that have been judged already, which is nearly all of them.
 
 In a step that is bound by its launches, each microsecond that a call spends here adds 4% to the step's time.
-Each read of a tensor's attribute costs about that. So does `id`, once a library has installed an audit hook.
+This way avoids `id`, which runs Python code once a library such as filelock has installed an audit hook.
 """
 
 from __future__ import annotations
@@ -101,9 +101,9 @@ class KnownCalls:
                 run = functools.partial(timer.run, run)
             if distinct.is_simple and not _count_modes():
                 return self._later.run_simple(operator, distinct, aliases, kwargs, run)
+            self._recorder.sites.note_new_nodes()
             if not distinct.is_compared:
                 return run()
-            self._recorder.sites.note_new_nodes()
             return self._later.run(operator, distinct, args, kwargs, run)
         except Exception as error:
             self._report_error(operator, args, kwargs, error)
