@@ -35,6 +35,7 @@ def pytest_commands(recipe):
 
 @pytest.mark.parametrize("recipe", GPU_RECIPES)
 @pytest.mark.untrimmed
+@pytest.mark.any_version
 def test_a_gpu_recipe_is_valid_and_cannot_pass_without_a_gpu(project, recipe):
     commands = pytest_commands(recipe)
     assert commands
@@ -123,6 +124,7 @@ def test_installed_from_a_git_url(project):
 
 
 @pytest.mark.untrimmed
+@pytest.mark.any_version
 def test_the_main_job_runs_in_a_clone_without_the_test_dependencies(project):
     shutil.copy(ROOT / "pyproject.toml", project.folder)
     shutil.copytree(ROOT / "tests", project.folder / "tests")

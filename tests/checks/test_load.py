@@ -172,6 +172,7 @@ def test_a_burn_fails_on_a_flipped_bit_an_xid_an_ecc_error_or_throttling(project
     assert "Xid 94" in rows[7]["findings"][0]["evidence"][1] and "float64 product" in rows[8]["reason"]
 
 
+@pytest.mark.any_version
 def test_a_burn_outlasts_the_deadline_shows_progress_and_ends_on_ctrl_c(project):
     arguments = ["gpucompat::burn", "--gpucompat-burn=600", "--gpucompat-timeout=2", "--gpucompat-report=report.json"]
     with project.start(*arguments, stdout=subprocess.PIPE, text=True) as process:

@@ -42,6 +42,7 @@ def test_full_level_passes(project):
     assert project.leftovers() == []
 
 
+@pytest.mark.untrimmed
 def test_every_check_notices_corrupted_data(project):
     project.write("corrupt.py", CORRUPT)
     result = project.checks(

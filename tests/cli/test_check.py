@@ -49,6 +49,7 @@ def files_in(folder):
     return sorted(os.path.join(parent, name) for parent, folders, files in os.walk(folder) for name in folders + files)
 
 
+@pytest.mark.untrimmed
 def test_it_needs_no_pytest_ignores_the_working_folder_and_writes_nothing_there(project):
     for module in ("pytest", "_pytest", "pluggy"):
         project.write(f"{module}.py", "raise SystemExit('pytest is blocked')")
@@ -140,6 +141,7 @@ def test_options_for_a_projects_tests_are_refused():
     assert ended.value.code == 4
 
 
+@pytest.mark.any_version
 def test_another_python_judges_conditions_and_is_held_to_the_baseline(project, bare):
     write_report(report(gone="passed"), project.folder / "base.json")
     arguments = ["-k", "gone", "--require=looks_around", "--require=jinja2", "--baseline=base.json"]

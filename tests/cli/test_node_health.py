@@ -65,6 +65,7 @@ def test_faulty_memory_is_the_hosts_fault(project, torch_code):
 
 @pytest.mark.parametrize("arguments", [[], ["--level=no"], ["--no-such-option"]])
 @pytest.mark.untrimmed
+@pytest.mark.any_version
 def test_a_broken_image_or_a_bad_option_drains_nothing(project, arguments):
     project.write("torch/__init__.py", "import ctypes\nctypes.CDLL('libcudnn.so.99')")
     result = project.cli("check", "--node-health", *arguments)

@@ -64,6 +64,7 @@ def test_a_nested_import_that_shadows_a_library(project, two_copies):
     assert order == sorted(order) and project.leftovers() == []
 
 
+@pytest.mark.any_version
 def test_the_import_at_fault_within_a_preload_and_the_command_that_reproduces(project):
     project.mock_torch()
     project.write("conftest.py", FAILING_CHECK.format("hasattr(os, 'patched')"))
@@ -78,6 +79,7 @@ def test_the_import_at_fault_within_a_preload_and_the_command_that_reproduces(pr
     assert again.tally == "1 failed" and "it broke" in again.out
 
 
+@pytest.mark.any_version
 def test_a_conftests_change_to_the_environment_without_showing_its_value(project):
     project.mock_torch()
     check = FAILING_CHECK.format("'API_TOKEN' in os.environ")
@@ -88,6 +90,7 @@ def test_a_conftests_change_to_the_environment_without_showing_its_value(project
     assert "hunter2" not in result.out + str(result.report)
 
 
+@pytest.mark.any_version
 def test_an_intermittent_failure_is_reported_as_one(project):
     project.mock_torch()
     project.write("conftest.py", FAILING_CHECK.format("not os.path.exists('ran') and open('ran', 'w')"))
@@ -95,6 +98,7 @@ def test_an_intermittent_failure_is_reported_as_one(project):
     assert result.code == 1 and result.rows["picky-cpu"]["intermittent"] and "intermittent" in result.out
 
 
+@pytest.mark.any_version
 def test_experiments_keep_to_their_budget(project):
     project.mock_torch()
     project.write("conftest.py", FAILING_CHECK.format(True))

@@ -41,6 +41,7 @@ def test_a_script_that_cannot_run_is_refused(tmp_path, source, message):
         names(tmp_path, source)
 
 
+@pytest.mark.any_version
 def test_experiments_name_the_guilty_import_of_a_script(project):
     project.mock_torch()
     project.write("conftest.py", FAILS_IF_PATCHED)

@@ -15,6 +15,7 @@ def collected(project, *arguments):
     return re.findall(r"^\S+::\S+$", project.pytest("--co", "-q", *arguments).out, re.M)
 
 
+@pytest.mark.untrimmed
 def test_unused_plugin_changes_and_loads_nothing(project):
     project.write(
         "pytest.ini",
