@@ -19,9 +19,7 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture
-def project(tmp_path, request):
+def project(tmp_path):
     """An empty folder to run the real pytest in, with every real GPU hidden."""
     with Project(tmp_path, CUDA_VISIBLE_DEVICES="") as project:
-        if not request.node.get_closest_marker("untrimmed"):
-            project.trim()
         yield project

@@ -103,7 +103,6 @@ def test_public_names_are_documented():
     assert undocumented(pytest_gpucompat.__all__) == []
 
 
-@pytest.mark.untrimmed
 def test_the_recipes_for_process_groups_run_every_case(project):
     """A recipe is a block of migrating.md whose first line is a comment with its file's name."""
     for token in tokens(ROOT / "docs/migrating.md"):

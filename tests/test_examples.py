@@ -34,7 +34,6 @@ def pytest_commands(recipe):
 
 
 @pytest.mark.parametrize("recipe", GPU_RECIPES)
-@pytest.mark.untrimmed
 @pytest.mark.any_version
 def test_a_gpu_recipe_is_valid_and_cannot_pass_without_a_gpu(project, recipe):
     commands = pytest_commands(recipe)
@@ -45,7 +44,6 @@ def test_a_gpu_recipe_is_valid_and_cannot_pass_without_a_gpu(project, recipe):
         assert "require-device-cuda" in project.pytest(*arguments, "--co", **launcher).out
 
 
-@pytest.mark.untrimmed
 def test_project_suite(project):
     shutil.copytree(EXAMPLES / "project_suite", project.folder, dirs_exist_ok=True)
     result = project.pytest("--strict-markers")
@@ -64,7 +62,6 @@ def test_the_first_example_of_markers_prints_what_the_manual_shows(project):
 
 
 @needs_nvcc
-@pytest.mark.untrimmed
 @pytest.mark.any_version
 def test_custom_extension_builds_and_registers(project):
     shutil.copytree(EXAMPLES / "custom_extension", project.folder, dirs_exist_ok=True)
@@ -73,7 +70,6 @@ def test_custom_extension_builds_and_registers(project):
 
 
 @needs("torch>=2.13", "not cuda")
-@pytest.mark.untrimmed
 def test_the_dockerfiles_gate_stops_a_cpu_only_torch_and_a_broken_wheel(project):
     (arguments,) = pytest_commands("docker/Dockerfile")
     project.add_path(wheels("torchtext==0.18.0", "torchtext==0.18.0"))
@@ -110,7 +106,6 @@ def test_gitlab_and_tox_files(project):
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
-@pytest.mark.untrimmed
 @pytest.mark.any_version
 def test_installed_from_a_git_url(project):
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--target=site", f"git+file://{ROOT}"]
@@ -123,7 +118,6 @@ def test_installed_from_a_git_url(project):
     assert "out-of-memory" in project.run("site/bin/gpucompat", "explain", "-", input="CUDA out of memory").out
 
 
-@pytest.mark.untrimmed
 @pytest.mark.any_version
 def test_the_main_job_runs_in_a_clone_without_the_test_dependencies(project):
     shutil.copy(ROOT / "pyproject.toml", project.folder)

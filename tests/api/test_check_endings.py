@@ -96,7 +96,6 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def result(tmp_path_factory):
     with Project(tmp_path_factory.mktemp("endings"), CUDA_VISIBLE_DEVICES="") as project:
-        project.trim()
         project.write("conftest.py", CHECKS + DECORATED)
         project.write("installed_but_broken.py", "import its_dependency")
         return project.checks("-k", "end_ or end-")

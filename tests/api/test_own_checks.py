@@ -16,9 +16,10 @@ CHECK = """
     from pytest_gpucompat import check
 
     @check("{name}", params={{"size": [2, 3]}}, requires=["sm>=8.0", "torch"])
-    def sized(run, size):
+    def doubling(run, size):
         open(f"ran-{name}-{{size}}", "w").close()
-        run.comparisons += 1
+        values = run.randn(size)
+        run.verify(run.put(values) * 2, values * 2)
 
     @check("{name}_nightly", level="full", requires="no_such_library")
     def nightly(run): pass
@@ -32,7 +33,6 @@ def test_public_names():
 
 
 def test_from_conftests_and_an_entry_point_and_deselected_ones_do_not_run(project):
-    project.mock_torch()
     project.write("conftest.py", CHECK.format(name="own_root"))
     project.write("deep/er/conftest.py", CHECK.format(name="own_deep"))
     project.write("deep/er/test_it.py", "def test_it(): pass")
@@ -42,15 +42,15 @@ def test_from_conftests_and_an_entry_point_and_deselected_ones_do_not_run(projec
     result = project.checks("-k", "own_ and not cpu-3")
     assert result.named("passed") == ["own_deep-cpu-2", "own_root-cpu-2", "own_shipped-cpu-2"]
     assert len(list(project.folder.glob("ran-*"))) == 3
-    project.write("deep/er/conftest.py", CHECK.format(name="own_deep").replace("run.comparisons += 1", "1 / 0"))
+    project.write("deep/er/conftest.py", CHECK.format(name="own_deep").replace("values * 2)", "values * 3)"))
     reproduce = project.checks("-k", "own_deep-cpu-2").rows["own_deep-cpu-2"]["reproduce"]
     assert project.pytest(*shlex.split(reproduce)[1:], "--gpucompat-diagnose=0").tally == "1 failed"
+    project.stub_torch()
     nightly = project.checks("-k", "root_nightly", "--gpucompat-level=full")
     assert "no-such-library not installed" in nightly.rows["own_root_nightly-cpu"]["reason"]
 
 
 def test_a_slow_check_does_not_hold_back_the_others_results(project):
-    project.mock_torch()
     project.write(
         "conftest.py",
         """
@@ -60,11 +60,11 @@ def test_a_slow_check_does_not_hold_back_the_others_results(project):
         @check("a_slow")
         def slow(run):
             while not os.path.exists("reported"): time.sleep(0.05)
-            run.comparisons += 1
+            run.verify(run.put(run.randn(1) * 0 + 1), run.randn(1) * 0 + 1)
 
         @check("b_fast")
         def fast(run):
-            run.comparisons += 1
+            run.verify(run.put(run.randn(1) * 0 + 1), run.randn(1) * 0 + 1)
 
         def pytest_runtest_logreport(report):
             if "b_fast" in report.nodeid: open("reported", "w").close()

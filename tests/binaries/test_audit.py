@@ -16,7 +16,7 @@ from pytest_gpucompat.binaries.architectures import Code
 from pytest_gpucompat.binaries.will_it_run import architecture_findings
 from pytest_gpucompat.matrix.hardware import Gpu, Hardware
 
-pytestmark = [pytest.mark.slow, pytest.mark.untrimmed]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

@@ -7,7 +7,6 @@ FOUNDING = [f"gpucompat::{family}" for family in ("conv3d_ddp", "inverse", "spar
 DDP = "conv3d_ddp-cpu-float32-heuristic"
 
 
-@pytest.mark.untrimmed
 def test_healthy_stack_in_an_empty_folder(project):
     result = project.checks(*FOUNDING, "-W", "error", "--timeout=1")
     assert (result.code, result.report["verdict"]) == (0, "cpu-only")
@@ -35,7 +34,6 @@ def test_healthy_stack_in_an_empty_folder(project):
     ],
     ids=["no broadcast", "no averaging"],
 )
-@pytest.mark.untrimmed
 def test_ddp_that_does_not_communicate_fails(project, sabotage, why):
     project.write("sabotage.py", f"\n            import torch\n            {sabotage.strip()}")
     result = project.checks(f"gpucompat::{DDP}", "--gpucompat-preload=sabotage")
@@ -43,7 +41,6 @@ def test_ddp_that_does_not_communicate_fails(project, sabotage, why):
 
 
 @needs("torch>=2.2")
-@pytest.mark.untrimmed
 def test_autocast_that_does_nothing_fails(project):
     project.write("sabotage.py", "import torch\ntorch.autocast.__enter__ = torch.autocast.__exit__ = lambda *_: None")
     result = project.checks("gpucompat::conv3d_ddp-cpu-bfloat16-heuristic", "--gpucompat-preload=sabotage")

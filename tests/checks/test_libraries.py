@@ -49,7 +49,6 @@ def test_a_cpu_build_warns_on_a_gpu_and_does_not_pass(project):
     ]
 
 
-@pytest.mark.untrimmed
 def test_broken_installs(project):
     site = project.folder / "site"
     project.add_path(site)

@@ -30,7 +30,6 @@ def run(tmp_path):
     return Run("cpu", 0, 1, tmp_path / "scratch", contextlib.nullcontext)
 
 
-@pytest.mark.untrimmed
 def test_full_level_passes(project):
     slow_imports = "lightning or transformers or torchmetrics"
     result = project.checks("--gpucompat-level=full", "-k", f"not ({slow_imports})")
@@ -42,7 +41,6 @@ def test_full_level_passes(project):
     assert project.leftovers() == []
 
 
-@pytest.mark.untrimmed
 def test_every_check_notices_corrupted_data(project):
     project.write("corrupt.py", CORRUPT)
     result = project.checks(

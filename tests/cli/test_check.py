@@ -49,7 +49,6 @@ def files_in(folder):
     return sorted(os.path.join(parent, name) for parent, folders, files in os.walk(folder) for name in folders + files)
 
 
-@pytest.mark.untrimmed
 def test_it_needs_no_pytest_ignores_the_working_folder_and_writes_nothing_there(project):
     for module in ("pytest", "_pytest", "pluggy"):
         project.write(f"{module}.py", "raise SystemExit('pytest is blocked')")
@@ -79,7 +78,6 @@ def check_the_bare_environment(project, bare, *command):
     assert files_in(bare) == before and project.leftovers() == []
 
 
-@pytest.mark.untrimmed
 def test_another_python_sees_nothing_of_ours_and_is_left_as_it_was(project, bare):
     check_the_bare_environment(project, bare, sys.executable, "-m", "pytest_gpucompat", "check", "--python", bare)
 
@@ -106,7 +104,6 @@ def test_a_signal_leaves_nothing_behind_a_check_of_another_python(project, bare)
     check_that_signals_leave_nothing(project, sys.executable, "-m", "pytest_gpucompat", "check", "--python", bare)
 
 
-@pytest.mark.untrimmed
 def test_the_single_file(project, bare):
     pyz, python = project.folder / "gpucompat.pyz", bare / "bin/python"
     subprocess.run([sys.executable, ROOT / "tools/build_pyz.py", pyz], check=True)

@@ -43,7 +43,6 @@ def test_the_code_says_whose_fault_it_is(report, code):
     assert health_of(report).code == code
 
 
-@pytest.mark.untrimmed
 def test_a_healthy_host_prints_one_line_and_writes_its_report(project):
     result = project.cli("check", "--node-health", "--device=cpu", "--report=gpu.prom")
     assert (result.code, result.out) == (0, "healthy: the checks passed, but no kernel ran on a GPU\n")
@@ -53,7 +52,6 @@ def test_a_healthy_host_prints_one_line_and_writes_its_report(project):
 @pytest.mark.parametrize(
     "torch_code", ["", "raise ImportError('libcudnn.so.9')"], ids=["healthy image", "broken image"]
 )
-@pytest.mark.untrimmed
 @pytest.mark.any_version
 def test_faulty_memory_is_the_hosts_fault(project, torch_code):
     project.stub_torch()
@@ -64,7 +62,6 @@ def test_faulty_memory_is_the_hosts_fault(project, torch_code):
 
 
 @pytest.mark.parametrize("arguments", [[], ["--level=no"], ["--no-such-option"]])
-@pytest.mark.untrimmed
 @pytest.mark.any_version
 def test_a_broken_image_or_a_bad_option_drains_nothing(project, arguments):
     project.write("torch/__init__.py", "import ctypes\nctypes.CDLL('libcudnn.so.99')")

@@ -4,7 +4,7 @@ import shlex
 import sys
 
 import pytest
-from support.stack import compile_library, needs, wheels
+from support.stack import MATRIX, compile_library, needs, wheels
 
 ONE = "inverse-cpu-float32-single"
 # Like cuDNN, it is found through the loader's path, which a new process reads afresh.
@@ -16,7 +16,8 @@ SCALING_CHECK = """
     def scale(run, size):
         if subprocess.call([sys.executable, "-c", "import ctypes; exit(ctypes.CDLL('libscale.so').factor())"]) != 1:
             raise RuntimeError("FIND was unable to find an engine to execute this computation")
-        run.comparisons += 1
+        values = run.randn(size)
+        run.verify(run.put(values), values)
 """
 FAILING_CHECK = """
 import os
@@ -26,7 +27,8 @@ from pytest_gpucompat import check
 def picky(run):
     if {}:
         raise RuntimeError("it broke")
-    run.comparisons += 1
+    values = run.randn(3)
+    run.verify(run.put(values), values)
 """
 
 
@@ -34,7 +36,6 @@ def picky(run):
 def two_copies(project):
     for folder, factor in (("good", 1), ("bad", 2)):
         compile_library(project.folder / folder / "libscale.so", f"int factor() {{ return {factor}; }}")
-    project.mock_torch()
     project.write("conftest.py", SCALING_CHECK)
     project.environ["LD_LIBRARY_PATH"] = str(project.folder / "good")
     return project.folder / "bad"
@@ -55,8 +56,9 @@ def test_a_nested_import_that_shadows_a_library(project, two_copies):
         assert (finding["cause"], finding["culprit"], finding["fix_verified"]) == ("library-shadowed", "vision", True)
         assert f"import app5 -> transforms -> vision set LD_LIBRARY_PATH={two_copies}" in "\n".join(finding["evidence"])
     assert result.out.count("FAILED scale-cpu") == result.out.count("Traceback") == 1
-    # The run itself, and one round of experiments: with the remedy and without.
-    assert len((project.folder / "starts").read_text()) == 3
+    if not MATRIX.cuda:  # A CUDA torch has its own libraries loaded, which speaks against this cause.
+        # The run itself, and one round of experiments: with the remedy and without.
+        assert len((project.folder / "starts").read_text()) == 3
     failure = result.out[result.out.index("FAILURES") :]
     order = [
         failure.index(part) for part in ("unable to find", "cause:", "evidence:", "fix:", "reproduce:", "Traceback")
@@ -66,7 +68,6 @@ def test_a_nested_import_that_shadows_a_library(project, two_copies):
 
 @pytest.mark.any_version
 def test_the_import_at_fault_within_a_preload_and_the_command_that_reproduces(project):
-    project.mock_torch()
     project.write("conftest.py", FAILING_CHECK.format("hasattr(os, 'patched')"))
     project.write("patcher.py", "import os\nos.patched = True")
     project.write("app.py", "import patcher")
@@ -81,7 +82,6 @@ def test_the_import_at_fault_within_a_preload_and_the_command_that_reproduces(pr
 
 @pytest.mark.any_version
 def test_a_conftests_change_to_the_environment_without_showing_its_value(project):
-    project.mock_torch()
     check = FAILING_CHECK.format("'API_TOKEN' in os.environ")
     project.write("conftest.py", check + "def pytest_configure():\n    os.environ['API_TOKEN'] = 'hunter2'\n")
     result = project.diagnosed("gpucompat::picky")
@@ -92,7 +92,6 @@ def test_a_conftests_change_to_the_environment_without_showing_its_value(project
 
 @pytest.mark.any_version
 def test_an_intermittent_failure_is_reported_as_one(project):
-    project.mock_torch()
     project.write("conftest.py", FAILING_CHECK.format("not os.path.exists('ran') and open('ran', 'w')"))
     result = project.diagnosed("gpucompat::picky")
     assert result.code == 1 and result.rows["picky-cpu"]["intermittent"] and "intermittent" in result.out
@@ -100,7 +99,6 @@ def test_an_intermittent_failure_is_reported_as_one(project):
 
 @pytest.mark.any_version
 def test_experiments_keep_to_their_budget(project):
-    project.mock_torch()
     project.write("conftest.py", FAILING_CHECK.format(True))
     finding = project.diagnosed("gpucompat::picky", "--gpucompat-diagnose=0.05").finding("picky-cpu")
     assert not finding["fix_verified"] and "ran out of their 0.05 s" in finding["evidence"][-1]
@@ -112,7 +110,6 @@ def test_experiments_keep_to_their_budget(project):
     "wheel, cause",
     [("cftime==1.6.2", "numpy-abi"), ("torchtext==0.18.0", "abi-mismatch"), ("torchvision==0.28.0", "missing-library")],
 )
-@pytest.mark.untrimmed
 def test_preloading_a_broken_wheel(project, wheel, cause):
     name = wheel.partition("==")[0]
     project.add_path(wheels(wheel, wheel))

@@ -59,6 +59,27 @@ def test_a_checks_imports_come_first_and_their_faults_are_its_own(project):
     assert "SIGABRT" in result.rows["own-cpu-crash"]["reason"]
 
 
+def test_a_preloads_settings_do_not_reach_the_imports_and_nested_loads_count_once(project):
+    project.write("taste.py", "import torch; torch.set_default_dtype(torch.float64)")
+    project.write("picky.py", "import torch; assert torch.get_default_dtype() == torch.float32")
+    project.write("slow.py", "import time; time.sleep(0.5)")
+    project.write(
+        "conftest.py",
+        """
+        from pytest_gpucompat import check
+
+        @check("own", imports=["picky"])
+        def own(run):
+            run.load("picky")
+            with run.long_deadline():
+                run.load("slow")
+            run.verify(run.put([1.0]), [1.0])
+        """,
+    )
+    row = project.checks("gpucompat::own", "--gpucompat-device=cpu", "--gpucompat-preload=taste").rows["own-cpu"]
+    assert row["outcome"] == "passed" and row["seconds"] >= 0
+
+
 def test_a_rank_with_a_head_start_opens_its_gpu_once_it_is_told_which(tmp_path, monkeypatch):
     opened = queue.Queue()
     driver = SimpleNamespace(cuInit=lambda flags: 0, cuDevicePrimaryCtxRetain=lambda context, gpu: opened.put(gpu))

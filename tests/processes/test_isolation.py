@@ -1,12 +1,11 @@
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
 
 import pytest
-from support.project import H100, TRIMMING, wait_until
+from support.project import H100, wait_until
 
 MISHAPS = """
     import ctypes, os, subprocess, sys, time
@@ -99,8 +98,6 @@ def test_nothing_outlives_a_signal(project, number, workers):
     project.write("conftest.py", MISHAPS)
     if (number, workers) == (signal.SIGTERM, "0"):  # One cleaner ends all, so one costly start of ranks is enough.
         project.environ["STUCK_RANKS"] = "1"
-    else:
-        project.mock_torch()
     process = project.start("gpucompat::stuck", "-n", workers, "--gpucompat-report=report.json")
     wait_until((project.folder / "started-0").exists)
     assert len(project.processes()) >= 5
@@ -119,8 +116,8 @@ def test_children_get_the_conftests_path_and_environment_but_no_launcher_variabl
     project.write("extra/first.py", "import os, sys\nassert 'torch' not in sys.modules and 'RANK' not in os.environ")
     project.write("extra/second.py", "import os, sys\nassert 'first' in sys.modules and os.environ['LATE']")
     project.write("pytest.ini", "[pytest]\ngpucompat_preload = first")
-    result = project.checks("-k", "nccl and broadcast", "--gpucompat-preload=second", RANK="3", WORLD_SIZE="8")
-    assert result.named("passed") == ["nccl-cpu-broadcast"]
+    result = project.checks("-k", "conv3d_ddp and float32", "--gpucompat-preload=second", RANK="3", WORLD_SIZE="8")
+    assert result.named("passed") == ["conv3d_ddp-cpu-float32-heuristic"]
 
 
 def test_a_preload_that_starts_a_thread_gets_workers_that_are_not_forks(project):
@@ -144,7 +141,6 @@ def test_a_preload_that_starts_a_thread_gets_workers_that_are_not_forks(project)
 
 
 @pytest.mark.skipif(os.getuid() != 0, reason="only root can become another user")
-@pytest.mark.untrimmed
 def test_as_a_stranger_with_only_the_temporary_folder(project):
     # The interpreter may lie in root's home, so the stranger keeps the right to read, and no other.
     stranger = ["setpriv", "--reuid=54321", "--regid=54321", "--clear-groups"]
@@ -188,7 +184,6 @@ def at_each_python_start(project, code):
 
 
 def test_ranks_get_a_head_start_unless_importing_torch_changes_what_they_inherit(project):
-    shutil.copy(TRIMMING / "sitecustomize.py", project.folder)  # The project's own hides that one.
     at_each_python_start(project, SLOW_SERVER)
     project.write(
         "conftest.py",

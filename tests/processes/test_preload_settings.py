@@ -2,7 +2,6 @@
 
 import sys
 
-import pytest
 from support import tastes
 
 OWN_CHECK = """
@@ -39,7 +38,6 @@ OWN_CHECK = """
 """
 
 
-@pytest.mark.untrimmed
 def test_no_setting_raises_a_false_alarm(project):
     project.write("python_taste.py", tastes.PYTHON)
     project.write("torch_taste.py", tastes.TORCH)

@@ -5,7 +5,6 @@ import sys
 import types
 
 import pytest
-from support.faults import FAILS_IF_PATCHED, PATCH
 
 from pytest_gpucompat.processes.child.script_paths import PathFollower
 
@@ -101,14 +100,12 @@ def test_a_script_with_vendored_packages_passes_and_a_broken_one_is_named(projec
         import only_running_would_find
         """,
     )
-    assert project.checks("gpucompat::inverse-cpu-float32-single", "--gpucompat-preload=app/train.py").code == 0
+    check = ("gpucompat::inverse-cpu-float32-single", "--gpucompat-preload=app/train.py")
+    assert project.checks(*check).code == 0
     assert len(list(project.folder.glob("* was imported"))) == 3
 
-    project.mock_torch()
-    project.write("conftest.py", FAILS_IF_PATCHED)
-    project.write("app/third/late.py", PATCH)
-    result = project.diagnosed("gpucompat::picky", "--gpucompat-preload=app/train.py")
-    assert result.finding("picky-cpu")["culprit"] == "late"
+    project.write("app/third/late.py", "import torch\nreal = torch.inverse\ntorch.inverse = lambda x: real(x) * 2")
+    assert project.diagnosed(*check).finding("inverse-cpu-float32-single")["culprit"] == "late"
     assert not (project.folder / "the body ran").exists()
 
 

@@ -3,7 +3,6 @@
 import textwrap
 
 import pytest
-from support.faults import FAILS_IF_PATCHED, PATCH
 
 from pytest_gpucompat.processes.scripts import imports_of
 
@@ -43,10 +42,10 @@ def test_a_script_that_cannot_run_is_refused(tmp_path, source, message):
 
 @pytest.mark.any_version
 def test_experiments_name_the_guilty_import_of_a_script(project):
-    project.mock_torch()
-    project.write("conftest.py", FAILS_IF_PATCHED)
     project.write("my app/parts/__init__.py", "")
-    project.write("my app/parts/patches.py", PATCH)
+    project.write(
+        "my app/parts/patches.py", "import torch\nreal = torch.inverse\ntorch.inverse = lambda x: real(x) * 2"
+    )
     project.write("my app/never.py", "raise SystemExit('the script would not import this')")
     project.write(
         "my app/train.py",
@@ -64,6 +63,6 @@ def test_experiments_name_the_guilty_import_of_a_script(project):
         open("the body ran", "w")
         """,
     )
-    result = project.diagnosed("gpucompat::picky", "--gpucompat-preload=my app/train.py")
-    assert result.finding("picky-cpu")["culprit"] == "parts.patches"
+    result = project.diagnosed("gpucompat::inverse-cpu-float32-single", "--gpucompat-preload=my app/train.py")
+    assert result.finding("inverse-cpu-float32-single")["culprit"] == "parts.patches"
     assert not (project.folder / "the body ran").exists()

@@ -52,7 +52,6 @@ def test_verdict(rows, interrupted, expected):
     assert verdict(rows, interrupted) == expected
 
 
-@pytest.mark.untrimmed
 def test_one_run_writes_every_format(project):
     project.write("broken.py", "import torch\ntorch.inverse = lambda matrix: matrix")
     project.write("test_it.py", "import pytest\n@pytest.mark.gpucompat_requires('gpus')\ndef test_inverse(): pass")

@@ -4,7 +4,6 @@ import json
 import shlex
 from xml.etree import ElementTree
 
-import pytest
 from support.stack import needs, wheels
 
 NIGHTLY = ["--gpucompat-baseline=base.json", "--gpucompat-report=base.json"]
@@ -55,7 +54,6 @@ def test_a_run_that_verified_nothing_does_not_become_the_first_baseline(project)
 
 
 @needs("torch>=2.13")
-@pytest.mark.untrimmed
 def test_a_night_with_a_broken_wheel_names_the_check_the_package_and_the_fix(project):
     assert project.checks("-k", "binary", *NIGHTLY).code == 0
     project.add_path(wheels("torchtext==0.18.0", "torchtext==0.18.0"))

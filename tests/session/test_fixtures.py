@@ -1,8 +1,6 @@
-import pytest
 from support.stack import needs
 
 
-@pytest.mark.untrimmed
 def test_default_parameters_and_one_spawn(project):
     project.write("count.py", "import sys\nopen('imports', 'a').write('x')")
     project.write(
@@ -28,7 +26,6 @@ def test_default_parameters_and_one_spawn(project):
     assert project.leftovers() == []
 
 
-@pytest.mark.untrimmed
 def test_own_parameters(project):
     project.write(
         "test_it.py",

@@ -11,7 +11,7 @@ import venv
 
 import pytest
 from support.fleet import free_port, merged, torchrun_nodes
-from support.project import TRIMMING, wait_until
+from support.project import wait_until
 from support.reports import validate
 
 SSHD = shutil.which("sshd", path="/usr/sbin:/usr/local/sbin")
@@ -59,7 +59,6 @@ def over_ssh(project):
     with subprocess.Popen([SSHD, "-D", "-e", "-f", project.write("sshd_config", server)]) as daemon:
         wait_until(listening, 20)
         spec = f"//ssh_config={folder}/ssh_config//chdir={folder}//env:CUDA_VISIBLE_DEVICES=-1"
-        spec += f"//env:PYTHONPATH={TRIMMING}"
         yield lambda name, python: f"--tx=ssh={name}//python={python}{spec}"
         daemon.terminate()
 
@@ -141,7 +140,6 @@ def test_a_killed_run_leaves_a_report_that_fails_its_host(project):
     assert merged(project).finding("host")["cause"] == "host-lost"
 
 
-@pytest.mark.untrimmed
 def test_distributed_checks_join_the_torchrun_job(project):
     codes, _ = torchrun_nodes(project, "gpucompat::conv3d_ddp", "gpucompat::nccl", nodes=3)
     rows = [row for row in merged(project).report["checks"] if "autocast" not in (row["reason"] or "")]

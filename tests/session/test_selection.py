@@ -15,7 +15,6 @@ def collected(project, *arguments):
     return re.findall(r"^\S+::\S+$", project.pytest("--co", "-q", *arguments).out, re.M)
 
 
-@pytest.mark.untrimmed
 def test_unused_plugin_changes_and_loads_nothing(project):
     project.write(
         "pytest.ini",
@@ -51,7 +50,6 @@ def test_unused_plugin_leaves_no_finder_to_keep_pytest_alive_at_exit(project):
     assert result.code == 0 and "left: []" in result.out
 
 
-@pytest.mark.untrimmed
 def test_collection(project):
     project.stub_torch()
     project.write("pytest.ini", "[pytest]\ntestpaths = tests")
@@ -82,7 +80,6 @@ def test_last_failed_and_junit(project):
     assert project.checks("--lf").named("passed") == failed
 
 
-@pytest.mark.untrimmed
 def test_xdist_runs_each_check_once(project):
     project.write("count.py", "open('imports', 'a').write('x')")
     project.write("test_it.py", "def test_inverse(): pass")
@@ -135,7 +132,6 @@ def test_device_cuda_without_a_gpu_is_one_failure(project):
     assert (result.code, result.named("failed"), result.named("passed")) == (1, ["require-device-cuda"], [])
 
 
-@pytest.mark.untrimmed
 def test_quick_names_what_it_did_not_check(project):
     project.stub_torch()
     Package(project.folder, "mmcv").record("mmcv-lite")
@@ -144,7 +140,6 @@ def test_quick_names_what_it_did_not_check(project):
     assert host["unchecked"] == ["mmcv"] and "not checked: mmcv" in result.out
 
 
-@pytest.mark.untrimmed
 def test_a_required_librarys_checks_may_not_skip(project):
     project.write("torchsparse/__init__.py", "")
     assert project.checks("-k", "torchsparse and not import").report["verdict"] == "incomplete"

@@ -22,17 +22,5 @@ CORRUPT = """
     torch.Tensor.copy_ = lambda tensor, source, real=torch.Tensor.copy_, **options: real(
         tensor, source.flip(0) if source.dtype == torch.int32 else source, **options
     )
-"""
-PATCH = "import torch\ntorch.patched = True"
-# A conftest whose check notices PATCH. It computes nothing, so that a search's many starts can have a mock torch.
-FAILS_IF_PATCHED = """
-    from pytest_gpucompat import check
-
-    @check("picky")
-    def picky(run):
-        import torch
-
-        if "patched" in vars(torch):
-            raise RuntimeError("it broke")
-        run.comparisons += 1
+    torch.bitwise_xor = lambda tensor, key, real=torch.bitwise_xor, **options: real(tensor.flip(0), key, **options)
 """

@@ -15,18 +15,8 @@ from . import fake_nvml
 
 H100 = {"name": "NVIDIA H100 80GB HBM3", "sm": [9, 0], "mib": 81559}
 T4 = {"name": "Tesla T4", "sm": [7, 5], "mib": 15360}
-# These come with the tests' dependencies, and double the time of a short run. `-p NAME` brings one back.
+# These come with the tests' dependencies. They double the time of a short run. `-p NAME` brings one back.
 _UNUSED_PLUGINS = "-p no:anyio -p no:huggingface_hub -p no:hypothesispytest -p no:platformdirs -p no:pytest_cov"
-TRIMMING = Path(__file__).with_name("trimming")
-_MOCK_TORCH = """
-    from unittest.mock import MagicMock
-
-    _anything = MagicMock()
-    _anything.backends.flags_frozen = lambda: None  # A worker writes to this function's globals.
-
-    def __getattr__(name):
-        return getattr(_anything, name)
-"""
 
 
 class Result:
@@ -89,15 +79,6 @@ class Project:
         """For a run that needs no kernel. Its fork server would still spend seconds on importing the real one."""
         self.write("torch/__init__.py", "")
         self.write("torch/version.py", "__version__ = '2.5.1+cpu'\ncuda = None\n")
-
-    def mock_torch(self):
-        """For checks that compute nothing. A worker can open the CPU, and `run.comparisons += 1` lets a check pass."""
-        self.stub_torch()
-        self.write("torch/__init__.py", _MOCK_TORCH)
-
-    def trim(self):
-        """Leave out the slow modules that trimming/sitecustomize.py lists."""
-        self.environ["PYTHONPATH"] += f"{os.pathsep}{TRIMMING}"
 
     def fake_gpus(self, *gpus, cuda_torch=False, **host):
         """Hardware at the NVML boundary. `cuda_torch` describes a CUDA build to the matrix; it cannot run."""

@@ -3,16 +3,8 @@ import warnings
 
 import pytest
 from support import blocks
-from support.project import Project
 
 from pytest_gpucompat import Matrix
-
-
-@pytest.fixture
-def project(tmp_path):
-    """It is never trimmed, since verifying uses the parts of torch that would be left out."""
-    with Project(tmp_path, CUDA_VISIBLE_DEVICES="") as project:
-        yield project
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 from support.reports import validate
 from support.workloads import PRODUCT, call, file_content, tensor
 
-pytestmark = [pytest.mark.slow, pytest.mark.untrimmed, pytest.mark.usefixtures("torch")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("torch")]
 
 PROGRAM = """
     import torch
