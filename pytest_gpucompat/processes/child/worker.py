@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from dataclasses import replace
-from typing import Callable, Iterator, Sequence
+from typing import Callable, ContextManager, Iterator, Sequence
 
 from ...matrix.loaded_libraries import loaded_cuda_libraries
 from ..channel import Channel
@@ -67,10 +67,12 @@ class Worker:
         self._has_context = False
         self._progress_pause = Deadline(0)
         self._job_index: int | None = None
+        self._phase = WorkerPhase.CHECK
         # The running job's time in imports and in waiting for the device.
         self._uncounted_seconds = 0.0
 
     def enter(self, phase: WorkerPhase) -> None:
+        self._phase = phase
         message = PhaseStarted(phase, self.local_rank, os.getpid(), self._job_index, self.channel.output_size())
         self.channel.send(message)
 
@@ -93,7 +95,7 @@ class Worker:
             self._import_ahead()
         self.enter(WorkerPhase.CONTEXT)
         try:
-            with contextlib.nullcontext() if self._keeps_settings else default_settings():
+            with self._settings():
                 if self.device != "cpu":
                     _run_a_first_kernel(self.device)
                     self._has_context = True
@@ -127,25 +129,29 @@ class Worker:
                 facts = replace(facts, gpu_free_mib=int(free_bytes) >> 20)
         self.channel.send(JobEnded(index, self.local_rank, replace(result.plain(), facts=facts)))
 
+    def _settings(self) -> ContextManager[None]:
+        return contextlib.nullcontext() if self._keeps_settings else default_settings()
+
     def _import_ahead(self) -> None:
         from ...api.run import import_ahead
 
         self.enter(WorkerPhase.IMPORT)
         create_context_meanwhile(lambda: self.device)
-        with preloading.without_collector():
+        # The check itself would import them under the default settings too.
+        with preloading.without_collector(), self._settings():
             for module in self._imports:
                 import_ahead(module)
 
     @contextlib.contextmanager
     def _outside_the_check(self, phase: WorkerPhase) -> Iterator[None]:
-        """A block that has that phase's deadline, and whose time does not count as the check's."""
-        started_at = time.perf_counter()
+        """A block that has that phase's deadline, and whose time does not count as the check's. Blocks may nest."""
+        started_at, outer_phase, uncounted = time.perf_counter(), self._phase, self._uncounted_seconds
         self.enter(phase)
         try:
             yield
         finally:
-            self.enter(WorkerPhase.CHECK)
-            self._uncounted_seconds += time.perf_counter() - started_at
+            self.enter(outer_phase)
+            self._uncounted_seconds = uncounted + time.perf_counter() - started_at
 
     @contextlib.contextmanager
     def _importing(self) -> Iterator[None]:
