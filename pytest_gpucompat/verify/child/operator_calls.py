@@ -20,11 +20,12 @@ from ..records.calls import CallRecord
 from ..records.live import record_operator
 from . import pace
 from .cuda_state import is_capturing
-from .distinct import CallKey, DistinctCall, DistinctCalls, OperatorInfo
+from .distinct import CallKey, DistinctCall, DistinctCalls
 from .errors import process_facts
 from .later.instrument import LaterChecks
 from .later.known_calls import KnownCalls
 from .later.rechecks import Rechecks
+from .operator_info import OperatorInfo
 from .patches import dispatch_mode, threads
 from .patches.unseen_work import CAPTURED
 from .recorder import Instrument, Recorder

@@ -104,12 +104,11 @@ class DynamoGraph:
     def new_mended_module(self) -> fx.GraphModule | None:
         """Return a copy whose autograd.Functions keep their gradients, as the reference's do. None if it has none."""
         module, is_changed = _copy_of(self.module), False
-        for graph in [graph for graph in module.modules() if isinstance(graph, fx.GraphModule)]:
-            for node in graph.graph.nodes:
-                if node.op == "call_function" and _name_of(node.target) == "autograd_function_apply":
-                    forward, backward = (graph.get_submodule(part.target) for part in node.args[:2])
-                    setattr(graph, node.args[0].target, _with_extra_outputs_apart(forward, backward))
-                    is_changed = is_changed or bool(_extra_outputs(backward))
+        for node in module.graph.nodes:
+            if node.op == "call_function" and _name_of(node.target) == "autograd_function_apply":
+                forward, backward = (module.get_submodule(part.target) for part in node.args[:2])
+                setattr(module, node.args[0].target, _with_extra_outputs_apart(forward, backward))
+                is_changed = is_changed or bool(_extra_outputs(backward))
         return module if is_changed else None
 
     def is_python_float(self, place: int) -> bool:

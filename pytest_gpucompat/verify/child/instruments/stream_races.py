@@ -13,7 +13,7 @@ import torch
 from ...events import Fault
 from ...records.live import record_call
 from ..callers import calling_line
-from ..distinct import OperatorInfo
+from ..operator_info import OperatorInfo
 from ..patches import dispatch_mode, streams
 from ..recorder import Instrument, Recorder
 from ..stream_order import COLLECTIVES, ByteRange, Stream, StreamOrder, Use

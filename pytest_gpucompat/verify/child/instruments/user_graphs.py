@@ -22,7 +22,7 @@ from ...operators.judgements import REFERENCE_FAILED, CannotVerify, Judgement, M
 from ...operators.judging import unobserved
 from ...records.calls import CallRecord
 from .. import pace
-from ..distinct import OperatorInfo
+from ..operator_info import OperatorInfo
 from ..patches import dispatch_mode, triton_launch
 from ..patches.cuda_graphs import hook_graphs
 from ..recorder import Instrument, Recorder

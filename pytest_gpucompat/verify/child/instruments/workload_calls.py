@@ -15,7 +15,8 @@ from ...workloads.child.settings import changed_settings
 from ...workloads.privacy import typed_or_left_out
 from ...workloads.recording import StepRecorded
 from ...workloads.workload import MOST_CALLS
-from ..distinct import CallKey, OperatorInfo, operator_of
+from ..distinct import CallKey
+from ..operator_info import OperatorInfo, operator_of
 from ..patches import dispatch_mode
 from ..recorder import Instrument, Recorder
 

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from ...operators.calls import Arguments, by_name, tensors_in
-from ..distinct import DistinctCall, OperatorInfo
+from ..distinct import DistinctCall
+from ..operator_info import OperatorInfo
 from ..sites import CallMark
 from .peaks import PendingPeaks, are_finite, has_memory
 

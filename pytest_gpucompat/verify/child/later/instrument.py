@@ -19,7 +19,8 @@ from ...operators.calls import map_tensors
 from ...operators.judging import is_unusual, unobserved
 from .. import pace
 from ..cuda_state import default_stream, is_capturing, is_on_default_stream
-from ..distinct import DistinctCall, OperatorInfo
+from ..distinct import DistinctCall
+from ..operator_info import OperatorInfo
 from ..recorder import Recorder
 from ..sites import is_backward
 from . import outliers, repeats, results

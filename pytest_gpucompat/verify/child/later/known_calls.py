@@ -18,7 +18,8 @@ from torch.nn import Parameter
 from ...heartbeat import CallPhase, Heartbeat
 from ...operators.calls import tensors_in
 from ..cuda_state import is_on_default_stream
-from ..distinct import DistinctCall, OperatorInfo
+from ..distinct import DistinctCall
+from ..operator_info import OperatorInfo
 from ..patches.dispatch_mode import Observer
 from ..recorder import Recorder
 from .instrument import LaterChecks

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ...operators.judgements import Matched, Mismatched
 from ...operators.judging import Captured
-from ..distinct import DistinctCall, OperatorInfo
+from ..distinct import DistinctCall
+from ..operator_info import OperatorInfo
 from ..recorder import Recorder
 from .blame import is_overflow
 from .held import HeldCall

@@ -10,7 +10,8 @@ from ...judging import capture_call, examine
 from ...operators.judgements import Matched, Mismatched
 from ...operators.judging import Captured
 from ...records.live import record_operator
-from ..distinct import DistinctCall, OperatorInfo
+from ..distinct import DistinctCall
+from ..operator_info import OperatorInfo
 from ..recorder import Recorder
 from .blame import is_overflow
 from .instrument import LaterChecks

@@ -16,7 +16,7 @@ from ....model.words import Confidence
 from ...operators.calls import by_name, tensors_in
 from ...operators.judgements import Matched, Mismatched
 from ...operators.judging import Captured
-from ..distinct import OperatorInfo
+from ..operator_info import OperatorInfo
 from ..recorder import Recorder
 from .blame import is_overflow
 from .held import HeldCall, storage_of

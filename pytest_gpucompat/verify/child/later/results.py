@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ...operators.calls import tensors_in
 from ...operators.judging import is_unusual
-from ..distinct import DistinctCall, OperatorInfo
+from ..distinct import DistinctCall
+from ..operator_info import OperatorInfo
 from .held import is_measurable
 from .peaks import peak_of
 

@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_flatten
 
 from ...events import COMPILED
 from .. import pace
-from ..distinct import OperatorInfo, has_kernel, operator_of
+from ..operator_info import OperatorInfo, has_kernel, operator_of
 from ..recorder import active_recorders
 from .imports import after_import
 from .unseen_work import UnseenWork, run_unseen
