@@ -1,6 +1,7 @@
 """Compiled code on a real GPU: Triton, CUDA graphs, flex attention, DDP and FSDP2."""
 
 import copy
+import fcntl
 
 import pytest
 from support.blocks import verified
@@ -58,8 +59,11 @@ def train(model, compiled, steps=4):
 
 
 @pytest.mark.parametrize("mode", [None, "reduce-overhead", "max-autotune"])
-def test_training_with_dropout_is_compared_and_stays_the_same(mode):
+def test_training_with_dropout_is_compared_and_stays_the_same(gpu_lock, mode):
     from torch._inductor.utils import fresh_cache
+
+    if mode:  # On a busy GPU, torch's first replay of a CUDA graph may draw other random numbers.
+        fcntl.flock(gpu_lock, fcntl.LOCK_EX)
 
     def run():
         torch.compiler.reset()
