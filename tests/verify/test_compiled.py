@@ -309,6 +309,16 @@ def test_a_lost_copy_for_a_custom_operator_is_the_compilers_fault(torch, verifie
     assert block.findings == []
 
 
+def test_a_wrong_extension_is_caught_on_separate_parts_of_one_buffer(torch, verified):
+    @torch.library.custom_op("gpucompat_tests::add_into", mutates_args=["target"])
+    def add_into(source: torch.Tensor, target: torch.Tensor) -> None:
+        target.add_(source, alpha=2 if target.dtype == torch.float32 else 1)
+
+    with verified() as block:
+        add_into(*torch.randn(2, 8))
+    assert only_fault(block)[0].culprit == "gpucompat_tests.add_into"
+
+
 def test_a_torch_with_other_internals_only_goes_unverified(torch, verified, monkeypatch):
     from pytest_gpucompat.verify.compiled.shadow import Shadow
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode
 
-from ..operators.calls import map_tensors, tensors_in
+from ..operators.calls import count_overwritten, map_tensors, tensors_in
 from ..operators.judgements import CannotVerify
 from .operator_kinds import kind_of
 from .snapshots import is_plain
@@ -61,14 +61,9 @@ class _Recording(TorchDispatchMode):  # type: ignore[misc]
         written = tensors_in([arguments.get(name) for name in kind.written_names(arguments)])
         outputs = _copies([result, written])
         if inputs is not None and outputs is not None:
-            overwritten = _count_overwritten(tensors_in(arguments), written)
+            overwritten = count_overwritten(tensors_in(arguments), written)
             self._calls.append(CustomCall(overload, inputs, outputs[0], outputs[1], overwritten))
         return result
-
-
-def _count_overwritten(inputs: Sequence[Tensor], written: Sequence[Tensor]) -> int:
-    addresses = {tensor.data_ptr() for tensor in written if tensor.numel()}
-    return sum(tensor.data_ptr() in addresses for tensor in inputs)
 
 
 def _copies(value: object) -> Any:
@@ -109,7 +104,7 @@ class Replay:
                 candidates.append(call)
         if not candidates:
             raise CannotVerify(f"it calls {overload.overloadpacket}, and {NEVER_TWICE}")
-        if min(call.overwritten for call in candidates) > _count_overwritten(inputs, written):
+        if min(call.overwritten for call in candidates) > count_overwritten(inputs, written):
             self.wrongly_aliased = str(overload.overloadpacket)
         # Inductor may have changed the order of the calls.
         call = min(candidates, key=lambda candidate: _distance(candidate.inputs, inputs))

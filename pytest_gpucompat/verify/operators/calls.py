@@ -131,6 +131,16 @@ def as_bytes(storage: Any) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
+def count_overwritten(arguments: Sequence[Tensor], written: Sequence[Tensor]) -> int:
+    """Count the arguments that begin where a written tensor does, the written ones included."""
+
+    def addresses_of(tensors: Sequence[Tensor]) -> list[int]:
+        return [tensor.data_ptr() for tensor in tensors if tensor.layout == torch.strided and tensor.numel()]
+
+    overwritten = set(addresses_of(written))
+    return sum(address in overwritten for address in addresses_of(arguments))
+
+
 def tensors_in(value: Any) -> list[Tensor]:
     """List the tensors in a value, which may be made of lists, tuples and dicts."""
     if isinstance(value, Tensor):

@@ -18,6 +18,7 @@ from .calls import (
     Arguments,
     OperatorCall,
     by_name,
+    count_overwritten,
     endangered_names,
     invoke,
     map_tensors,
@@ -173,8 +174,8 @@ class Captured:
         return {name: each if name in unread else map_tensors(preserve, each) for name, each in self._before.items()}
 
     def _writes_to_another_argument(self) -> bool:
-        memories = list(map(_memory, tensors_in(self.given)))
-        return any(memories.count(_memory(tensor)) > 1 for tensor in tensors_in(self._written))
+        written = tensors_in(self._written)
+        return count_overwritten(tensors_in(self.given), written) > count_overwritten(written, written)
 
     def _judge(self, written: Arguments, result: Any) -> Judgement:
         global _largest_call
