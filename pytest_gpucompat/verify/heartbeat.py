@@ -7,7 +7,6 @@ import errno
 import fcntl
 import os
 import weakref
-from collections import defaultdict
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -41,8 +40,6 @@ class Heartbeat:
         self._directory = directory
         self._bytes = bytearray(_FILE_BYTES)
         self._numbers = memoryview(self._bytes)[:_NAME_AT].cast("q")
-        # By GPU, and under None for the CPU
-        self._calls: dict[int | None, int] = defaultdict(int)
         self._name = bytes(_NAME_BYTES)
         self._descriptor = -1
         self._is_writable = directory.attempt(self._open)
@@ -69,12 +66,10 @@ class Heartbeat:
 
     def count(self, gpu: int | None, name: bytes) -> None:
         """Count a call, whose `name` comes from `padded_name`. Readers see it once a phase is entered."""
-        self._calls[gpu] += 1
+        self._numbers[0 if gpu is None else gpu + 1] += 1
         self._name = name
 
     def enter(self, phase: CallPhase) -> None:
-        for gpu, calls in list(self._calls.items()):
-            self._numbers[0 if gpu is None else gpu + 1] = calls
         self._numbers[_DEVICES] = phase
         self._bytes[_NAME_AT:] = self._name
         if self._is_writable and not self._directory.attempt(self._write):

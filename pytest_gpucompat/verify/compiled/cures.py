@@ -187,6 +187,7 @@ class CureSearch:
         return Cure(_THE_CACHE, _NO_CACHES, bool(self._trial()), evidence, can_be_reproduced=False)
 
     def _without_aot_autograd(self) -> Cure:
+        """Explain a region that is wrong even without Inductor."""
         if self._settings.is_dynamic and self._trial(is_dynamic=False):
             return Cure("AOTAutograd, with dynamic sizes or numbers", _with("dynamic=False"), True)
         if self._is_backward and self._call.state.autocast:

@@ -43,14 +43,13 @@ def ensure_twin(tensor: Tensor) -> Twin:
 
 
 def is_unknown(tensor: Tensor) -> bool:
-    """Tell whether a tensor cannot be judged. The bits of a rounded number, read as another type, cannot."""
+    """Tell whether a tensor cannot be judged. Bits that are read as another type can, if nothing was rounded."""
     twin = twin_of(tensor)
     if twin is None:
         return False
     if twin.is_unknown or twin.flat is None or twin.dtype == _number_type(tensor):
         return twin.is_unknown
-    written = torch.empty(0, dtype=twin.dtype, device=tensor.device).set_(tensor.untyped_storage())
-    return not torch.equal(written.to(twin.flat.dtype), twin.flat)
+    return not torch.equal(_numbers(tensor, twin.dtype).to(twin.flat.dtype), twin.flat)
 
 
 def precise(tensor: Tensor) -> Tensor:
@@ -120,9 +119,9 @@ def _fits(twin: Twin, tensor: Tensor) -> bool:
     return twin.flat.numel() == tensor.untyped_storage().nbytes() // dtype.itemsize
 
 
-def _numbers(tensor: Tensor) -> Tensor:
-    """Return all of a tensor's storage, as real numbers."""
-    return torch.empty(0, dtype=_number_type(tensor), device=tensor.device).set_(tensor.untyped_storage())
+def _numbers(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Return all of a tensor's storage, as real numbers of its own type or of `dtype`."""
+    return torch.empty(0, dtype=dtype or _number_type(tensor), device=tensor.device).set_(tensor.untyped_storage())
 
 
 def _view(flat: Tensor, tensor: Tensor) -> Tensor:

@@ -159,10 +159,11 @@ class HeldCalls:
         peaks = self._peaks.wait()
         are_all_finite = math.isfinite(sum(peaks))
         self.last_writes.update(dict.fromkeys(written_since, math.inf))
-        end = 0
+        end = 0  # Of the peaks of the calls so far
         for position, call in enumerate(self.calls):
             if isinstance(call, tuple):
-                if are_all_finite and call[-1] is None:
+                is_product = call[-1] is not None
+                if are_all_finite and not is_product:
                     end += 1
                     continue
                 call = _unpacked(call)

@@ -252,10 +252,13 @@ class Region:
     def _explain(
         self, call: RegionCall | RegionVerdict, wrong: RegionVerdict, is_generated: bool, is_backward: bool
     ) -> tuple[Cure, Repro | None]:
-        thawed = sorted(set(call.is_leaf) - set(self._first_tracked)) if isinstance(call, RegionCall) else []
-        if thawed and isinstance(call, RegionCall):
-            change = f"requires_grad of {self._graph.input_name(thawed[0])}"
-            return faults.stale_guard(change, explaining.is_right_afresh(call, self._settings, is_backward)), None
+        """Return the cure and the script for a wrong call. A weight that was unfrozen since shows a stale guard."""
+        if isinstance(call, RegionCall):
+            unfrozen = [place for place in call.is_leaf if place not in self._first_tracked]
+            if unfrozen:
+                change = f"requires_grad of {self._graph.input_name(unfrozen[0])}"
+                is_verified = explaining.is_right_afresh(call, self._settings, is_backward)
+                return faults.stale_guard(change, is_verified), None
         return explaining.explain(call, wrong, self._settings, self._float_places, is_generated, is_backward)
 
 
