@@ -82,10 +82,12 @@ def test_sums_in_any_order_are_no_alarm(torch):
     assert not block.has_failed and graph_judgements(block) == [None]
 
 
-@pytest.mark.parametrize("grad", [True, False])
+@pytest.mark.parametrize(("grad", "is_subclass"), [(True, False), (False, False), (True, True)])
 @pytest.mark.parametrize("cache", [True, False])
-def test_a_weight_that_autocast_cached_goes_stale(torch, cache, grad):
+def test_a_weight_that_autocast_cached_goes_stale(torch, cache, grad, is_subclass):
     layer, batch = torch.nn.Linear(64, 64).cuda(), torch.randn(16, 64, device="cuda")
+    if is_subclass:
+        layer.weight = type("Weight", (torch.nn.Parameter,), {})(layer.weight.data)
     with verified(device="cuda") as block, torch.set_grad_enabled(grad), torch.autocast("cuda", cache_enabled=cache):
         graph, _output = captured(torch, lambda: layer(batch))
         for _ in range(2):

@@ -19,7 +19,7 @@ from ...cuda_graphs.tape import Tape
 from ...events import WRONG_RESULT, Fault
 from ...operators.calls import by_name, tensors_in, written_names
 from ...operators.judgements import REFERENCE_FAILED, CannotVerify, Judgement, Matched, Mismatched, Unverified
-from ...operators.judging import unobserved
+from ...operators.judging import is_unusual, unobserved
 from ...records.calls import CallRecord
 from .. import pace
 from ..operator_info import OperatorInfo
@@ -197,8 +197,10 @@ _FirstArgument.__torch_dispatch__ = _stop
 
 def _weights() -> list[Any]:
     """List the tensors that autocast may keep copies of. Its cache cannot be listed."""
-    tensors = [value for value in gc.get_objects() if type(value) in (torch.Tensor, torch.nn.Parameter)]
-    return [tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf and tensor.is_cuda]
+    # `isinstance` would run the code of any proxy object that it meets.
+    tensors = [value for value in gc.get_objects() if issubclass(type(value), torch.Tensor)]
+    leaves = [tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf and tensor.is_cuda]
+    return [leaf for leaf in leaves if not is_unusual(leaf)]
 
 
 def _cached_casts() -> dict[int, weakref.ref[Any]]:
