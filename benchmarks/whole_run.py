@@ -51,6 +51,8 @@ class Training:
     def time_steps(self, count, around_passes=lambda number: contextlib.nullcontext()):
         seconds = []
         for number in range(count):
+            if number == FIRST_STEPS:
+                torch.cuda.reset_peak_memory_stats()
             started = time.perf_counter()
             with around_passes(number):
                 with torch.autocast("cuda", torch.bfloat16):
@@ -78,11 +80,12 @@ def watched(overhead=None):
             print("FAILED:", fault.reason, fault.evidence)
 
 
-def show(name, seconds, plain):
+def show(name, seconds, plain, peak_bytes):
     later = seconds[FIRST_STEPS:]
     words = [f"{name:24}{statistics.median(later) * 1e3:8.2f} ms"]
     for summarise in (statistics.mean, statistics.median, min):
         words.append(f"{summarise.__name__} {summarise(later) / summarise(plain):.3f}x")
+    words.append(f"{peak_bytes / 2**20:.0f} MiB")
     print(*words, f"(first steps {sum(seconds[:FIRST_STEPS]):.1f} s)", sep="  ", flush=True)
 
 
@@ -95,21 +98,24 @@ def measure(size, steps, options):
             with torch.autograd.set_multithreading_enabled(False), cProfile.Profile() as profile:
                 training.time_steps(20)
             pstats.Stats(profile).strip_dirs().sort_stats("tottime").print_stats(45)
+    watched_bytes = torch.cuda.max_memory_allocated()
     before = training.time_steps(steps)
     plain += before  # A shared host's speed drifts, so it is measured on both sides.
-    show(f"{size}: plain", [0.0] * FIRST_STEPS + plain, plain)
-    show("verify, every step", seconds, plain)
+    show(f"{size}: plain", [0.0] * FIRST_STEPS + plain, plain, torch.cuda.max_memory_allocated())
+    show("verify, every step", seconds, plain, watched_bytes)
     if options.overhead_steps:
         with watched(overhead=2):
             seconds = training.time_steps(FIRST_STEPS + options.overhead_steps)
-        show("verify --overhead=2", seconds, before + training.time_steps(steps))
+        watched_bytes = torch.cuda.max_memory_allocated()
+        show("verify --overhead=2", seconds, before + training.time_steps(steps), watched_bytes)
     if importlib.util.find_spec("sdcguard"):
         from sdcguard import SDCGuard
 
         for every in (1, 20):
             training = Training(size)
             guard = SDCGuard(every=every).protect(training.model)
-            show(f"sdcguard, every={every}", training.time_steps(FIRST_STEPS + steps, guard.on_step), plain)
+            seconds = training.time_steps(FIRST_STEPS + steps, guard.on_step)
+            show(f"sdcguard, every={every}", seconds, plain, torch.cuda.max_memory_allocated())
 
 
 def main():

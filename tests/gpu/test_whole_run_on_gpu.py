@@ -1,6 +1,8 @@
 """Faults that come late in a run, on a GPU, where calls are held and looked at later."""
 
 import contextlib
+import itertools
+import math
 import warnings
 from pathlib import Path
 
@@ -90,6 +92,23 @@ def test_one_flipped_exponent_bit(torch, flip_a_bit, bit, late_step):
     assert (found.cause, found.culprit, block.rows[0].intermittent) == ("wrong-result", "aten.mm", True)
     text = "\n".join(found.evidence)
     assert f"in step {late_step}, on cuda:0 ({torch.cuda.get_device_name()}" in text and "rounding explains" in text
+
+
+def test_the_peaks_of_many_tensors_are_those_of_each(torch):
+    from pytest_gpucompat.verify.child.later.peak_kernel import peak_kernel
+    from pytest_gpucompat.verify.child.later.peaks import peaks_of
+
+    tensors = []
+    dtypes = torch.float32, torch.bfloat16, torch.float16, torch.float64
+    for dtype, size, value in itertools.product(dtypes, (3, 64, 300_001), (0, 1e-6, -300, math.inf, math.nan)):
+        for place in (0, size // 2, -1):
+            tensor = torch.zeros(size, dtype=dtype, device="cuda")
+            tensor[place] = value
+            tensors += [tensor, tensor[1:], tensor[:-1], tensor[::2]]
+    tensors.append(torch.randn(64, 32, device="cuda").t())
+    _, readable, others = peak_kernel(tensors[0].device).describe(tensors)
+    assert len(readable) > len(others) > 0
+    assert repr(peaks_of(tensors)) == repr([float(tensor.abs().max()) for tensor in tensors])
 
 
 def test_a_nan_is_traced_through_the_held_calls(torch):

@@ -14,4 +14,4 @@ def hold_calls(monkeypatch):
     monkeypatch.setattr(distinct.DistinctCall, "__init__", as_if_on_a_gpu)
     for module in (instrument, known_calls):
         monkeypatch.setattr(module, "is_on_default_stream", lambda device: True)
-    monkeypatch.setattr(instrument, "_most_held_bytes", lambda device: 20_000)
+    monkeypatch.setattr(instrument, "_memory_of", lambda device: 64 * 20_000)

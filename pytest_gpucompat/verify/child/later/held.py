@@ -106,7 +106,10 @@ def _unpacked(call: PackedCall) -> HeldCall:
 
 
 class HeldCalls:
-    """One batch of calls. `add` each and `measure` before a write. Then `send` the batch, and later `take` it."""
+    """One batch of calls. `add` each, and `measure` before a write and at the end. Then `take` the batch.
+
+    If other calls come before that, `send` it first.
+    """
 
     def __init__(self) -> None:
         self.calls: list[HeldCall | PackedCall] = []
@@ -126,22 +129,23 @@ class HeldCalls:
         """Note that all calls so far may have lost their tensors in these storages."""
         self.last_writes.update(dict.fromkeys(storages, len(self.calls)))
 
-    def add(self, call: HeldCall) -> None:
+    def add(self, call: HeldCall, most_bytes: float) -> bool:
+        """Add a call, and tell whether the batch is full."""
         if call.written:
             self.note_write(call.written)
         self.calls.append(call)
         self.held_bytes += call.distinct.held_bytes
         self._unmeasured += (*call.outputs, *call.differences)
+        return self.held_bytes > most_bytes or len(self.calls) > _MOST_CALLS
 
-    def add_packed(self, call: PackedCall) -> None:
+    def add_packed(self, call: PackedCall, most_bytes: float) -> bool:
+        """Like `add`, for the cheaper form."""
         _, distinct, _, _, result, _, _, _, difference = call
         self.calls.append(call)
         self.held_bytes += distinct.held_bytes
         self._unmeasured.append(result)
         if difference is not None:
             self._unmeasured.append(difference)
-
-    def is_full(self, most_bytes: float) -> bool:
         return self.held_bytes > most_bytes or len(self.calls) > _MOST_CALLS
 
     def measure(self) -> None:

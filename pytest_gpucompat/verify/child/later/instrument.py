@@ -26,10 +26,13 @@ from ..sites import is_backward
 from . import outliers, repeats, results
 from .first_nan import FirstNan
 from .held import HeldCall, HeldCalls, alias, is_measurable, storage_of, without_graph
+from .peak_kernel import peak_kernel
 from .peaks import peak_of, peaks_of
 
 # A batch of held calls keeps at most about this share of a GPU's memory alive.
 _SHARE_OF_MEMORY = 1 / 64
+# Each batch costs the host as much as fifty calls. So if a forward and backward pass fit in this share, they are one.
+_SHARE_FOR_A_WHOLE_STEP = 1 / 16
 # On the CPU, what a call overwrites is copied first if it is no larger, so that it can be tried in float64.
 _MOST_COPIED_BYTES = 16 << 20
 _LONGEST_REASON = 120
@@ -64,6 +67,7 @@ class LaterChecks:
     def start(self, undo: contextlib.ExitStack) -> None:
         _checks_by_recorder[self._recorder] = self
         undo.callback(_checks_by_recorder.pop, self._recorder)
+        undo.callback(peak_kernel.cache_clear)  # It keeps a little GPU memory.
         undo.callback(register_optimizer_step_pre_hook(self._before_step).remove)
         pace.step_listeners.append(self._after_step)
         undo.callback(pace.step_listeners.remove, self._after_step)
@@ -72,7 +76,8 @@ class LaterChecks:
         self.first_nan = FirstNan(self._recorder)
         # The batch that is being filled, and the one before it
         self._held, self._sent = HeldCalls(), HeldCalls()
-        self._most_bytes = 0.0
+        # The size of a full batch, and of all batches that were sent since nothing was held
+        self._most_bytes = self._sent_bytes = 0.0
         self._holds_gradients = False
         self._spot_checks = outliers.SpotChecks()
         self._regions: dict[str, DistinctCall] = {}
@@ -130,6 +135,7 @@ class LaterChecks:
             if distinct.is_on_gpu and is_on_default_stream(distinct.gpu):
                 is_update = not operator.is_collective and torch._C._current_autograd_node() is None
                 if self._holds_gradients and is_update:
+                    self._size_batches(distinct.device)
                     self._look_at_held_calls()  # The weights are about to change, and they are the products' inputs.
                 else:
                     self._measure()
@@ -223,8 +229,7 @@ class LaterChecks:
                     self._holds_gradients = self._holds_gradients or is_backward(mark)
             call = operator, distinct, args, kwargs, output, mark, recorder.step, repeat, difference
             with self._lock:
-                self._held.add_packed(call)
-                if self._held.is_full(self._most_bytes):
+                if self._held.add_packed(call, self._most_bytes):
                     self._send_batch()
         except Exception as error:
             self._note_trouble(distinct, error)
@@ -246,15 +251,10 @@ class LaterChecks:
             output_bytes = copies * sum(output.nbytes for output in held.outputs)
             # Most inputs are the results of the calls before, and have been counted with those.
             distinct.held_bytes = 1 + max(distinct.input_bytes, output_bytes)
-        self._most_bytes = _most_held_bytes(distinct.device)
-        self._add(held)
-
-    def _add(self, held: HeldCall) -> None:
         if held.differences and is_backward(held.mark):
             self._holds_gradients = True
         with self._lock:
-            self._held.add(held)
-            if self._held.is_full(self._most_bytes):
+            if self._held.add(held, self._most_bytes):
                 self._send_batch()
 
     def hold_region(
@@ -288,14 +288,25 @@ class LaterChecks:
         self._sent, self._held = HeldCalls(), HeldCalls()
         latest.send()
         self._sent = latest
+        self._most_bytes = _SHARE_OF_MEMORY * _memory_of(latest.device)
+        self._sent_bytes += latest.held_bytes
         self._look_at_batch(earlier, latest.last_writes)
+
+    def _size_batches(self, device: Any) -> None:
+        """Let the next step's passes be one batch, if those that have just ended were small enough."""
+        limit = _SHARE_FOR_A_WHOLE_STEP * _memory_of(device)
+        if self._sent_bytes + self._held.held_bytes <= limit:
+            self._most_bytes = limit
 
     def _look_at_held_calls(self) -> None:
         with self._lock:
             self._holds_gradients = False
-            if self._held.calls or self._sent.calls:
-                self._send_batch()
-                latest, self._sent = self._sent, HeldCalls()
+            self._sent_bytes = 0
+            earlier, latest = self._sent, self._held
+            if earlier.calls or latest.calls:
+                self._sent, self._held = HeldCalls(), HeldCalls()
+                latest.measure()
+                self._look_at_batch(earlier, latest.last_writes)
                 self._look_at_batch(latest, ())
 
     def _look_at_batch(self, batch: HeldCalls, written_since: Iterable[int]) -> None:
@@ -352,5 +363,5 @@ class LaterChecks:
 
 
 @functools.lru_cache(maxsize=None)
-def _most_held_bytes(device: Any) -> float:
-    return float(torch.cuda.get_device_properties(device).total_memory * _SHARE_OF_MEMORY)
+def _memory_of(device: Any) -> float:
+    return float(torch.cuda.get_device_properties(device).total_memory)

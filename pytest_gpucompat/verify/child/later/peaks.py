@@ -2,65 +2,96 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections import defaultdict
-from typing import Any, Iterable, Sequence
+from typing import Any, Callable, ContextManager, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from ..cuda_state import default_stream
+from .peak_kernel import LOWEST_USUAL_ADDRESS, peak_kernel
 
-# A tensor whose memory was freed has an address near zero.
-_LOWEST_USUAL_ADDRESS = 1 << 40
+# For fewer tensors, our own kernel is not worth compiling.
+_FEWEST_FOR_OUR_KERNEL = 8
 
 
 class PendingPeaks:
-    """The peaks of many tensors, with few launches. `launch` them in any number of parts, `send` them, and `wait`."""
+    """The peaks of many tensors, with few launches. `launch` them in any number of parts, and later `wait` for them.
 
-    def __init__(self) -> None:
+    After a `send`, the wait leaves out any work that the GPU was given since.
+    """
+
+    def __init__(self, on_stream: Callable[[Any], ContextManager[Any]] = default_stream) -> None:
+        # Selects the stream of a device
+        self._on_stream = on_stream
         self._count = 0
-        # By device and dtype, since one kernel can measure all of those: the places of tensors, and their peaks
-        self._launched: dict[tuple[Any, Any], tuple[list[int], list[Tensor]]] = defaultdict(lambda: ([], []))
-        self._sent: list[tuple[list[int], Tensor, Any]] = []
+        # By device: the places of tensors among all, and vectors of their peaks
+        self._launched: dict[Any, tuple[list[int], list[Tensor]]] = defaultdict(lambda: ([], []))
+        self._arrivals: list[Any] = []
 
     def launch(self, tensors: Sequence[Tensor]) -> None:
         """Launch the kernels that read the tensors as they are now. Nothing is waited for."""
+        others: Iterable[int] = range(len(tensors))
+        if len(tensors) >= _FEWEST_FOR_OUR_KERNEL:
+            others = self._launch_our_kernel(tensors)
+        # One call of torch's can measure all tensors of a device and a dtype.
         groups: dict[tuple[Any, Any], list[int]] = defaultdict(list)
-        for place, tensor in enumerate(tensors):
-            groups[tensor.device, tensor.dtype].append(place)
-        for group, members in groups.items():
-            places, peaks = self._launched[group]
-            with default_stream(group[0]):
-                peaks += torch._foreach_norm(_readable([tensors[place] for place in members]), math.inf)
-            places += [self._count + place for place in members]
+        for place in others:
+            groups[tensors[place].device, tensors[place].dtype].append(place)
+        for (device, _), places in groups.items():
+            with self._on_stream(device):
+                norms = torch._foreach_norm([_readable(tensors[place]) for place in places], math.inf)
+                self._add(places, torch.stack(norms))
         self._count += len(tensors)
+
+    def _launch_our_kernel(self, tensors: Sequence[Tensor]) -> Iterable[int]:
+        """Launch it on the first tensor's device. Return the places of the tensors that it cannot read."""
+        device = tensors[0].device
+        with self._on_stream(device):
+            kernel = peak_kernel(device)
+            if kernel is None:
+                return range(len(tensors))
+            table, places, others = kernel.describe(tensors)
+            if table:
+                self._add(places, kernel.launch(table))
+        return others
+
+    def _add(self, places: list[int], peaks: Tensor) -> None:
+        all_places, vectors = self._launched[peaks.device]
+        all_places += [self._count + place for place in places]
+        vectors.append(peaks)
 
     def send(self) -> None:
         """Start to copy all peaks to the host. Nothing is waited for."""
-        while self._launched:
-            (device, _), (places, peaks) = self._launched.popitem()
-            with default_stream(device):
-                on_host = torch.stack(peaks).to("cpu", non_blocking=True)
-                arrival = torch.cuda.default_stream(device).record_event() if device.type == "cuda" else None
-            self._sent.append((places, on_host, arrival))
+        for device, (_, vectors) in self._launched.items():
+            if device.type == "cuda":
+                with self._on_stream(device):
+                    vectors[:] = [_joined(vectors).to("cpu", non_blocking=True)]
+                    self._arrivals.append(torch.cuda.current_stream(device).record_event())
 
     def wait(self) -> list[float]:
         """Return the peaks, in the order of their tensors."""
+        for arrival in self._arrivals:
+            arrival.synchronize()
         peaks = [0.0] * self._count
-        for places, on_host, arrival in self._sent:
-            if arrival is not None:
-                arrival.synchronize()
-            for place, peak in zip(places, on_host.tolist()):
-                peaks[place] = peak
+        for device, (places, vectors) in self._launched.items():
+            with self._on_stream(device):
+                for place, peak in zip(places, _joined(vectors).tolist()):
+                    peaks[place] = peak
         return peaks
 
 
-def _readable(tensors: list[Tensor]) -> list[Tensor]:
-    """Put a zero in the place of each tensor that has no values."""
-    if min(map(Tensor.data_ptr, tensors)) >= _LOWEST_USUAL_ADDRESS:
-        return tensors
-    return [tensor if tensor.numel() and has_memory(tensor) else tensor.new_zeros(1) for tensor in tensors]
+def _joined(vectors: list[Tensor]) -> Tensor:
+    return torch.cat(vectors) if len(vectors) > 1 else vectors[0]
+
+
+def _readable(tensor: Tensor) -> Tensor:
+    """Return the tensor, or a zero if it has no values."""
+    if tensor.data_ptr() >= LOWEST_USUAL_ADDRESS or (tensor.numel() and has_memory(tensor)):
+        return tensor
+    return tensor.new_zeros(1)
 
 
 def has_memory(tensor: Tensor) -> bool:
@@ -74,19 +105,12 @@ def peak_of(tensor: Tensor) -> float:
 
 
 def peaks_of(tensors: Sequence[Tensor]) -> list[float]:
-    """Like `peak_of`, for many tensors with few launches."""
-    peaks = [0.0] * len(tensors)
-    groups: dict[object, list[int]] = defaultdict(list)
-    for place, tensor in enumerate(tensors):
-        if tensor.is_cuda:
-            groups[tensor.device, tensor.dtype].append(place)
-        else:
-            peaks[place] = peak_of(tensor)
-    for places in groups.values():
-        norms = torch._foreach_norm([tensors[place] for place in places], math.inf)
-        for place, peak in zip(places, torch.stack(norms).tolist()):
-            peaks[place] = peak
-    return peaks
+    """Like `peak_of`, for many tensors with few launches, on the current streams."""
+    if not any(tensor.is_cuda for tensor in tensors):
+        return list(map(peak_of, tensors))
+    pending = PendingPeaks(on_stream=contextlib.nullcontext)
+    pending.launch(tensors)
+    return pending.wait()
 
 
 def are_finite(peaks: Iterable[float]) -> bool:

@@ -68,7 +68,7 @@ class _Route:
 
     def __init__(self, operator: OperatorInfo) -> None:
         self.operator = operator
-        self.is_one_kernel = operator.is_aten and operator.name not in _WHOLE_LAYERS
+        self.is_one_kernel = operator.name.startswith(("aten.", "profiler.")) and operator.name not in _WHOLE_LAYERS
         # A view takes no memory.
         is_view = operator.overload.is_view or operator.name == "aten._unsafe_view"
         self.is_view = self.is_one_kernel and is_view and not operator.is_composite
