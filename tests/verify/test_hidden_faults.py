@@ -23,6 +23,25 @@ def test_a_wrong_derivative_formula_is_found(torch, replace_kernel, verified):
     assert "autograd.Function" in found.fix and block.rows[0].reproduce is None
 
 
+@pytest.mark.parametrize(
+    ("code", "culprit"),
+    [
+        ("jacrev(jacfwd(lambda m: m.slogdet()[1]))(matrix)", "aten._linalg_slogdet"),
+        ("hessian(lambda m: m.slogdet()[1])(matrix)", None),
+        ("hessian(torch.det)(matrix)", None),
+        ("hessian(torch.det)(torch.eye(3))", "aten._linalg_det"),
+        ("jacfwd(torch.cholesky_inverse)(matrix.tril())", "aten.cholesky_inverse"),
+        ("jacrev(torch.cholesky_inverse)(matrix.tril())", None),
+        ("hessian(torch.norm)(torch.zeros(3))", None),
+    ],
+)
+def test_torchs_own_wrong_formulas_are_found_in_the_modes_that_use_them(torch, verified, code, culprit):
+    """These faults are in torch 2.11 to 2.13."""
+    with verified() as block:
+        eval(code, {**vars(torch.func), "torch": torch, "matrix": torch.randn(3, 3) + 3 * torch.eye(3)})
+    assert [found.culprit for found in block.findings] == [culprit] * bool(culprit)
+
+
 def test_corners_and_ties_are_no_wrong_derivatives(torch, verified):
     x = torch.zeros(3, 4, requires_grad=True)
     with verified() as block:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 import sys
+import traceback
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any, Callable, Sequence
@@ -30,12 +31,21 @@ _TOLERANCE = 1e-3
 # Parts of names. These are not differentiated as finite differences would have it, on purpose: they ignore padding,
 # assume symmetry or normalised inputs, pass gradients straight through, or pick a side at a corner or a duplicate.
 _BY_CONVENTION = """
-    backward embedding ctc_loss cholesky eig svd pinv lstsq linalg_qr linalg_lu fake_quantize batch_norm attention rnn
-    lstm gru unpool index_put index_copy put scatter binary_cross_entropy clamp relu threshold hardtanh shrink
+    backward embedding ctc_loss linalg_cholesky eig svd pinv lstsq linalg_qr linalg_lu fake_quantize batch_norm
+    attention rnn lstm gru unpool index_put index_copy put binary_cross_entropy clamp relu threshold hardtanh shrink
     _foreach_ cudnn nested
 """.split()
+_WHOLE_NAMES_BY_CONVENTION = ("cholesky", "scatter")
+# These take a triangular factor, which must stay triangular.
+_OF_A_FACTOR = ("cholesky_inverse", "cholesky_solve")
+# The result that is differentiated, where it is not the first
+_OUTPUTS = {"_linalg_slogdet": 1}
 # These are most of the calls, and every program tries their formulas.
 _COMMON = frozenset("add sub mul div neg mm bmm addmm convolution sum mean cat stack clone _to_copy".split())
+
+FORWARD, REVERSE = "forward", "reverse"
+# The functions through which all transforms of `torch.func` call the function that they differentiate
+_TRANSFORMS = {"_jvp_with_argnums": FORWARD, "_vjp_with_argnums": REVERSE, "grad_and_value_impl": REVERSE}
 
 _checks: Counter[object] = Counter()
 
@@ -46,8 +56,8 @@ class Differentiation:
 
     # The arguments that require a gradient
     names: tuple[str, ...]
-    # How many times forward mode is applied
-    forward_order: int
+    # The first two modes in which `torch.func` differentiates it, from the innermost
+    modes: tuple[str, ...]
 
 
 def differentiation_of(op: Any, arguments: Arguments) -> Differentiation | None:
@@ -55,13 +65,25 @@ def differentiation_of(op: Any, arguments: Arguments) -> Differentiation | None:
     names = [name for name, value in arguments.items() if isinstance(value, Tensor) and value.requires_grad]
     if not torch.is_grad_enabled():
         names = []
-    forward_order = getattr(sys.modules.get("torch._functorch.eager_transforms"), "JVP_NESTING", 0)
-    if not (names or forward_order) or op.namespace != "aten" or written_names(op) or is_random(op):
+    modes = _modes()[:2]
+    if not (names or modes) or op.namespace != "aten" or written_names(op) or is_random(op):
         return None
     name = plain_name(op)
-    if name in _COMMON or "dropout" in name or any(word in name for word in _BY_CONVENTION):
+    is_by_convention = name in _WHOLE_NAMES_BY_CONVENTION or any(word in name for word in _BY_CONVENTION)
+    if name in _COMMON or "dropout" in name or is_by_convention:
         return None
-    return Differentiation(tuple(names), min(forward_order, 2))
+    return Differentiation(tuple(names), tuple(modes))
+
+
+def _modes() -> list[str]:
+    """List the modes of the transforms that are under way. torch hides its own list of them from an operator."""
+    transforms = sys.modules.get("torch._functorch.eager_transforms")
+    # In a backward pass, the stack may be another thread's, and autograd's engine is busy.
+    if transforms is None or torch._C._current_autograd_node() is not None:
+        return [FORWARD] * getattr(transforms, "JVP_NESTING", 0)
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_globals is vars(transforms)]
+    modes = [_TRANSFORMS[frame.f_code.co_name] for frame in frames if frame.f_code.co_name in _TRANSFORMS]
+    return modes if torch.is_grad_enabled() else [mode for mode in modes if mode == FORWARD]
 
 
 def wrong_derivative(call: OperatorCall, differentiation: Differentiation) -> Mismatched | None:
@@ -118,24 +140,42 @@ def _check(op: Any, arguments: Arguments, differentiation: Differentiation) -> M
             continue
 
         def function(value: Tensor, name: str = name) -> Tensor:
-            return tensors_in(invoke(op, {**arguments, name: value}))[0]
+            return tensors_in(invoke(op, {**arguments, name: value}))[_OUTPUTS.get(plain_name(op), 0)]
 
-        directions = [noise(point) * point.abs().clamp(min=1e-2) for _ in range(2)]
+        scale = point.abs() if plain_name(op) in _OF_A_FACTOR else point.abs().clamp(min=1e-2)
+        directions = [noise(point) * scale for _ in range(2)]
         if name in differentiation.names:
             mismatch = _check_backward(function, point, directions, noise, is_pointwise(op))
             if mismatch:
                 return replace(mismatch, output=f"{mismatch.output} {name}")
-        for order in range(1, differentiation.forward_order + 1):
-            derivative = _forward_derivative(function, directions[0])
-            mismatch = _worst(derivative(point), *_slope(function, point, directions))
+        # Which arguments a transform follows cannot be seen here. A loss's target is seldom one of them.
+        for order, mode in enumerate(() if name == "target" else differentiation.modes, 1):
+            slope, error = _slope(function, point, directions)
+            if mode == FORWARD:
+                derivative = _forward_derivative(function, directions[0])
+            else:
+                weights = noise(slope)
+                derivative = _reverse_derivative(function, directions[0], weights)
+                slope, error = _weighted(slope, error, weights)
+            mismatch = _worst(derivative(point), slope, error)
             if mismatch:
-                return replace(mismatch, output=f"forward mode's derivative of order {order} by {name}")
+                return replace(mismatch, output=f"{mode} mode's derivative of order {order} by {name}")
             function = derivative  # type: ignore[assignment]
     return None
 
 
 def _forward_derivative(function: Function, direction: Tensor) -> Function:
     return lambda point: torch.func.jvp(function, (point,), (direction,))[1]
+
+
+def _reverse_derivative(function: Function, direction: Tensor, weights: Tensor) -> Function:
+    """Return the slope along a direction of the weighted sum of a function's results."""
+    return lambda point: (torch.func.vjp(function, point)[1](weights)[0] * direction).sum()
+
+
+def _weighted(slope: Tensor, error: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the weighted sum of slopes, and its error."""
+    return (weights * slope).sum(), (weights.abs() * error).sum() + _TOLERANCE * (weights * slope).norm()
 
 
 def _check_backward(
@@ -154,13 +194,12 @@ def _check_backward(
     weights = torch.ones_like(output) if is_elementwise else noise(output)
     # The node is called by itself, since autograd's engine would start threads that make a later fork fail.
     with torch.no_grad():
-        gradients = node(weights, *[None] * (len(node._input_metadata) - 1))
+        gradients = node(*[weights if at == output.output_nr else None for at in range(len(node._input_metadata))])
         gradient = gradients[places[0]] if isinstance(gradients, tuple) else gradients
         if is_elementwise:
             return _worst(gradient, slope / directions[0], error / directions[0].abs(), "the derivative by")
         actual = (gradient.sum_to_size(point.shape) * directions[0]).sum()
-        allowed = (weights.abs() * error).sum() + _TOLERANCE * (weights * slope).norm()
-        return _worst(actual, (weights * slope).sum(), allowed, "along a random direction, the gradient of")
+        return _worst(actual, *_weighted(slope, error, weights), "along a random direction, the gradient of")
 
 
 def _slope(function: Function, point: Tensor, directions: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -185,7 +224,9 @@ def _slope(function: Function, point: Tensor, directions: Sequence[Tensor]) -> t
 def _worst(actual: Tensor, slope: Tensor, error: Tensor, name: str = "") -> Mismatched | None:
     """Compare a derivative with the slope, wherever that is finite."""
     bound = error + _TOLERANCE * slope.abs() + 1e-30
-    shares = ((actual - slope).abs() / bound).nan_to_num(math.inf).masked_fill(~bound.isfinite(), 0)
+    # At a corner or a jump there is no derivative, and NaN is as good an answer as any.
+    is_undefined = ~bound.isfinite() | (actual.isnan() & (error > slope.abs() + _TOLERANCE))
+    shares = ((actual - slope).abs() / bound).nan_to_num(math.inf).masked_fill(is_undefined, 0)
     if not shares.numel() or shares.max() <= 1:
         return None
     index = tuple(int(place) for place in (shares == shares.max()).nonzero()[0])
