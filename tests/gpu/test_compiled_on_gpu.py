@@ -97,6 +97,25 @@ def test_a_cuda_graph_that_replays_old_inputs_is_caught(monkeypatch):
     assert found.cause == "wrong-result" and "triton.cudagraphs" in found.fix and found.fix_verified
 
 
+@pytest.mark.parametrize("second", [lambda x: x, lambda x: x.view_as(x)], ids=["twice", "view"])
+def test_a_function_that_is_given_one_tensor_twice(second):
+    class Blend(torch.autograd.Function):
+        @staticmethod
+        def forward(context, left, right):
+            return left + 3 * right
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient, 3 * gradient
+
+    x = torch.randn(8, device="cuda", requires_grad=True)
+    compiled = torch.compile(lambda x: Blend.apply(x, second(x)).sum(), backend="aot_eager")
+    block, _ = verify(lambda: compiled(x).backward())
+    # torch 2.11 gives 3 for the tensor itself.
+    assert block.has_failed == bool((x.grad != 4).any())
+    assert not block.has_failed or ("view_as" in block.findings[0].fix and second(x) is x)
+
+
 def test_code_that_was_compiled_earlier_is_compared():
     model = small_model(0.2).cuda()
     compiled = torch.compile(model)

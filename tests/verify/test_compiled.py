@@ -160,6 +160,28 @@ def test_a_layer_that_is_unfrozen_late_behind_a_stale_guard(torch, verified):
     assert "what changed is requires_grad of a" in evidence and found.fix_verified
 
 
+def test_an_output_that_is_cut_off_from_its_inputs_is_wrong(torch, verified):
+    def cuts_the_history(graph, inputs):
+        return lambda *args: [output.detach().requires_grad_() for output in graph(*args)]
+
+    with verified() as block:
+        torch.compile(lambda x: x.sin(), backend=cuts_the_history)(torch.randn(4, requires_grad=True))
+    assert "output 0 has no gradient, where eager code gives it one" in only_fault(block)[1]
+
+
+@pytest.mark.parametrize(("digits", "is_wrong"), [(0, False), (-1, True)])
+def test_dynamos_arithmetic_on_dynamic_sizes_is_held_to_static_ones(torch, verified, digits, is_wrong):
+    # In torch 2.11 to 2.13, rounding a dynamic size does nothing.
+    compiled = torch.compile(lambda x: x / round(len(x), digits), backend="aot_eager", dynamic=True)
+    with verified() as block:
+        for size in (10, 14):
+            compiled(torch.randn(size))
+    assert block.has_failed == is_wrong
+    if is_wrong:
+        found, evidence = only_fault(block)
+        assert "Dynamo, with dynamic sizes" in evidence and "dynamic=False" in found.fix and found.fix_verified
+
+
 def test_a_function_that_writes_to_its_result_keeps_its_gradient_in_the_reference(torch):
     """This is the graph that torch 2.11 captures for `y = x * 2; y += 1; return y` in an autograd.Function."""
     from pytest_gpucompat.verify.compiled.dynamo_graphs import DynamoGraph

@@ -65,6 +65,8 @@ _NO_AUTOCAST = (
 )
 _THE_CAPTURE = "Dynamo, which drops the gradient of an autograd.Function that writes to its result in place"
 _CLONE_THE_RESULT = "In that function's forward, return a clone of the result."
+_THE_WIRING = "Dynamo, which keeps only one gradient of a tensor that an autograd.Function is given twice"
+_GIVE_A_VIEW = "Give that function `x.view_as(x)` in each further place of such a tensor `x`."
 _titles = itertools.count()
 
 
@@ -196,6 +198,8 @@ class CureSearch:
                     return Cure("AOTAutograd, which keeps autocast on in the backward pass", _NO_AUTOCAST, True)
         mended = self._call.graph.new_mended_module()
         if mended is not None and self._trial(module=mended):
+            if self._call.graph.drops_gradients:
+                return Cure(_THE_WIRING, _GIVE_A_VIEW)
             return Cure(_THE_CAPTURE, _CLONE_THE_RESULT)
         if self._trial(backend="eager"):
             return Cure("AOTAutograd", _with("backend='eager'"), True)

@@ -18,6 +18,9 @@ from . import triton_calls
 from .custom_calls import NEVER_TWICE, is_collective
 from .shadow import Shadow
 
+# In the meta of a backward graph's node: the places of the inputs whose gradients it belongs to, but was left out of
+DROPPED_GRADIENT = "gpucompat_dropped_gradient"
+
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _PURE_MODULES = ("torch", "_operator", "operator", "builtins", "math", "einops")
 _IMPURE_MODULES = ("torch.distributed", "torch._dynamo.external_utils", "torch._dynamo.variables", "torch.cuda")
@@ -101,13 +104,20 @@ class DynamoGraph:
         """Return a copy that a backend may change."""
         return _copy_of(self.module)
 
+    @property
+    def drops_gradients(self) -> bool:
+        """Whether an autograd.Function is given one tensor twice, and Dynamo has kept only one of its gradients"""
+        graphs = [module.graph for module in self.module.modules() if isinstance(module, fx.GraphModule)]
+        return any(node.meta.get(DROPPED_GRADIENT) for graph in graphs for node in graph.nodes)
+
     def new_mended_module(self) -> fx.GraphModule | None:
         """Return a copy whose autograd.Functions keep their gradients, as the reference's do. None if it has none."""
-        module, is_changed = _copy_of(self.module), False
+        module, is_changed = _copy_of(self.module), self.drops_gradients
         for node in module.graph.nodes:
             if node.op == "call_function" and _name_of(node.target) == "autograd_function_apply":
                 forward, backward = (module.get_submodule(part.target) for part in node.args[:2])
                 setattr(module, node.args[0].target, _with_extra_outputs_apart(forward, backward))
+                setattr(module, node.args[1].target, _with_all_gradients(backward))
                 is_changed = is_changed or bool(_extra_outputs(backward))
         return module if is_changed else None
 
@@ -156,7 +166,8 @@ def _copy_of(module: fx.GraphModule) -> fx.GraphModule:
     graph = copy.deepcopy(module.graph)
     for node in graph.nodes:
         # The rest holds fake tensors, and the compiler's state through them.
-        node.meta = {"stack_trace": node.meta.get("stack_trace"), "module": _module_of(node)}
+        kept = {key: node.meta.get(key) for key in ("stack_trace", DROPPED_GRADIENT)}
+        node.meta = {**kept, "module": _module_of(node)}
         node.type = None
     duplicate = fx.GraphModule(module, graph)
     for name, child in duplicate.named_children():
@@ -258,7 +269,7 @@ class _Interpreter(fx.Interpreter):  # type: ignore[misc]
         if name in _PYTHON_OPERATORS:  # They want the graphs themselves.
             args = [value.args[0] if isinstance(value, functools.partial) else value for value in args]
         if name == "autograd_function_apply":
-            args[0] = _with_extra_outputs_apart(*args[:2])
+            args[:2] = _with_extra_outputs_apart(*args[:2]), _with_all_gradients(args[1])
         return target(*args, **kwargs)
 
 
@@ -280,6 +291,23 @@ def _with_extra_outputs_apart(forward: fx.GraphModule, backward: fx.GraphModule)
     end.args = ((tuple(outputs), tuple(saved)),)
     forward.recompile()
     return forward
+
+
+def _with_all_gradients(backward: fx.GraphModule) -> fx.GraphModule:
+    """Return the backward graph of an autograd.Function, with the gradients that Dynamo dropped added in."""
+    if not any(node.meta.get(DROPPED_GRADIENT) for node in backward.graph.nodes):
+        return backward
+    backward = _copy_of(backward)
+    *nodes, end = backward.graph.nodes
+    gradients = list(end.args[0])
+    with backward.graph.inserting_before(end):
+        for node in nodes:
+            for place in node.meta.pop(DROPPED_GRADIENT) or ():
+                kept = gradients[place]
+                gradients[place] = node if kept is None else backward.graph.call_function(operator.add, (kept, node))
+    end.args = (tuple(gradients),)
+    backward.recompile()
+    return backward
 
 
 def _extra_outputs(backward: fx.GraphModule) -> list[int]:

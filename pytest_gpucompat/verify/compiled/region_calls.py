@@ -149,7 +149,9 @@ class RegionCall:
                 if actual.shape != own.shape and shadow.has_computed_shapes:
                     raise CannotVerify(ILL_CONDITIONED)
                 self._require_same_form(f"output {place}", actual, own, node)
-                if own.grad_fn is not None and not actual.requires_grad:
+                # A new leaf requires a gradient too, but passes none on.
+                has_history = actual.grad_fn is not None or any(actual is value for value in args)
+                if own.grad_fn is not None and not (actual.requires_grad and has_history):
                     self._refuse(f"output {place} has no gradient, where eager code gives it one", node)
                 yield self._pair(f"output {place}", actual, own, node), shadow
             elif isinstance(own, int) and actual != own and not shadow.has_computed_shapes:

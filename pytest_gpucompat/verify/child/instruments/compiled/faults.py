@@ -30,6 +30,10 @@ def stale_guard(change: str, is_verified: bool) -> Cure:
     return Cure("Dynamo, whose guards missed a change", fix, is_verified, [f"what changed is {change}"])
 
 
+def dynamic_sizes(is_verified: bool) -> Cure:
+    return Cure("Dynamo, with dynamic sizes", "Call torch.compile with dynamic=False.", is_verified)
+
+
 def wrong_result(record: CallRecord, verdict: RegionVerdict, cure: Cure, repro: Repro | None = None) -> Fault:
     evidence = [verdict.difference]
     if verdict.node:

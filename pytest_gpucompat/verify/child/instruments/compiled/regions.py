@@ -122,7 +122,7 @@ class Region:
         return outputs
 
     def _plan(self, args: Sequence[Any]) -> tuple[dict[Recorder, Work], bool, FreshTrace | None]:
-        """Tell whether this call is due, and trace the function again if a Python value has changed."""
+        """Tell whether this call is due, and trace the function again if a Python value or a size is new."""
         tracked = tuple([place for place, value in enumerate(args) if getattr(value, "requires_grad", False)])
         if self._number_places is None:
             self._first_tracked = tracked
@@ -137,6 +137,9 @@ class Region:
         if not checks.wanted(works) or self._graph.refusal:
             return works, is_due, None
         fresh = checks.attempt(lambda: self._guards.look(self._graph, works))
+        sizes = tuple([args[place] for place in self._number_places if isinstance(args[place], int)])
+        if is_due and sizes and fresh is None:
+            fresh = checks.attempt(lambda: self._guards.look_at_sizes(self._graph, sizes, works))
         return works, is_due, fresh if isinstance(fresh, FreshTrace) else None
 
     @contextlib.contextmanager
@@ -182,7 +185,8 @@ class Region:
         if verdict.is_wrong:
             for graph_works in check.graph_works or [works]:
                 checks.report(graph_works, verdict)
-            cure = faults.stale_guard(fresh.change, explaining.is_right_afresh(fresh.call, self._settings))
+            is_verified = explaining.is_right_afresh(fresh.call, self._settings)
+            cure = faults.stale_guard(fresh.change, is_verified) if fresh.change else faults.dynamic_sizes(is_verified)
             _report_fault(works, works, verdict, cure, None)
 
     def _await_backward(

@@ -1,10 +1,10 @@
-"""Notice that a Python value has changed while a region stayed in use, and trace its function again."""
+"""Trace a region's function again, when a Python value has changed or when the region has dynamic sizes."""
 
 from __future__ import annotations
 
 import time
 from dataclasses import dataclass
-from typing import Any, Sequence
+from typing import Any, Hashable, Sequence
 
 import torch
 
@@ -24,14 +24,17 @@ _SHARE_OF_TIME = 0.01
 # Tracing takes seconds for a large model. Beyond this many times, it needs time to spare.
 _FREE_TRACINGS = 2
 _MOST_TRACINGS = 32
+# A dynamic graph of at most this many nodes is held to a static one, at its first few sizes.
+_MOST_NODES_FOR_STATIC_TRACING = 500
+_STATIC_TRACINGS = 3
 
 
 @dataclass
 class FreshTrace:
     """A call of a graph that was captured just now, to which the old code's results are held."""
 
-    # What has changed, in words
-    change: str
+    # What has changed, in words. None if the graph differs only in having static sizes.
+    change: str | None
     call: RegionCall
     inputs: list[Any]
 
@@ -50,6 +53,7 @@ class GuardWatch:
         self._calls = 0
         self._tracings = 0
         self._next_look = 0.0
+        self._traced_sizes: set[Hashable] = set()
 
     def look(self, old: DynamoGraph, works: dict[Recorder, Work]) -> FreshTrace | None:
         """Return the graph that Dynamo would capture now, if a value has changed and it is not the old one."""
@@ -57,14 +61,29 @@ class GuardWatch:
         found = self._change(all(work.schedule.has_time(now) for work in works.values()))
         if found is None:
             return None
-        # Dynamo traces the program's torch function modes, such as a default device, only while they are enabled.
-        with checks.own_work(works), torch._C._EnableTorchFunction():
-            fresh = checks.attempt(lambda: self._trace(*found, old))
+        fresh = self._attempt(*found, old, works)
         if not isinstance(fresh, RegionVerdict):
             return fresh
         for recorder, work in works.items():
             recorder.report_unseen(f"the guards of {work.record.name}", retracing.CANNOT_RETRACE)
         return None
+
+    def look_at_sizes(self, old: DynamoGraph, sizes: Hashable, works: dict[Recorder, Work]) -> FreshTrace | None:
+        """Return the graph that Dynamo captures for just these sizes, since its arithmetic on sizes may be wrong."""
+        has_had_enough = sizes in self._traced_sizes or len(self._traced_sizes) >= _STATIC_TRACINGS
+        if has_had_enough or len(old.nodes) > _MOST_NODES_FOR_STATIC_TRACING:
+            return None
+        self._traced_sizes.add(sizes)
+        frame = retracing.calling_frame()
+        fresh = self._attempt(None, frame, old, works) if frame else None
+        return fresh if isinstance(fresh, FreshTrace) else None
+
+    def _attempt(
+        self, change: str | None, frame: retracing.UsersFrame, old: DynamoGraph, works: dict[Recorder, Work]
+    ) -> FreshTrace | RegionVerdict | None:
+        # Dynamo traces the program's torch function modes, such as a default device, only while they are enabled.
+        with checks.own_work(works), torch._C._EnableTorchFunction():
+            return checks.attempt(lambda: self._trace(change, frame, old))
 
     def _change(self, has_time: bool) -> tuple[str, retracing.UsersFrame] | None:
         """If the function is to be traced again now, say what has changed, and return its frame."""
@@ -86,7 +105,7 @@ class GuardWatch:
         self._tracings += 1
         return change, frame
 
-    def _trace(self, change: str, frame: retracing.UsersFrame, old: DynamoGraph) -> FreshTrace | None:
+    def _trace(self, change: str | None, frame: retracing.UsersFrame, old: DynamoGraph) -> FreshTrace | None:
         module, inputs = retracing.trace_afresh(frame)
         graph = DynamoGraph(module, is_users)
         inputs = [*inputs, *graph.attributes]
