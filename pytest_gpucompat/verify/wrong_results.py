@@ -40,6 +40,10 @@ _EXPLAINED = {
         "Make the last offset cover all rows, or cut the others off before the grouped product, so that its "
         "gradient has none.",
     ),
+    FaultKind.UNWRITTEN_MOMENTUM: (
+        "a GradScaler skipped the optimizer's first step, so its momentum holds whatever was in that memory",
+        f"Leave out the optimizer's `fused=True`. {_REPORT_IT}",
+    ),
 }
 _DISPUTED = "the GPU gives the same in float64, and no third way to compute it is known: the CPU may be the wrong one"
 _REPEATABLE_FIX = (

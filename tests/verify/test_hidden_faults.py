@@ -70,6 +70,23 @@ def test_a_result_that_is_right_only_by_what_the_memory_held_is_found(torch, rep
     assert "memory that it has not written" in "".join(only_finding(block).evidence)
 
 
+@pytest.mark.parametrize(("found_inf", "left_over"), [(1.0, 7.0), (0.0, 7.0), (1.0, 0.0)])
+def test_momentum_that_a_skipped_first_step_leaves_unwritten(torch, verified, found_inf, left_over):
+    lists = [torch.randn(8)], [torch.randn(8)], [torch.full([8], left_over)]
+    options = {"weight_decay": 0.0, "momentum": 0.9, "lr": 0.1, "dampening": 0.0, "nesterov": False, "maximize": False}
+    with verified() as block:
+        torch._fused_sgd_(*lists, **options, is_first_step=True, found_inf=torch.tensor(found_inf))
+    assert block.has_failed == bool(found_inf and left_over)
+    assert not block.has_failed or "fused=True" in only_finding(block).fix
+
+
+def test_a_fault_that_needs_gaps_in_memory_is_not_blamed_on_the_hardware(torch, replace_kernel, verified):
+    replace_kernel("sinh_", lambda x: x.copy_(x.sinh() if x.is_contiguous() else x.cosh()))
+    with verified() as block:
+        torch.randn(4, 4)[:, :2].sinh_()
+    assert "the bug is in torch" in only_finding(block).fix and not block.rows[0].intermittent
+
+
 def test_a_row_that_is_never_written_is_found_although_fresh_memory_is_zero(torch, replace_kernel, verified):
     def skips_the_last_row(left, right):
         result = torch.empty(len(left), right.shape[1])

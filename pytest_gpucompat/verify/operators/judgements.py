@@ -32,6 +32,7 @@ class FaultKind(Enum):
     BAD_DRAW = "it cannot have been drawn from its distribution"
     LEAVES_UNWRITTEN = "it is wrong in memory that holds NaN"
     READS_UNWRITTEN = "it depends on memory that an earlier call left unwritten"
+    UNWRITTEN_MOMENTUM = "it leaves an optimizer's momentum unwritten"
 
 
 @dataclass(frozen=True)

@@ -113,7 +113,14 @@ class Captured:
                 result = invoke(self._op, {**self._before, **copies})
         except RuntimeError:
             return None
-        return self._judge({name: copies[name] for name in self._written}, result)
+        judgement = self._judge({name: copies[name] for name in self._written}, result)
+        # A fault may need the very layout that the copies have lost, so a right result does not show that it is gone.
+        return None if isinstance(judgement, Matched) and not self._is_copied_exactly(copies) else judgement
+
+    def _is_copied_exactly(self, copies: Arguments) -> bool:
+        """Tell whether the copies of the arguments lie in memory as the program's own do."""
+        pairs = zip(tensors_in(self.given), tensors_in({**self._before, **copies}))
+        return not self._writes_to_another_argument() and all(_layout(own) == _layout(copy) for own, copy in pairs)
 
     def hidden_fault(self, result: Any, may_repeat: bool) -> Mismatched | None:
         """Look for what no reference shows: a wrong derivative, an impossible draw, or the use of unwritten memory."""
@@ -124,7 +131,7 @@ class Captured:
             call = self.call(result)
             if is_a_draw:
                 return impossible_draw(call)
-            fault = unwritten.read_of_unwritten(call)
+            fault = unwritten.read_of_unwritten(call) or unwritten.unwritten_momentum(call)
             unwritten.note_unwritten(call)
             if not fault and self._differentiation:
                 fault = wrong_derivative(call, self._differentiation)
@@ -283,6 +290,12 @@ def unobserved() -> Iterator[None]:
     guards = torch._C
     with guards.DisableTorchFunction(), guards._DisableTorchDispatch(), guards._DisableAutocast(), torch.no_grad():
         yield
+
+
+def _layout(tensor: Tensor) -> object:
+    if tensor.layout != torch.strided:
+        return tensor.layout
+    return tensor.stride(), tensor.data_ptr() % 16, tensor.is_conj(), tensor.is_neg()
 
 
 def _memory(tensor: Tensor) -> int:

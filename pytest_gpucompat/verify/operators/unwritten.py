@@ -108,6 +108,20 @@ def read_of_unwritten(call: OperatorCall) -> Mismatched | None:
     return Mismatched(name, first, math.nan, expected, math.nan, 0.0, count, count, kind=FaultKind.READS_UNWRITTEN)
 
 
+def unwritten_momentum(call: OperatorCall) -> Mismatched | None:
+    """Find the momentum that fused SGD leaves unwritten if its first step is skipped. The next step reads it."""
+    if call.name != "_fused_sgd" or not call["is_first_step"] or call["found_inf"] is None or not call["found_inf"]:
+        return None
+    for position, momentum in enumerate(call.written["momentum_buffer_list"]):
+        places = momentum.nonzero()
+        if len(places):
+            index = tuple(places[0].tolist())
+            name, value = f"momentum_buffer_list[{position}]", float(momentum[index])
+            counts = len(places), momentum.numel()
+            return Mismatched(name, index, value, 0.0, abs(value), 0.0, *counts, kind=FaultKind.UNWRITTEN_MOMENTUM)
+    return None
+
+
 def _holds_unwritten(tensor: Tensor) -> bool:
     if tensor.layout != torch.strided or tensor.is_inference() or tensor._version:
         return False
