@@ -116,6 +116,49 @@ def test_a_function_that_is_given_one_tensor_twice(second):
     assert not block.has_failed or ("view_as" in block.findings[0].fix and second(x) is x)
 
 
+@pytest.mark.parametrize("has_own_gradients", [False, True])
+def test_a_cuda_graph_that_overwrites_accumulated_gradients(has_own_gradients):
+    model, batches = small_model().cuda(), torch.randn(4, 64, 256, device="cuda")
+    compiled = torch.compile(lambda batch: model(batch).square().mean(), mode="reduce-overhead")
+
+    def accumulate():
+        for batch in batches[:3]:  # Until the graphs are recorded, torch itself would raise.
+            compiled(batch).backward()
+            model.zero_grad()
+        for weight in model.parameters() if has_own_gradients else ():
+            weight.grad = torch.zeros_like(weight)
+        for batch in batches:
+            compiled(batch).backward()
+
+    block, _ = verify(accumulate)
+    assert block.has_failed != has_own_gradients
+    assert has_own_gradients or "zeros_like" in block.findings[0].fix
+
+
+def test_a_backward_pass_that_draws_its_dropout_mask_anew():
+    weight = torch.randn(64, 64, device="cuda", requires_grad=True)
+    compiled = torch.compile(lambda rows: nn.functional.dropout(rows @ weight))
+    with torch._functorch.config.patch(activation_memory_budget=0.0):
+        block, _ = verify(lambda: compiled(torch.eye(64, device="cuda")).sum().backward())
+    (found,) = block.findings
+    assert "draws new random numbers" in "".join(found.evidence) and "activation_memory_budget" in found.fix
+
+
+def test_an_illegal_address_is_put_down_to_its_region(project):
+    script = """
+        import torch
+
+        @torch.compile(options={"assert_indirect_indexing": False})
+        def look_up(table, places):
+            return table[places]
+
+        print(look_up(torch.randn(8, device="cuda"), torch.full([8], 1 << 40, device="cuda")))
+    """
+    project.write("train.py", script)
+    result = project.cli("verify", "--report", "report.json", "train.py")
+    assert result.code == 1 and "torch.compile(look_up) raised" in result.rows["verify-train.py"]["reason"]
+
+
 def test_code_that_was_compiled_earlier_is_compared():
     model = small_model(0.2).cuda()
     compiled = torch.compile(model)

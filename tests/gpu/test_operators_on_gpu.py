@@ -203,6 +203,20 @@ def test_operators_whose_gpu_form_differs(name, program, outputs):
     assert_tells_apart(name, program, 1.02, range(outputs))
 
 
+@pytest.mark.parametrize("zero_infinity", [False, True])
+def test_an_infinite_ctc_loss_is_wrong_only_where_it_was_to_be_zero(zero_infinity):
+    scores = torch.randn(12, 2, 6, device="cuda")
+    scores[:, 1, 5] = -torch.inf
+    targets = torch.tensor([1, 2, 5, 1], dtype=torch.int32)
+    losses = []
+
+    def program():
+        losses.append(F.ctc_loss(scores.log_softmax(2), targets, [12, 12], [2, 2], zero_infinity=zero_infinity))
+
+    is_wrong = isinstance(judge("_cudnn_ctc_loss", program), Mismatched)
+    assert is_wrong == (zero_infinity and not losses[0].isfinite())
+
+
 @pytest.mark.gpucompat_requires("sm>=8.9")
 @pytest.mark.parametrize("fast", [False, True])
 def test_float8_product(fast):

@@ -74,6 +74,21 @@ def test_healthy_graphs_are_compared_and_give_the_same_bits(torch, train, graphs
     assert all(map(torch.equal, usual, watched))
 
 
+@pytest.mark.parametrize("has_own_gradients", [False, True])
+def test_a_graphed_callable_that_overwrites_accumulated_gradients(torch, has_own_gradients):
+    layer, batches = torch.nn.Linear(64, 32).cuda(), torch.randn(3, 16, 64, device="cuda")
+    expected = sum(torch.autograd.grad(layer(batch).square().sum(), layer.weight)[0] for batch in batches)
+    with verified(device="cuda") as block:
+        graphed = torch.cuda.make_graphed_callables(layer, (batches[0].clone(),))
+        for weight in layer.parameters() if has_own_gradients else ():
+            weight.grad = torch.zeros_like(weight)
+        for batch in batches:
+            graphed(batch).square().sum().backward()
+    assert torch.allclose(layer.weight.grad, expected, atol=1e-2) == has_own_gradients
+    assert block.has_failed != has_own_gradients
+    assert has_own_gradients or "zeros_like" in block.findings[0].fix
+
+
 def test_sums_in_any_order_are_no_alarm(torch):
     values, places = torch.randn(1 << 20, device="cuda"), torch.randint(64, [1 << 20], device="cuda")
     with verified(device="cuda") as block:

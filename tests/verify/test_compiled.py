@@ -147,6 +147,17 @@ def test_a_stale_guard_is_found_without_running_the_function_twice(torch, verifi
     assert len(calls) <= 3
 
 
+def test_a_stale_guard_on_a_method_of_torchs_own(torch, verified):
+    def combining(method):
+        return lambda x: method(x, x)
+
+    options = {"guard_filter_fn": lambda guards: [False] * len(guards)}
+    with verified() as block:
+        for method in (torch.Tensor.add, torch.Tensor.mul):
+            torch.compile(combining(method), backend="aot_eager", options=options)(torch.randn(3))
+    assert "what changed is method" in only_fault(block)[1]
+
+
 def test_a_layer_that_is_unfrozen_late_behind_a_stale_guard(torch, verified):
     def no_guards(guards):
         return [False] * len(guards)

@@ -25,3 +25,13 @@ def default_stream(device: Any) -> contextlib.AbstractContextManager[Any]:
     if device.type != "cuda" or is_on_default_stream(device.index):
         return contextlib.nullcontext()
     return torch.cuda.stream(torch.cuda.default_stream(device))
+
+
+def pending_error(device: Any) -> Exception | None:
+    """Wait for a GPU's kernels, and return the error of one. It shows only when it is waited for."""
+    if device.type == "cuda" and torch.cuda.is_initialized():
+        try:
+            torch.cuda.current_stream(device).synchronize()
+        except RuntimeError as error:
+            return error.with_traceback(None)
+    return None

@@ -8,11 +8,14 @@ import re
 import sys
 
 from ...matrix.loaded_libraries import loaded_cuda_libraries
+from ...model.masking import masked
 from ...processes.failures import failure_from
 from ...processes.process_facts import ProcessFacts
-from ..events import UncaughtError
+from ..events import CallRaised, UncaughtError
+from ..records.calls import CallRecord
 from ..user_files import is_users
 
+_LONGEST_ERROR = 4000
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _UNINDENTED = re.compile(r"\n(\w.{,300})")
 
@@ -26,6 +29,15 @@ def uncaught_event(error: BaseException, in_thread: bool = False) -> UncaughtErr
     last_error = _UNINDENTED.search(failure.traceback, frames[-1].end()) if frames else None
     headline = last_error[1] if last_error else failure.message
     return UncaughtError(os.getpid(), headline, failure.traceback, source, in_thread, process_facts())
+
+
+def raised_event(call: CallRecord, error: Exception) -> CallRaised:
+    """Describe an exception that a call has raised."""
+    return CallRaised(os.getpid(), call, type(error).__name__, error_text(error), facts=process_facts(call.device))
+
+
+def error_text(error: Exception) -> str:
+    return masked(str(error))[:_LONGEST_ERROR]
 
 
 def process_facts(device: str = "cpu") -> ProcessFacts:

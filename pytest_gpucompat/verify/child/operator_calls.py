@@ -11,7 +11,6 @@ from typing import Any, Callable
 import torch
 from torch.utils._pytree import tree_map
 
-from ...model.masking import masked
 from ..events import CallEntered, CallRaised, CallsCounted, TrainingBegan, WorkResumed
 from ..heartbeat import CallPhase
 from ..judging import capture_call
@@ -19,9 +18,9 @@ from ..operators.judgements import REFERENCE_FAILED, Matched, Mismatched, Unveri
 from ..records.calls import CallRecord
 from ..records.live import record_operator
 from . import pace
-from .cuda_state import is_capturing
+from .cuda_state import is_capturing, pending_error
 from .distinct import CallKey, DistinctCall, DistinctCalls
-from .errors import process_facts
+from .errors import error_text, raised_event
 from .later.instrument import LaterChecks
 from .later.known_calls import KnownCalls
 from .later.rechecks import Rechecks
@@ -30,7 +29,6 @@ from .patches import dispatch_mode, threads
 from .patches.unseen_work import CAPTURED
 from .recorder import Instrument, Recorder
 
-_LONGEST_ERROR = 4000
 _TOO_MANY = "past 50,000 distinct calls, new shapes get only the cheap checks"
 # A handler that only logs a loss or saves a checkpoint calls no other operators.
 _ONLY_MOVE_DATA = ("aten._to_copy", "aten.copy_", "aten.clone", "aten._local_scalar_dense", "c10d.barrier")
@@ -161,7 +159,7 @@ class OperatorInstrument(Instrument):
     ) -> object:
         __tracebackhide__ = True
         recorder = self.recorder
-        if _pending_error(device):  # That is an earlier kernel's, and the program will meet it by itself.
+        if pending_error(device):  # That is an earlier kernel's, and the program will meet it by itself.
             return run()
         call, tensors = self._record(operator, args, kwargs)
         started = time.perf_counter()
@@ -174,7 +172,7 @@ class OperatorInstrument(Instrument):
         is_collective = operator.is_collective
         recorder.heartbeat.enter(CallPhase.REPEATED_CALL if is_collective else CallPhase.FIRST_CALL)
         result = run()
-        error = None if is_collective else _pending_error(device)
+        error = None if is_collective else pending_error(device)
         if error:
             self._report_error(operator, args, kwargs, error, due)
         elif captured is None:
@@ -196,31 +194,20 @@ class OperatorInstrument(Instrument):
         self, operator: OperatorInfo, args: Any, kwargs: Any, error: Exception, due: DistinctCall | None = None
     ) -> None:
         recorder = self.recorder
-        text = masked(str(error))[:_LONGEST_ERROR]
         call, _ = self._record(operator, args, kwargs)
         # A program may meet and handle one error in every step, so it is looked into only once.
-        key = call.signature, text
+        key = call.signature, error_text(error)
         if key not in self._errors:
             with recorder.unobserved():
-                facts = process_facts(call.device)
+                event = raised_event(call, error)
                 bad_arguments = _has_bad_arguments(operator, args, kwargs, error)
                 repro = recorder.make_repro(call, args, kwargs)
-            self._errors[key] = CallRaised(recorder.pid, call, type(error).__name__, text, bad_arguments, repro, facts)
+            self._errors[key] = replace(event, bad_arguments=bad_arguments, repro=repro)
         self._has_just_raised = True
         self._known_calls.forget_all()  # Only the long way reports that the work goes on.
         recorder.directory.send(replace(self._errors[key], call=call))
         if due:
             recorder.report_call(due.number, call, Unverified(f"it raised {type(error).__name__}"))
-
-
-def _pending_error(device: Any) -> Exception | None:
-    """Wait for a GPU's kernels, and return the error of one. It shows only when it is waited for."""
-    if device.type == "cuda" and torch.cuda.is_initialized():
-        try:
-            torch.cuda.current_stream(device).synchronize()
-        except RuntimeError as error:
-            return error.with_traceback(None)
-    return None
 
 
 def _has_bad_arguments(operator: OperatorInfo, args: Any, kwargs: Any, error: Exception) -> bool:

@@ -77,7 +77,7 @@ class DynamoGraph:
             namespace = name.partition(".")[0]
             is_pure = not is_collective(namespace)
             self.has_custom_calls |= namespace not in ("aten", "prims", "profiler")
-        elif node.op == "call_function":
+        elif node.op == "call_function" and target is not _detached:
             owner = getattr(target, "__objclass__", target)
             home = getattr(owner, "__module__", None) or ""
             is_pure = home.partition(".")[0] in _PURE_MODULES and not home.startswith(_IMPURE_MODULES)

@@ -89,6 +89,7 @@ class InductorGraph:
                 self.written.append(self.placeholders.index(node.inputs[0]))
         namespaces = {node.operator.partition(".")[0] for node in self.nodes.values() if not node.is_opaque}
         self.has_custom_calls = bool(namespaces - {"", "aten", "prims"}) or "auto_functionalized" in found[0]
+        self.draws_numbers = any(node.operator.startswith("prims.inductor_seed") for node in self.nodes.values())
 
     def _read(self, statement: Any) -> None:
         value = getattr(statement, "value", None)

@@ -23,6 +23,15 @@ from ..operators.judgements import CannotVerify
 CANNOT_RETRACE = "a Python value changed, and the function could not be traced again"
 
 _PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, enum.Enum)
+# Classes, and functions that have no Python code
+_KNOWN_BY_NAME = (
+    type,
+    types.BuiltinFunctionType,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    torch._ops.OpOverload,
+    torch._ops.OpOverloadPacket,
+)
 _MOST_VALUES = 20_000
 _MOST_MEMBERS = 200
 _names = itertools.count()
@@ -77,8 +86,8 @@ def python_values(frame: UsersFrame) -> dict[str, object]:
             seen.add(id(value))
             if kind is types.FunctionType:
                 found[path] = value.__code__
-            elif kind is types.BuiltinFunctionType:
-                found[path] = value.__name__
+            elif issubclass(kind, _KNOWN_BY_NAME):
+                found[path] = type.__repr__(value) if issubclass(kind, type) else value.__name__
             for step, member in itertools.islice(_members(value), _MOST_MEMBERS):
                 waiting.append((path + step, member))
     return found

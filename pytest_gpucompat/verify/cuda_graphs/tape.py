@@ -178,13 +178,19 @@ class Tape:
         self._attempt(functools.partial(self._find_pools, earlier))
 
     def _find_pools(self, earlier: Sequence[Tape]) -> None:
-        pools = [segment for segment in torch.cuda.memory_snapshot() if any(segment["segment_pool_id"])]
+        pools = graph_pools()
         for key, memory in self.memories.items():
-            memory.is_in_pool = any(0 <= memory.address - pool["address"] < pool["total_size"] for pool in pools)
+            memory.is_in_pool = any(memory.address in pool for pool in pools)
             if memory.is_in_pool and not memory.is_result:
                 memory.is_scratch = not any(key in tape.memories for tape in earlier)
                 if memory.is_scratch and not memory.written and memory.size:
                     self.refusal = "a CUDA graph that reads what unseen work has written"
+
+
+def graph_pools() -> list[range]:
+    """List the ranges of addresses that are set aside for CUDA graphs."""
+    segments = [segment for segment in torch.cuda.memory_snapshot() if any(segment["segment_pool_id"])]
+    return [range(segment["address"], segment["address"] + segment["total_size"]) for segment in segments]
 
 
 def _view_of(memory: Memory, tensor: Tensor) -> View:

@@ -115,7 +115,11 @@ def _ctc_loss(call: OperatorCall) -> Iterator[Part]:
         gradient = _aten._ctc_loss_backward(torch.ones_like(loss), *given, loss, paths, call["blank"], True)
         # Probabilities are multiplied as sums of logarithms, which grow to the size of the loss.
         errors = (share * (loss + 1)).nan_to_num(math.inf, math.inf)
-        return [Expected(loss.nan_to_num(posinf=0), errors), Expected(gradient, errors[:, None] * magnitude(gradient))]
+        loss_errors = errors.masked_fill(loss.isinf(), 0) if call["zero_infinity"] else errors
+        return [
+            Expected(loss.nan_to_num(posinf=0), loss_errors),
+            Expected(gradient, errors[:, None] * magnitude(gradient)),
+        ]
 
     outputs = {"loss": Operand(call.result[0]), "gradient": Operand(call.result[1])}
     yield Part([Operand(scores), Operand(call["targets"])], outputs, reference)

@@ -76,7 +76,7 @@ def shortfall_of(tally: Tally, device: str, least_percent: float, option: str) -
     missing = {name: work["seconds"] - work["verified_seconds"] for name, work in tally["by_name"].items()}
     if tally["coverage"] * 100 >= least_percent or not any(missing.values()):
         return None
-    if sum(missing.values()) < _NOISE_SECONDS and least_percent < 100:
+    if sum(missing.values()) < _NOISE_SECONDS and least_percent < 100 and tally["coverage"]:
         return None
     seconds = sum(work["seconds"] for work in tally["by_name"].values())
     largest = sorted(filter(missing.__getitem__, missing), key=missing.__getitem__, reverse=True)[:_MOST_NAMED]

@@ -8,7 +8,7 @@ import gc
 import sys
 import traceback
 import weakref
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Callable
 
 import torch
@@ -22,6 +22,7 @@ from ...operators.judgements import REFERENCE_FAILED, CannotVerify, Judgement, M
 from ...operators.judging import is_unusual, unobserved
 from ...records.calls import CallRecord
 from .. import pace
+from ..kept_gradients import GradientWatch
 from ..operator_info import OperatorInfo
 from ..patches import dispatch_mode, triton_launch
 from ..patches.cuda_graphs import hook_graphs
@@ -44,6 +45,7 @@ class _Graph:
     call: CallRecord
     work: RepeatedWork
     has_matched: bool = False
+    gradients: GradientWatch = field(default_factory=GradientWatch)
 
 
 class UserGraphInstrument(Instrument):
@@ -137,11 +139,12 @@ class UserGraphInstrument(Instrument):
             return run()
         work = graph.work
         count_call(recorder, _NAME, graph.tape.device)
+        run = functools.partial(graph.gradients.run, recorder, graph.call, (), functools.partial(work.timer.run, run))
         is_early = work.runs < _CLOSELY_WATCHED_REPLAYS and not work.is_settled
         if not (work.is_due() or (is_early and may_go_stale(graph.tape))):
-            return work.timer.run(run)
+            return run()
         expected = self._attempt(graph, lambda: ExpectedReplay(graph.tape))
-        work.timer.run(run)
+        run()
         if isinstance(expected, ExpectedReplay):
             self._report(graph, self._attempt(graph, expected.judge), expected)
         else:

@@ -51,8 +51,7 @@ class Work:
             record = record_call(COMPILED, name, shown[:_MOST_RECORDED_INPUTS], {})[0]
             self.record = recorder.located(replace(record, device=str(device_of(tensors, {}) or "cpu")))
         self.schedule = RegionSchedule(time.monotonic(), uses_cuda_graphs, is_small)
-        self.device_type = self.record.device.partition(":")[0]
-        self.gpu = torch.device(self.record.device).index
+        self.device = torch.device(self.record.device)
         self.padded_name = padded_name(name)
         self.timer = recorder.times.timer(name, self.record.device, self.number)
 
@@ -84,6 +83,7 @@ class RegionCheck:
     graph_operators: list[list[CallRecord]] = field(default_factory=list)
     custom_calls: list[CustomCall] = field(default_factory=list)
     masks: list[torch.Tensor] | None = None
+    draws_numbers: bool = False
 
 
 class _RegionState(threading.local):
@@ -119,7 +119,7 @@ def is_watched() -> bool:
 
 def wanted(works: dict[Recorder, Work]) -> dict[Recorder, Work]:
     """Leave out the verifications that do not compare work on this kind of device."""
-    return {recorder: work for recorder, work in works.items() if work.device_type in recorder.options.devices}
+    return {recorder: work for recorder, work in works.items() if work.device.type in recorder.options.devices}
 
 
 def is_due(works: dict[Recorder, Work], numbers: tuple[Any, ...]) -> bool:

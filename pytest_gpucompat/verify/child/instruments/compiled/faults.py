@@ -13,6 +13,7 @@ from ....compiled.cures import NO_COMPILER, Cure
 from ....events import WRONG_RESULT, Fault, Repro
 from ....records.calls import CallRecord
 
+DRAWS_AGAIN = "its backward pass draws new random numbers, where eager code uses those of the forward pass"
 _REPORT_IT = "The fault is the compiler's: report it to its makers"
 
 
@@ -28,6 +29,11 @@ def not_tried(reason: str) -> Cure:
 def stale_guard(change: str, is_verified: bool) -> Cure:
     fix = "Call torch.compiler.reset() whenever that value has changed, so that the function is traced again."
     return Cure("Dynamo, whose guards missed a change", fix, is_verified, [f"what changed is {change}"])
+
+
+def recomputed_draw() -> Cure:
+    fix = "Leave torch._functorch.config.activation_memory_budget at 1, or take dropout out of this function."
+    return Cure("the partition into forward and backward", fix)
 
 
 def dynamic_sizes(is_verified: bool) -> Cure:

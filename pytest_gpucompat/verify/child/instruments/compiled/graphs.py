@@ -14,6 +14,7 @@ from ....operators.trials import PROVED_NOTHING
 from ....records.calls import CallRecord
 from ....records.live import current_settings
 from ... import pace
+from ...kept_gradients import GradientWatch
 from ...patches import dispatch_mode
 from ...recorder import Recorder
 from . import checks, faults
@@ -61,6 +62,7 @@ class WatchedGraph:
         self._uses_cuda_graphs = getattr(compiled, "cudagraph_info", None) is not None
         self._number_places = checks.places_of_numbers(inputs)
         self._works = WorkByRecorder()
+        self._gradients = GradientWatch()
         self._name = _UNKNOWN_REGION
         # For `--record`: the operators of the call that was compared last
         self._operators: list[CallRecord] = []
@@ -79,7 +81,9 @@ class WatchedGraph:
         works = self._works.get(self._name, inputs, self._uses_cuda_graphs)
         for recorder, work in works.items():
             run = functools.partial(work.timer.run, run)
-            recorder.heartbeat.count(work.gpu, work.padded_name)
+            recorder.heartbeat.count(work.device.index, work.padded_name)
+            if self._uses_cuda_graphs:
+                run = functools.partial(self._gradients.run, recorder, work.record, inputs, run)
         if check:
             check.graph_works.append(works)
             check.graph_operators.append(self._operators)
@@ -121,6 +125,7 @@ class WatchedGraph:
                 self._operators[:] = [record for _, record in call.records]
             if check:
                 check.custom_calls += call.custom_calls
+                check.draws_numbers = check.draws_numbers or call.graph.draws_numbers
                 with contextlib.suppress(Exception):  # Without masks, the region's dropout is only not compared.
                     check.masks = dropout_masks(call.graph, outputs)
             self._conclude(verdict, works, check)

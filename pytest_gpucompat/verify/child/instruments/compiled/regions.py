@@ -11,7 +11,7 @@ from typing import Any, Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ....compiled.comparing import RegionVerdict
+from ....compiled.comparing import RegionVerdict, WrongForm
 from ....compiled.cures import Cure
 from ....compiled.dynamo_graphs import DynamoGraph
 from ....compiled.region_calls import BackwardWiring, RegionCall, find_backward, gradient_edges
@@ -20,6 +20,8 @@ from ....events import Repro
 from ....operators.trials import PROVED_NOTHING
 from ....records.calls import Site
 from ....user_files import is_users
+from ...cuda_state import pending_error
+from ...errors import raised_event
 from ...recorder import Recorder, active_recorders
 from . import checks, explaining, faults
 from .backward import AwaitedBackward, Gradients
@@ -158,10 +160,13 @@ class Region:
         with checks.own_work(works):
             call = checks.attempt(lambda: RegionCall(self._graph, args))
             edges = gradient_edges(args)
+            was_sound = not any(pending_error(work.device) for work in works.values())
         check = RegionCheck(is_backward=False)
         with self._running(check):
             outputs = compiled()
         with contextlib.suppress(Exception), checks.own_work(works):  # No trouble of ours may reach the program.
+            if was_sound and _report_kernel_error(works):
+                return outputs
             if isinstance(call, RegionCall):
                 call.custom_calls, call.masks = check.custom_calls, check.masks
             verdict = _judge(call, check, lambda call: call.judge_outputs(args, outputs))
@@ -215,6 +220,9 @@ class Region:
             if isinstance(call, RegionCall):
                 call.custom_calls = call.custom_calls + check.custom_calls
             verdict = _judge(call, check, lambda call: call.judge_gradients(wiring, incoming, gradients))
+            # Only the program's own backward function or checkpoint may draw there, and those are subgraphs.
+            if check.draws_numbers and not self._graph.has_subgraphs:
+                verdict = WrongForm(faults.DRAWS_AGAIN).verdict
             self._conclude(check, call, verdict, works, forward_works)
 
     def _conclude(
@@ -257,6 +265,8 @@ class Region:
         self, call: RegionCall | RegionVerdict, wrong: RegionVerdict, is_generated: bool, is_backward: bool
     ) -> tuple[Cure, Repro | None]:
         """Return the cure and the script for a wrong call. A weight that was unfrozen since shows a stale guard."""
+        if wrong.difference == faults.DRAWS_AGAIN:
+            return faults.recomputed_draw(), None
         if isinstance(call, RegionCall):
             unfrozen = [place for place in call.is_leaf if place not in self._first_tracked]
             if unfrozen:
@@ -282,6 +292,17 @@ def _judge(
             checks.add_to_workload(operators)
     assert isinstance(verdict, RegionVerdict)
     return verdict
+
+
+def _report_kernel_error(works: dict[Recorder, Work]) -> bool:
+    """Wait for a region's kernels, and report the error of one, such as an illegal address. Tell if there was any."""
+    has_failed = False
+    for recorder, work in works.items():
+        error = pending_error(work.device)
+        if error:
+            has_failed = True
+            recorder.directory.send(raised_event(recorder.located(work.record), error))
+    return has_failed
 
 
 def _report_fault(
