@@ -2,7 +2,7 @@
 
 import contextlib
 
-from pytest_gpucompat import Matrix
+from .stack import MATRIX
 
 
 @contextlib.contextmanager
@@ -10,7 +10,7 @@ def verified(**options):
     """Like verify_operators, but it gives the block, whose rows are there afterwards."""
     from pytest_gpucompat.run.verifying import verified_block
 
-    block = verified_block("test", "host", Matrix(), **options)
+    block = verified_block("test", "host", MATRIX, **options)
     block.start()
     try:
         yield block

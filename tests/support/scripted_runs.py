@@ -11,7 +11,7 @@ from pytest_gpucompat.cli.commands import main
 from pytest_gpucompat.matrix.hardware import Hardware
 from pytest_gpucompat.model.words import Outcome
 from pytest_gpucompat.processes.jobs import Failure, JobResult
-from pytest_gpucompat.run import environment, registry
+from pytest_gpucompat.run import environment, registry, running
 
 from .project import Result
 
@@ -34,6 +34,8 @@ class ScriptedRuns:
         self._monkeypatch = monkeypatch
         self._capsys = capsys
         monkeypatch.setattr(environment, "detect_hardware", lambda seconds: Hardware())
+        # It would read every installed binary, for audits that these runs do not have.
+        monkeypatch.setattr(running, "_prepare_while_gpus_are_detected", lambda environment: None)
 
     def check(self, *arguments, **results):
         """Each keyword makes a check `mine-cpu-NAME`. Its value is a JobResult, or a function that returns one."""

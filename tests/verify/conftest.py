@@ -3,13 +3,12 @@ import warnings
 
 import pytest
 from support import blocks
-
-from pytest_gpucompat import Matrix
+from support.stack import MATRIX
 
 
 @pytest.fixture
 def torch(tmp_path, monkeypatch):
-    if not Matrix().satisfies("torch>=2.4"):
+    if not MATRIX.satisfies("torch>=2.4"):
         pytest.skip("needs torch 2.4")
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     import torch

@@ -4,8 +4,8 @@ import copy
 import runpy
 
 import pytest
+from support.stack import MATRIX
 
-from pytest_gpucompat import Matrix
 from pytest_gpucompat.verify.compiled.schedule import RegionSchedule
 
 pytestmark = pytest.mark.slow
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(autouse=True)
 def fresh_compiler(torch):
-    if not Matrix().satisfies("torch>=2.8"):
+    if not MATRIX.satisfies("torch>=2.8"):
         pytest.skip("needs torch 2.8")
     torch.compiler.reset()
 

@@ -1,13 +1,12 @@
 import warnings
 
 import pytest
-
-from pytest_gpucompat import Matrix
+from support.stack import MATRIX
 
 
 @pytest.fixture
 def torch():
-    if not Matrix().satisfies("torch>=2.4"):
+    if not MATRIX.satisfies("torch>=2.4"):
         pytest.skip("needs torch 2.4")
     import torch
 
