@@ -24,6 +24,12 @@ CHECK = """
     @check("{name}_nightly", level="full", requires="no_such_library")
     def nightly(run): pass
 """
+WRONG_CHECK = """
+    @check("own_wrong")
+    def wrong(run):
+        values = run.randn(2)
+        run.verify(run.put(values) * 2, values * 3)
+"""
 
 
 def test_public_names():
@@ -34,20 +40,17 @@ def test_public_names():
 
 def test_from_conftests_and_an_entry_point_and_deselected_ones_do_not_run(project):
     project.write("conftest.py", CHECK.format(name="own_root"))
-    project.write("deep/er/conftest.py", CHECK.format(name="own_deep"))
+    project.write("deep/er/conftest.py", CHECK.format(name="own_deep") + WRONG_CHECK)
     project.write("deep/er/test_it.py", "def test_it(): pass")
     project.write("shipped.py", CHECK.format(name="own_shipped"))
     project.write("shipped-1.dist-info/METADATA", "Name: shipped\nVersion: 1\n")
     project.write("shipped-1.dist-info/entry_points.txt", "[pytest_gpucompat.checks]\nshipped = shipped\n")
-    result = project.checks("-k", "own_ and not cpu-3")
+    result = project.checks("-k", "own_ and not cpu-3", "--gpucompat-level=full")
     assert result.named("passed") == ["own_deep-cpu-2", "own_root-cpu-2", "own_shipped-cpu-2"]
     assert len(list(project.folder.glob("ran-*"))) == 3
-    project.write("deep/er/conftest.py", CHECK.format(name="own_deep").replace("values * 2)", "values * 3)"))
-    reproduce = project.checks("-k", "own_deep-cpu-2").rows["own_deep-cpu-2"]["reproduce"]
+    assert "no-such-library not installed" in result.rows["own_root_nightly-cpu"]["reason"]
+    reproduce = result.rows["own_wrong-cpu"]["reproduce"]
     assert project.pytest(*shlex.split(reproduce)[1:], "--gpucompat-diagnose=0").tally == "1 failed"
-    project.stub_torch()
-    nightly = project.checks("-k", "root_nightly", "--gpucompat-level=full")
-    assert "no-such-library not installed" in nightly.rows["own_root_nightly-cpu"]["reason"]
 
 
 def test_a_slow_check_does_not_hold_back_the_others_results(project):

@@ -33,13 +33,6 @@ def finding_text(result, name):
     return f"{finding['severity']} {finding['cause']}: " + "\n".join([*finding["evidence"], finding["fix"]])
 
 
-def test_healthy_install_has_no_finding(project):
-    result = launch_audit(project)
-    assert "binary-torch" in result.named("passed") and "binary-pytest" not in result.rows
-    assert [row["id"] for row in result.report["checks"] if row["findings"]] == []
-    assert (result.code, result.report["verdict"]) == (0, "cpu-only")
-
-
 @needs("torch>=2.13", "not cuda", "python<3.12")
 @pytest.mark.parametrize(
     "words_by_wheel",

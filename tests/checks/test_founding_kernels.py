@@ -1,50 +1,60 @@
-"""The four founding families on the CPU: healthy, and with real faults in the code that they call."""
+"""The four founding families on the CPU, with real faults in the code that they call."""
 
-import pytest
+import json
+import sys
+
 from support.stack import MATRIX, needs
 
-FOUNDING = [f"gpucompat::{family}" for family in ("conv3d_ddp", "inverse", "sparse_conv", "dali_reader")]
 DDP = "conv3d_ddp-cpu-float32-heuristic"
+# A run starts new ranks after each failure, which takes seconds. These two ranks serve both faults.
+FAULTY_RANKS = """
+    import contextlib, json, os, pathlib, torch
+    from unittest.mock import patch
+    from pytest_gpucompat import CheckFailed, Run
+    from pytest_gpucompat.checks.conv3d_ddp import conv3d_ddp
+
+    class Unsynced(torch.nn.parallel.DistributedDataParallel):
+        def forward(self, x):
+            with self.no_sync():
+                return super().forward(x)
+
+    def save_failure(name, run, dtype):
+        try:
+            conv3d_ddp(run, dtype, benchmark=False)
+        except CheckFailed as failure:
+            pathlib.Path(f"{name} {run.rank}.json").write_text(json.dumps([failure.findings[0].cause, str(failure)]))
+
+    def main(rank):
+        torch.distributed.init_process_group("gloo", f"file://{os.getcwd()}/meeting", rank=rank, world_size=2)
+        run = Run("cpu", rank, 2, pathlib.Path("scratch"), contextlib.nullcontext)
+        with patch("torch.nn.parallel.DistributedDataParallel", Unsynced):
+            save_failure("no averaging", run, "float32")
+        if run.torch_version >= (2, 2):
+            with patch.multiple(torch.autocast, __enter__=lambda *_: None, __exit__=lambda *_: None):
+                save_failure("no autocast", run, "bfloat16")
+
+    with contextlib.suppress(ImportError):
+        import torch._dynamo  # Once, and not in each rank
+    torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
+"""
 
 
-def test_healthy_stack_in_an_empty_folder(project):
-    result = project.checks(*FOUNDING, "-W", "error", "--timeout=1")
-    assert (result.code, result.report["verdict"]) == (0, "cpu-only")
-    assert "nothing was verified on a GPU" in result.out and "preloaded nothing" in result.out
-    assert result.rows[DDP]["details"]["ranks"] == 2
-    for name in result.named("skipped"):
-        assert "not installed" in result.rows[name]["reason"] or not MATRIX.satisfies("torch>=2.2")
-    assert project.leftovers() == []
-
-
-@pytest.mark.parametrize(
-    "sabotage, why",
-    [
-        ("torch.nn.parallel.DistributedDataParallel = lambda module, **options: module", "rank "),
-        (
-            """
-            class Unsynced(torch.nn.parallel.DistributedDataParallel):
-                def forward(self, x):
-                    with self.no_sync():
-                        return super().forward(x)
-            torch.nn.parallel.DistributedDataParallel = Unsynced
-            """,
-            "averaged weight gradient",
-        ),
-    ],
-    ids=["no broadcast", "no averaging"],
-)
-def test_ddp_that_does_not_communicate_fails(project, sabotage, why):
-    project.write("sabotage.py", f"\n            import torch\n            {sabotage.strip()}")
+def test_ddp_that_does_not_broadcast_fails(project):
+    project.write("sabotage.py", "import torch\ntorch.nn.parallel.DistributedDataParallel = lambda module, **_: module")
     result = project.checks(f"gpucompat::{DDP}", "--gpucompat-preload=sabotage")
-    assert result.finding(DDP)["cause"] == "wrong-result" and why in result.rows[DDP]["reason"]
+    assert result.code == 1
+    assert result.finding(DDP)["cause"] == "wrong-result" and "rank " in result.rows[DDP]["reason"]
 
 
-@needs("torch>=2.2")
-def test_autocast_that_does_nothing_fails(project):
-    project.write("sabotage.py", "import torch\ntorch.autocast.__enter__ = torch.autocast.__exit__ = lambda *_: None")
-    result = project.checks("gpucompat::conv3d_ddp-cpu-bfloat16-heuristic", "--gpucompat-preload=sabotage")
-    assert result.code == 1 and "the output is float32" in result.out
+def test_ddp_that_does_not_average_and_autocast_that_does_nothing_fail(project):
+    assert project.run(sys.executable, project.write("ranks.py", FAULTY_RANKS), GLOO_SOCKET_IFNAME="lo").code == 0
+    failures = {path.stem: json.loads(path.read_text()) for path in project.folder.glob("*.json")}
+    for rank in range(2):
+        cause, message = failures[f"no averaging {rank}"]
+        assert cause == "wrong-result" and "averaged weight gradient" in message
+        if MATRIX.satisfies("torch>=2.2"):
+            _, message = failures[f"no autocast {rank}"]
+            assert "the output is float32" in message
 
 
 @needs("torch>=2.3")
@@ -66,7 +76,8 @@ def test_wrong_numbers_from_the_optional_libraries_fail(project):
         numpy.load = lambda file: save(file)[::-1]
         """,
     )
-    result = project.checks(*FOUNDING[1:], "--gpucompat-preload=sabotage")
+    families = [f"gpucompat::{family}" for family in ("inverse", "sparse_conv", "dali_reader")]
+    result = project.checks(*families, "--gpucompat-preload=sabotage")
     assert [name.split("-")[0] for name in result.named("failed")] == ["dali_reader"] * 2 + ["sparse_conv"] * 2
     assert {result.finding(name)["cause"] for name in result.named("failed")} == {"wrong-result"}
 

@@ -1,4 +1,4 @@
-"""The checks beyond the founding four, on the CPU: each passes, and each can fail."""
+"""The checks on the CPU: all pass, and each beyond the founding four can fail."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ import sys
 import pytest
 from support.faults import CORRUPT
 from support.project import H100
-from support.stack import needs
+from support.stack import MATRIX, needs
 
 from pytest_gpucompat import CheckFailed, Run
 from pytest_gpucompat.api.run import Skipped
@@ -23,6 +23,7 @@ from pytest_gpucompat.run.plan import cases_of
 from pytest_gpucompat.run.registry import built_in_checks
 
 NEEDS_WHAT_MAY_BE_ABSENT = ("not installed", "needs torch", "needs nvcc")
+FOUNDING = ("conv3d_ddp", "inverse", "sparse_conv", "dali_reader")
 
 
 @pytest.fixture
@@ -30,15 +31,27 @@ def run(tmp_path):
     return Run("cpu", 0, 1, tmp_path / "scratch", contextlib.nullcontext)
 
 
-def test_full_level_passes(project):
+def test_a_healthy_stack_passes_the_full_level_in_an_empty_folder(project):
     slow_imports = "lightning or transformers or torchmetrics"
-    result = project.checks("--gpucompat-level=full", "-k", f"not ({slow_imports})")
-    assert result.code == 0 and {"memory_pattern-cpu", "dataloader-cpu", "nccl-cpu-all_reduce"} <= set(
-        result.named("passed")
-    )
-    for name in result.named("skipped"):
-        assert any(words in result.rows[name]["reason"] for words in NEEDS_WHAT_MAY_BE_ABSENT)
+    strict_project = ["-W", "error", "--timeout=1"]
+    result = project.checks("--gpucompat-level=full", "-k", f"not ({slow_imports})", *strict_project)
+    assert (result.code, result.report["verdict"]) == (0, "cpu-only")
+    assert "nothing was verified on a GPU" in result.out and "preloaded nothing" in result.out
     assert project.leftovers() == []
+
+    passed = set(result.named("passed"))
+    assert {"binary-torch", "memory_pattern-cpu", "dataloader-cpu", "nccl-cpu-all_reduce"} <= passed
+    assert result.rows["conv3d_ddp-cpu-float32-heuristic"]["details"]["ranks"] == 2
+
+    audits = {name: row for name, row in result.rows.items() if name.startswith("binary-")}
+    assert "binary-pytest" not in audits
+    assert [name for name, row in audits.items() if row["findings"]] == []
+
+    for name in result.named("skipped"):
+        reason = result.rows[name]["reason"]
+        assert any(words in reason for words in NEEDS_WHAT_MAY_BE_ABSENT)
+        if name.startswith(FOUNDING) and MATRIX.satisfies("torch>=2.2"):
+            assert "not installed" in reason
 
 
 def test_every_check_notices_corrupted_data(project):

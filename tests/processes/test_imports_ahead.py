@@ -33,6 +33,13 @@ CHECKS = """
     def crash(run):
         succeed(run)
 
+    @check("own", params=[{"id": "nested"}], imports=["picky"], own_process=True)
+    def nested(run):
+        run.load("picky")
+        with run.long_deadline():
+            run.load("sleepy")
+        succeed(run)
+
     @check("own", params=[{"id": "ranks"}], distributed=True)
     def in_ranks(run):
         assert "torch._dynamo" not in sys.modules
@@ -47,37 +54,21 @@ BROKEN = """
 """
 
 
-def test_a_checks_imports_come_first_and_their_faults_are_its_own(project):
+def test_a_checks_imports_come_first_under_the_default_settings_and_their_faults_are_its_own(project):
     project.environ.pop("OPENBLAS_THREAD_TIMEOUT", None)
     project.write("conftest.py", CHECKS)
     project.write("slow.py", "")
     project.write("broken.py", BROKEN)
     project.write("crash.py", "import os; os.abort()")
-    result = project.checks("gpucompat::own", "--gpucompat-device=cpu")
-    assert result.named("passed") == ["own-cpu-early", "own-cpu-ranks"]
-    assert "the real cause" in result.rows["own-cpu-broken"]["reason"]
-    assert "SIGABRT" in result.rows["own-cpu-crash"]["reason"]
-
-
-def test_a_preloads_settings_do_not_reach_the_imports_and_nested_loads_count_once(project):
     project.write("taste.py", "import torch; torch.set_default_dtype(torch.float64)")
     project.write("picky.py", "import torch; assert torch.get_default_dtype() == torch.float32")
-    project.write("slow.py", "import time; time.sleep(0.5)")
-    project.write(
-        "conftest.py",
-        """
-        from pytest_gpucompat import check
-
-        @check("own", imports=["picky"])
-        def own(run):
-            run.load("picky")
-            with run.long_deadline():
-                run.load("slow")
-            run.verify(run.put([1.0]), [1.0])
-        """,
-    )
-    row = project.checks("gpucompat::own", "--gpucompat-device=cpu", "--gpucompat-preload=taste").rows["own-cpu"]
-    assert row["outcome"] == "passed" and row["seconds"] >= 0
+    project.write("sleepy.py", "import time; time.sleep(0.5)")
+    result = project.checks("gpucompat::own", "--gpucompat-device=cpu", "--gpucompat-preload=taste")
+    assert result.named("passed") == ["own-cpu-early", "own-cpu-nested", "own-cpu-ranks"]
+    assert "the real cause" in result.rows["own-cpu-broken"]["reason"]
+    assert "SIGABRT" in result.rows["own-cpu-crash"]["reason"]
+    # A load inside a long deadline is taken off the check's time only once.
+    assert result.rows["own-cpu-nested"]["seconds"] >= 0
 
 
 def test_a_rank_with_a_head_start_opens_its_gpu_once_it_is_told_which(tmp_path, monkeypatch):

@@ -116,8 +116,8 @@ def test_children_get_the_conftests_path_and_environment_but_no_launcher_variabl
     project.write("extra/first.py", "import os, sys\nassert 'torch' not in sys.modules and 'RANK' not in os.environ")
     project.write("extra/second.py", "import os, sys\nassert 'first' in sys.modules and os.environ['LATE']")
     project.write("pytest.ini", "[pytest]\ngpucompat_preload = first")
-    result = project.checks("-k", "conv3d_ddp and float32", "--gpucompat-preload=second", RANK="3", WORLD_SIZE="8")
-    assert result.named("passed") == ["conv3d_ddp-cpu-float32-heuristic"]
+    result = project.checks("-k", "nccl and broadcast", "--gpucompat-preload=second", RANK="3", WORLD_SIZE="8")
+    assert result.named("passed") == ["nccl-cpu-broadcast"]
 
 
 def test_a_preload_that_starts_a_thread_gets_workers_that_are_not_forks(project):

@@ -32,22 +32,11 @@ OWN_CHECK = """
     def in_a_worker(run, turn):
         expect_defaults(run)
 
-    @check("defaults_in_ranks", distributed=True, group="ranks")
+    # In the ranks of the built-in checks, since starting two more takes seconds.
+    @check("defaults_in_ranks", distributed=True, group="builtin.ranks")
     def in_ranks(run):
         expect_defaults(run)
 """
-
-
-def test_no_setting_raises_a_false_alarm(project):
-    project.write("python_taste.py", tastes.PYTHON)
-    project.write("torch_taste.py", tastes.TORCH)
-    project.write("elsewhere/empty", "")
-    project.write("conftest.py", OWN_CHECK)
-    selection = "defaults or cublas or cudnn or amp_step or attention or dataloader or (ddp and float32)"
-    result = project.checks("-k", selection, "--gpucompat-preload=torch_taste,python_taste")
-    assert result.named("failed") == []
-    expected = {"defaults-cpu-2", "defaults_in_ranks-cpu", "dataloader-cpu", "conv3d_ddp-cpu-float32-heuristic"}
-    assert expected <= set(result.named("passed"))
 
 
 def from_the_folder_alone(project, *arguments):
@@ -58,12 +47,20 @@ def from_the_folder_alone(project, *arguments):
     return project.run(sys.executable, "bin/main.py", *options, *arguments)
 
 
-def test_a_preload_in_the_working_folder_is_found_by_workers_and_ranks(project):
+def test_workers_and_ranks_find_preloads_in_the_working_folder_and_no_setting_raises_a_false_alarm(project):
     project.write("train.py", "import sibling")
     project.write("sibling.py", "open('imports', 'a').write('x')")
-    result = from_the_folder_alone(project, "gpucompat::nccl-cpu-broadcast", "--gpucompat-preload=train")
-    assert result.named("passed") == ["nccl-cpu-broadcast"]
-    assert (project.folder / "imports").read_text() == "xxx"
+    project.write("python_taste.py", tastes.PYTHON)
+    project.write("torch_taste.py", tastes.TORCH)
+    project.write("elsewhere/empty", "")
+    project.write("conftest.py", OWN_CHECK)
+    in_workers = "defaults or cublas or cudnn or amp_step or attention or dataloader"
+    selection = f"{in_workers} or (ddp and float32) or (nccl and broadcast)"
+    result = from_the_folder_alone(project, "-k", selection, "--gpucompat-preload=train,torch_taste,python_taste")
+    assert result.named("failed") == []
+    expected = {"defaults-cpu-2", "defaults_in_ranks-cpu", "dataloader-cpu", "conv3d_ddp-cpu-float32-heuristic"}
+    assert {*expected, "nccl-cpu-broadcast"} <= set(result.named("passed"))
+    assert (project.folder / "imports").read_text() == "xxx"  # One fork server and two ranks.
 
 
 def test_a_misspelt_preload_is_the_projects_mistake(project):

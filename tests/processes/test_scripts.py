@@ -41,16 +41,17 @@ def test_a_script_that_cannot_run_is_refused(tmp_path, source, message):
 
 
 @pytest.mark.any_version
-def test_experiments_name_the_guilty_import_of_a_script(project):
-    project.write("my app/parts/__init__.py", "")
+def test_experiments_name_the_guilty_import_of_a_script_among_its_vendored_packages(project):
+    project.write("my app/vendor/parts/__init__.py", "")
     project.write(
-        "my app/parts/patches.py", "import torch\nreal = torch.inverse\ntorch.inverse = lambda x: real(x) * 2"
+        "my app/vendor/parts/patches.py", "import torch\nreal = torch.inverse\ntorch.inverse = lambda x: real(x) * 2"
     )
     project.write("my app/never.py", "raise SystemExit('the script would not import this')")
     project.write(
         "my app/train.py",
         """
-        import json
+        import os, sys
+        sys.path.insert(0, os.path.join(os.path.dirname(__file__), "vendor"))
         try:
             import not_installed
             import never
@@ -58,7 +59,7 @@ def test_experiments_name_the_guilty_import_of_a_script(project):
             from parts import patches
         else:
             import never
-        if json.flag:
+        if os.flag:
             import not_installed_either
         open("the body ran", "w")
         """,
