@@ -36,15 +36,17 @@ class Deadline:
         self.ends_at = max(self.ends_at, time.monotonic() + seconds)
 
 
-def polling(seconds: float = math.inf, longest_pause: float = _LONGEST_PAUSE) -> Iterator[None]:
+def polling(seconds: float = math.inf, longest_pause: float | Callable[[], float] = _LONGEST_PAUSE) -> Iterator[None]:
     """Yield at once, and then after each short pause, until the time is up: `for _ in polling(5): ...`.
 
-    The pauses grow, so that a quick answer is seen quickly and a long wait costs little.
+    The pauses grow, so that a quick answer is seen quickly and a long wait costs little. A function as
+    `longest_pause` is asked before each pause.
     """
     deadline = Deadline(seconds)
     yield
     while not deadline.expired:
-        time.sleep(min(_SHORTEST_PAUSE + deadline.elapsed / 20, longest_pause))
+        longest = longest_pause() if callable(longest_pause) else longest_pause
+        time.sleep(min(_SHORTEST_PAUSE + deadline.elapsed / 20, longest))
         yield
 
 

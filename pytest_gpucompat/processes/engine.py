@@ -69,7 +69,7 @@ class Engine:
         schedule = Schedule(jobs, capacity, self._servers, self.hangs)
         progress_pause = Deadline(0)
         try:
-            for _ in polling(seconds, _POLL_SECONDS):
+            for _ in polling(seconds, schedule.pause):
                 yield from schedule.step()
                 if not schedule.has_work():
                     break

@@ -9,6 +9,7 @@ from typing import Hashable, Iterator, Sequence
 from ..model.words import Outcome
 from .batch import Batch, FinishedJob
 from .capacity import Capacity
+from .deadline import Deadline
 from .fork_server import ForkServer, ForkServers
 from .hangs import Hangs, given_up
 from .jobs import IMPORT_ALLOWANCE, Failure, Job, JobResult, Root, Startup
@@ -19,6 +20,8 @@ from .workspace import NO_ROOM
 _LOOK_AHEAD = 64
 # The driver makes contexts one by one. Started together, all are late; started in turn, the first get to work early.
 _CONTEXTS_AT_ONCE = 3
+_SHORTEST_PAUSE = 0.005
+_LONGEST_PAUSE = 0.05
 _NEARLY_FULL_MIB = 512
 _SHORT_OF_MEMORY = re.compile(r"out of memory|ALLOC_FAILED|MemoryError|SIGKILL|busy or unavailable", re.I)
 
@@ -38,9 +41,18 @@ class Schedule:
         self._hangs = hangs
         # By startup and device, why that device would not open.
         self._unusable: dict[tuple[Startup, str], JobResult] = {}
+        # Since a batch last started or a job last ended.
+        self._quiet = Deadline()
 
     def has_work(self) -> bool:
         return bool(self._waiting) or not all(batch.ended for batch in self.running)
+
+    def pause(self) -> float:
+        """Return the seconds to wait before the next step: a hundredth of the time for which nothing has happened.
+
+        Steps at the shortest pause take 4% of a core, which a long import or a burn can use better.
+        """
+        return min(max(self._quiet.elapsed / 100, _SHORTEST_PAUSE), _LONGEST_PAUSE)
 
     def step(self) -> Iterator[FinishedJob]:
         """Start what there is room for, and yield the results that have come. It does not wait."""
@@ -52,7 +64,11 @@ class Schedule:
         for batch in sorted(self.running, key=lambda batch: not batch.started):
             if len(self.running) > 1:
                 batch.had_neighbours = True
-            for job, result in self._advance(batch):
+            had_started = batch.started
+            finished = self._advance(batch)
+            if finished or batch.started != had_started:
+                self._quiet = Deadline()
+            for job, result in finished:
                 if result.failed and not result.facts.disk_full:
                     result.facts = replace(result.facts, disk_full=self._servers.lack_of_room())
                 yield job, result

@@ -123,6 +123,19 @@ def test_ranks_start_first_and_only_three_contexts_are_made_at_once():
     assert host.started[4:] == [["d"]]
 
 
+def test_the_pause_between_steps_grows_only_while_nothing_happens(clock):
+    host = ScriptedHost([job("first"), job("second")], is_ready=False).settle()
+    assert host.schedule.pause() == 0.005
+    clock.sleep(2)
+    assert host.settle().schedule.pause() == 0.02
+    host.is_ready = True
+    assert host.settle().schedule.pause() == 0.005
+    clock.sleep(20)
+    assert host.settle().schedule.pause() == 0.05
+    host.end_check(JobResult(Outcome.PASSED))
+    assert host.schedule.pause() == 0.005
+
+
 def test_audits_count_apart_from_the_checks_that_use_a_device():
     audits = [job(name, name, audit=True) for name in "xyz"]
     host = ScriptedHost([*(job(name, name) for name in "abc"), *audits], cores=1).settle()
