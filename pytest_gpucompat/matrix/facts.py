@@ -134,7 +134,7 @@ class Matrix:
             "driver": hardware.driver,
             "driver_cuda": hardware.driver_cuda,
             "python": self.python,
-            "platform": platform.platform(),
+            "platform": _describe_platform(),
             "torch": torch.version,
             "cuda": torch.cuda,
             "hip": torch.hip,
@@ -165,6 +165,18 @@ class Matrix:
     @cached_property
     def _from_torch(self) -> ImportedTorch:
         return ask_torch()
+
+
+def _describe_platform() -> str:
+    """Name the system, its release, the processor and the C library, as `platform.platform()` does on Linux.
+
+    In Python 3.8 that function searches the whole interpreter, and names the glibc that it was built for.
+    """
+    parts = [platform.system(), platform.release(), platform.machine()]
+    library, version = platform.libc_ver()
+    if library:
+        parts += ["with", library + version]
+    return "-".join(parts)
 
 
 def machine_name() -> str:

@@ -1,5 +1,6 @@
 """Dotted modules, alternatives, and the facts that are found only when a condition asks."""
 
+import os
 import sys
 
 import pytest
@@ -94,3 +95,9 @@ def test_nvlink(monkeypatch, links, holds):
     for name, value in environment({}, [{**zoo.H100, "nvlinks": count} for count in links]).items():
         monkeypatch.setenv(name, value)
     assert Matrix().satisfies("gpu_memory>=80") and Matrix().satisfies("nvlink") is holds
+
+
+def test_the_platform_names_the_glibc_of_this_host():
+    version = os.confstr("CS_GNU_LIBC_VERSION").split()[1]
+    system = os.uname()
+    assert host().to_dict()["platform"] == f"Linux-{system.release}-{system.machine}-with-glibc{version}"
