@@ -18,7 +18,6 @@ from pytest_gpucompat.verify.event_log import EventLog
 from pytest_gpucompat.verify.events import CallJudged, TimeSpent, WorkTime
 from pytest_gpucompat.verify.records.calls import CallRecord
 from pytest_gpucompat.verify.results.rows import hold_to_coverage, tally_of
-from pytest_gpucompat.verify.results.tallies import shortfall_of
 
 
 def tally(*work):
@@ -79,6 +78,7 @@ def test_integer_bookkeeping_on_the_cpu_counts_only_beyond_its_dispatch():
 def test_microseconds_decide_nothing_unless_all_is_asked_for():
     tiny = ("aten.mm", None, 1, 1e-5, {}), ("my.add", "its own reference", 5, 1e-5, {})
     assert (row_of(tally(*tiny)).outcome, row_of(tally(*tiny), least=100).outcome) == ("passed", "skipped")
+    assert row_of(tally(tiny[1])).outcome == "skipped"  # Nothing at all was verified.
 
 
 @pytest.mark.parametrize("render", [render_html, render_markdown])
@@ -178,10 +178,3 @@ def test_the_command_and_pytest_end_as_incomplete(torch, project):
         assert "mine.slow" in result.out and "-min-coverage asks for 90%" in result.out
         assert min(row["details"]["operators"]["coverage"] for row in result.report["checks"]) < 0.5
     assert "aten.exp" in (project.folder / "calls.json").read_text()
-
-
-@pytest.mark.parametrize(("verified_seconds", "is_short"), [(0.0, True), (1e-5, False)])
-def test_a_moment_of_unverified_time_is_tolerated_unless_it_is_all_the_work(verified_seconds, is_short):
-    work = {"seconds": 1e-4, "verified_seconds": verified_seconds}
-    tally = {"coverage": verified_seconds / 1e-4, "by_name": {"kernel": work}, "unverified": {}}
-    assert bool(shortfall_of(tally, "cuda:0", 90, "--min-coverage")) == is_short

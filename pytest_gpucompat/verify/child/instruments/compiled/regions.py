@@ -139,8 +139,8 @@ class Region:
         if not checks.wanted(works) or self._graph.refusal:
             return works, is_due, None
         fresh = checks.attempt(lambda: self._guards.look(self._graph, works))
-        sizes = tuple([args[place] for place in self._number_places if isinstance(args[place], int)])
-        if is_due and sizes and fresh is None:
+        if is_due and fresh is None:
+            sizes = tuple(value for value in args if isinstance(value, int))
             fresh = checks.attempt(lambda: self._guards.look_at_sizes(self._graph, sizes, works))
         return works, is_due, fresh if isinstance(fresh, FreshTrace) else None
 
@@ -220,8 +220,9 @@ class Region:
             if isinstance(call, RegionCall):
                 call.custom_calls = call.custom_calls + check.custom_calls
             verdict = _judge(call, check, lambda call: call.judge_gradients(wiring, incoming, gradients))
-            # Only the program's own backward function or checkpoint may draw there, and those are subgraphs.
-            if check.draws_numbers and not self._graph.has_subgraphs:
+            # Only the program's own code may draw in a backward pass, as for stochastic rounding.
+            has_own_code = self._graph.has_subgraphs or self._graph.has_custom_calls
+            if check.draws_numbers and isinstance(call, RegionCall) and not has_own_code:
                 verdict = WrongForm(faults.DRAWS_AGAIN).verdict
             self._conclude(check, call, verdict, works, forward_works)
 

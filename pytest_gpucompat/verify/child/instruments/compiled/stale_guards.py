@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass
-from typing import Any, Hashable, Sequence
+from typing import Any, Sequence
 
 import torch
 
@@ -53,7 +53,7 @@ class GuardWatch:
         self._calls = 0
         self._tracings = 0
         self._next_look = 0.0
-        self._traced_sizes: set[Hashable] = set()
+        self._traced_sizes: set[tuple[int, ...]] = set()
 
     def look(self, old: DynamoGraph, works: dict[Recorder, Work]) -> FreshTrace | None:
         """Return the graph that Dynamo would capture now, if a value has changed and it is not the old one."""
@@ -68,10 +68,10 @@ class GuardWatch:
             recorder.report_unseen(f"the guards of {work.record.name}", retracing.CANNOT_RETRACE)
         return None
 
-    def look_at_sizes(self, old: DynamoGraph, sizes: Hashable, works: dict[Recorder, Work]) -> FreshTrace | None:
+    def look_at_sizes(self, old: DynamoGraph, sizes: tuple[int, ...], works: dict[Recorder, Work]) -> FreshTrace | None:
         """Return the graph that Dynamo captures for just these sizes, since its arithmetic on sizes may be wrong."""
         has_had_enough = sizes in self._traced_sizes or len(self._traced_sizes) >= _STATIC_TRACINGS
-        if has_had_enough or len(old.nodes) > _MOST_NODES_FOR_STATIC_TRACING:
+        if not sizes or has_had_enough or len(old.nodes) > _MOST_NODES_FOR_STATIC_TRACING:
             return None
         self._traced_sizes.add(sizes)
         frame = retracing.calling_frame()
