@@ -130,7 +130,9 @@ def test_a_cuda_graph_that_overwrites_accumulated_gradients(has_own_gradients):
         for batch in batches:
             compiled(batch).backward()
 
+    expected = sum(torch.autograd.grad(model(batch).square().mean(), model[0].weight)[0] for batch in batches)
     block, _ = verify(accumulate)
+    assert torch.allclose(model[0].weight.grad, expected, atol=1e-5) == has_own_gradients
     assert block.has_failed != has_own_gradients
     assert has_own_gradients or "zeros_like" in block.findings[0].fix
 

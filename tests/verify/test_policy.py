@@ -105,6 +105,11 @@ def test_a_crash_blames_an_operator_only_inside_it(phase, words, culprit):
     assert words in problem.reason and problem.culprit == culprit
 
 
+@pytest.mark.parametrize(("raised", "culprit"), [(NO_KERNEL, "aten.mm"), (BAD_SHAPES, None)])
+def test_a_crash_after_a_kernels_error_is_explained_by_it(raised, culprit):
+    assert ending_problems(*ended(raised, code=1, stacks={WORKER: SEGFAULT}))[0].culprit == culprit
+
+
 def test_a_signal_explains_errors_and_deaths_but_no_crash_in_a_kernel():
     assert reasons(BUG, code=1, interrupted_by=SIGTERM) == []
     assert reasons(phase=CallPhase.FIRST_CALL, code=1, interrupted_by=SIGTERM, stacks={WORKER: SEGFAULT})

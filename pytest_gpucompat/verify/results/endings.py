@@ -42,7 +42,9 @@ def ending_problems(log: EventLog, ending: ProgramEnding) -> list[ProgramProblem
     # A shell or a parent may exit with 0 whatever became of its workers, so they are looked at in any case.
     has_failed = bool(ending.code) and not ending.made_its_steps
     uncaught = [error for error in log.of_type(UncaughtError) if has_failed or not _is_a_probe(log, error.pid)]
-    problems = unhandled_errors(log, uncaught, _left_without_a_bug(log, uncaught))
+    # After an error in a kernel, torch aborts as soon as it frees pinned memory.
+    poisoned = {pid for pid, raised in log.last_errors.items() if pid in ending.crashes and "CUDA error" in raised.text}
+    problems = unhandled_errors(log, uncaught, _left_without_a_bug(log, uncaught) | poisoned)
     if crash and (has_failed or crash.culprit):
         problems.append(crash)
     if problems:

@@ -251,6 +251,7 @@ class LaterChecks:
             output_bytes = copies * sum(output.nbytes for output in held.outputs)
             # Most inputs are the results of the calls before, and have been counted with those.
             distinct.held_bytes = 1 + max(distinct.input_bytes, output_bytes)
+        self._most_bytes = self._most_bytes or _SHARE_OF_MEMORY * _memory_of(distinct.device)
         if held.differences and is_backward(held.mark):
             self._holds_gradients = True
         with self._lock:
