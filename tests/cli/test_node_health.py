@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from support.hosts import fail, node, require, set_speed
 from support.reports import merge
 
 from pytest_gpucompat.cli.node_health import health_of
+from pytest_gpucompat.matrix.child import gpu_probe
 
 RECIPES = Path(__file__).parents[2] / "examples/node_health"
 IMPATIENT = """
@@ -74,6 +76,15 @@ def test_a_driver_that_hangs_is_given_up(project):
     project.fake_gpus(zoo.T4, init="hang")
     result = project.run(sys.executable, "-c", IMPATIENT, 2, 3)
     assert (result.code, result.out) == (1, "faulty: NVML did not answer within 2 s\n")
+
+
+def test_a_probe_whose_parent_has_gone_does_not_wait_for_the_driver(project):
+    project.fake_gpus(zoo.T4, init="hang")
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as abandoned:
+        command = [sys.executable, gpu_probe.__file__, json.dumps(sys.path)]
+        assert subprocess.run(command, stdout=abandoned, env=project.environ, timeout=60).returncode
 
 
 def test_an_import_that_hangs_is_given_up(project):

@@ -214,6 +214,8 @@ def main() -> None:
     """Print the answer as the last line, and exit at once."""
     with contextlib.suppress(Exception):
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    # That signal never comes if the parent has gone already. Then this write fails, and ends the probe.
+    print(flush=True)
     sys.path[:] = json.loads(sys.argv[-1])
     answer = ask_cuda() if CUDA_ONLY in sys.argv else survey()
     print("\n" + json.dumps(answer), flush=True)
