@@ -2,7 +2,7 @@
 
 They wrap the `__call__` of the two classes through which `torch.compile` calls its backend (torch 2.4 and later), and
 Inductor's `CompiledFxGraph.__call__` (torch 2.6 and later). Where one is missing, that work stays unverified. A third
-patch looks on while Dynamo connects the gradients of an `autograd.Function` (torch 2.10 to 2.12).
+patch looks on while Dynamo connects the gradients of an `autograd.Function` (torch 2.11; 2.13 needs none).
 """
 
 from __future__ import annotations
