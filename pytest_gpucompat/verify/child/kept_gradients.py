@@ -52,9 +52,13 @@ class GradientWatch:
         return result
 
     def _compare(self, recorder: Recorder, call: CallRecord, leaves: list[Tensor], before: list[float]) -> None:
-        for leaf, old, new in zip(leaves, before, _peaks(recorder, leaves)):
-            # As text, a NaN equals a NaN. Outside a graph's pool, the write is one that the program asked for.
-            if repr(old) != repr(new) and any(leaf.grad.data_ptr() in pool for pool in graph_pools()):
+        after = _peaks(recorder, leaves)
+        # As text, a NaN equals a NaN.
+        changed = [(leaf, old, new) for leaf, old, new in zip(leaves, before, after) if repr(old) != repr(new)]
+        pools = graph_pools() if changed else []
+        for leaf, old, new in changed:
+            # Outside a graph's pool, the write is one that the program asked for.
+            if any(leaf.grad.data_ptr() in pool for pool in pools):
                 self._runs_left = 0
                 name = recorder.sites.parameter_name(leaf)
                 evidence = (

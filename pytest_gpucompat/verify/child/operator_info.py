@@ -27,7 +27,7 @@ _NOT_MEASURED = frozenset("zero zeros zeros_like new_zeros ones ones_like new_on
 _STAND_ALONE = frozenset("_local_scalar_dense _unsafe_view _to_copy sum mean cat".split())
 # torch's Python bindings reach the same kernels in half the time. These take an overload's arguments as they come.
 _METHODS = frozenset("view t detach transpose.int permute unsqueeze expand select.int".split())
-_FUNCTIONS = frozenset("mm bmm addmm mul.Tensor add.Tensor sub.Tensor neg".split())
+_FUNCTIONS = frozenset("mm bmm addmm mul.Tensor add.Tensor sub.Tensor neg cat sum.dim_IntList mean.dim".split())
 _SCALING = frozenset("_foreach_mul _foreach_add _foreach_div".split())
 
 

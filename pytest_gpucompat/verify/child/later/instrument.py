@@ -347,10 +347,15 @@ class LaterChecks:
         self._recorder.report_unseen("some later calls", f"their check failed: {reason}")
 
     def _before_step(self, optimizer: Any, *hook_arguments: object) -> None:
-        if torch.compiler.is_compiling() or self.first_nan.knows(optimizer) or is_capturing():
+        if torch.compiler.is_compiling():
+            return
+        is_first_step = not self.first_nan.knows(optimizer)
+        if not (is_first_step or self._holds_gradients) or is_capturing():
             return
         with contextlib.suppress(Exception), unobserved():
-            self.first_nan.before_first_step(optimizer)
+            if is_first_step:
+                self.first_nan.before_first_step(optimizer)
+            self._measure()  # The GPU can do this while the optimizer prepares its first write, which waits for it.
 
     def _after_step(self, step: pace.FinishedStep) -> None:
         if step.recorder is not self._recorder or step.optimizer is None or is_capturing():
