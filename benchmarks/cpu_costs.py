@@ -14,7 +14,7 @@ import venv
 from pathlib import Path
 
 from pytest_gpucompat import Matrix
-from pytest_gpucompat.diagnosis.text.signatures import signatures
+from pytest_gpucompat.diagnosis.text.matching import signatures
 
 PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
 COMMAND = ["-m", "pytest_gpucompat"]

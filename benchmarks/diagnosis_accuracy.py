@@ -18,7 +18,7 @@ from unittest import mock
 
 from pytest_gpucompat.diagnosis.explaining import explain_log
 from pytest_gpucompat.diagnosis.text.logs import read_log
-from pytest_gpucompat.matrix.package_names import without_build
+from pytest_gpucompat.matrix.requirements import without_build
 
 LABELS = Path(__file__).with_name("diagnosis_reports.tsv")
 OWN_BUGS = {"not-environment", "bad-input"}

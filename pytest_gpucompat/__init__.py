@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Sequence
 if TYPE_CHECKING:
     from .api import Blame, CheckFailed, Finding, Run, Severity, Stack, check
     from .matrix.facts import Matrix
-    from .model.errors import ConditionError, DetectionError
+    from .model.findings import ConditionError, DetectionError
     from .run.fixture_kernels import KernelResult
     from .run.verifying import verify_operators
     from .session.project_tests.ranks.marker import Rank
@@ -42,8 +42,8 @@ __version__ = "0.2.0"
 _HOMES = {
     "Blame": ".api",
     "CheckFailed": ".api",
-    "ConditionError": ".model.errors",
-    "DetectionError": ".model.errors",
+    "ConditionError": ".model.findings",
+    "DetectionError": ".model.findings",
     "Finding": ".api",
     "KernelResult": ".run.fixture_kernels",
     "Matrix": ".matrix.facts",

@@ -124,7 +124,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     for name in _KERNEL_FIXTURES:
         if name in metafunc.fixturenames:
-            from .session.project_tests.kernel_fixtures import parametrize
+            from .session.project_tests.fixtures import parametrize
 
             parametrize(metafunc, name)
     if metafunc.definition.get_closest_marker("gpucompat_distributed"):
@@ -180,7 +180,7 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: p
         return
     names = set(_MARKERS)
     if any(isinstance(report, pytest.TestReport) and not names.isdisjoint(report.keywords) for report in reports):
-        from .session.project_tests.marked_count import print_marked_tests
+        from .session.project_tests.markers import print_marked_tests
 
         print_marked_tests(terminalreporter)
 
@@ -211,7 +211,7 @@ def gpucompat_device(pytestconfig: pytest.Config) -> str:
 @pytest.fixture(params=["cpu", "cuda"])
 def gpucompat_each_device(request: pytest.FixtureRequest) -> str:
     """Runs the test on "cpu", and again on this worker's GPU, such as "cuda:0"."""
-    from .session.project_tests.each_device import device_for
+    from .session.project_tests.fixtures import device_for
 
     return device_for(request)
 
@@ -227,7 +227,7 @@ def gpucompat_rank(pytestconfig: pytest.Config) -> Rank:
 def _kernel_fixture(name: str, description: str) -> object:
     def fixture(request: pytest.FixtureRequest) -> KernelResult:
         __tracebackhide__ = True
-        from .session.project_tests.kernel_fixtures import run_kernel
+        from .session.project_tests.fixtures import run_kernel
 
         return run_kernel(request, name)
 

@@ -1,7 +1,6 @@
 """What a check is written with. `pytest_gpucompat` exports the same names, and docs/own-checks.md describes them."""
 
-from ..model.errors import CheckFailed
-from ..model.findings import Finding
+from ..model.findings import CheckFailed, Finding
 from ..model.words import Blame, Severity
 from .declaring import Stack, check
 from .run import Run

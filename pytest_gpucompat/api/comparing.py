@@ -5,8 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from ..model.errors import CheckFailed
-from ..model.findings import Finding
+from ..model.findings import CheckFailed, Finding
 
 if TYPE_CHECKING:
     from torch import Tensor

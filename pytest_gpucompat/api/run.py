@@ -15,8 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterator, Mapping, NoReturn
 
 from ..matrix.versions import release
-from ..model.errors import CheckFailed
-from ..model.findings import Finding
+from ..model.findings import CheckFailed, Finding
 from ..model.words import Blame, Confidence, Severity
 from .comparing import as_tensor, dtype_name, forced_precision, precision_of, relative_error, wrong_result
 from .measuring import Alone, Measuring

@@ -8,20 +8,17 @@ from pathlib import Path
 from typing import ContextManager, Iterable
 
 from ..matrix.installed import Libraries
-from ..matrix.loaded_libraries import loaded_libraries
-from ..matrix.process import startup_environ
+from ..matrix.loaded_libraries import loaded_libraries, startup_environ
 from ..matrix.versions import release
 from ..model.causes import finding
 from ..model.findings import Finding
 from ..model.words import Severity
-from .cuda_libraries import chosen_binary_findings, cudnn_findings, missing_part_findings
+from .cuda_libraries import chosen_binary_findings, cudnn_findings, missing_part_findings, opened_by_name_findings
 from .discovery import Audit
 from .mixed import mismatch_findings, overlap_findings, overwritten_finding, stray_findings
-from .opened_by_name import opened_by_name_findings
 from .packages import Package
-from .target_driver import driver_findings, target_driver
 from .will_it_load import Needs, load_findings
-from .will_it_run import architecture_findings, cpu_build_findings
+from .will_it_run import architecture_findings, cpu_build_findings, driver_findings, target_driver
 
 _MOST_FURTHER_FILES = 2
 

@@ -10,16 +10,14 @@ import re
 from collections import Counter
 from typing import Iterator, Sequence, TypedDict
 
+from ..matrix import loaded_libraries
 from ..matrix.facts import Matrix
 from ..matrix.installed import Libraries
 from ..matrix.known_libraries import known_libraries
-from ..matrix.package_names import without_build
-from ..matrix.requirements import Dependency, dependencies
+from ..matrix.requirements import Dependency, dependencies, without_build
 from ..model.words import DeviceKind
-from . import names
-from .cpu_builds import cuda_build_fix
 from .elf import BadBinary, Elf
-from .packages import Package, installed_packages, recorded_files
+from .packages import Package, cuda_build_fix, installed_packages, recorded_files
 
 _LINK_TABLE_BYTES = 4 << 20
 _BUILD_ENDING = re.compile(r"(-gpu|-cu(da)?\d+x?)+$")
@@ -98,7 +96,7 @@ def _nvidia_libraries(packages: Sequence[Package]) -> list[str]:
     for package in packages:
         for file in package.files:
             name = os.path.basename(file)
-            if names.NVIDIA.match(name):
+            if loaded_libraries.NVIDIA.match(name):
                 # conda records libcublas.so.12.9.1.4, to which libcublas.so.12 is a link.
                 sonames.add(re.sub(r"(\.so\.\d+)\..*", r"\1", name))
     return sorted(sonames)
@@ -132,13 +130,13 @@ def _belongs_to_the_gpu_stack(package: Package) -> bool:
 
 
 def _uses_the_gpu_stack(file: str, package: Package) -> bool:
-    if names.NVIDIA.match(os.path.basename(file)):
+    if loaded_libraries.NVIDIA.match(os.path.basename(file)):
         return True
     try:
         elf = Elf(file)
     except BadBinary:
         return _requires_torch(package) or _mentions_the_gpu_stack(file)
-    return bool(elf.device_code) or any(map(names.concerns_the_gpu_stack, elf.needed))
+    return bool(elf.device_code) or any(map(loaded_libraries.concerns_the_gpu_stack, elf.needed))
 
 
 def _requires_torch(package: Package) -> bool:
@@ -187,6 +185,6 @@ def pinned_libraries(packages: Sequence[Package], matrix: Matrix) -> dict[str, l
         if package.name == "torch" or (package.name in required and package.name.startswith("nvidia-")):
             for file in package.files:
                 name = os.path.basename(file)
-                if names.NVIDIA.match(name):
+                if loaded_libraries.NVIDIA.match(name):
                     pinned[name] = [file, f"{package.name} {package.version}"]
     return pinned

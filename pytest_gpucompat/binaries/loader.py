@@ -13,7 +13,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import Iterable, Sequence
 
-from . import names
+from ..matrix import loaded_libraries
 from .elf import BadBinary, Elf, ForeignBinary
 
 _CACHE_MAGIC = b"glibc-ld.so.cache1.1"
@@ -66,8 +66,8 @@ class Loader:
             return found
         try:
             closure = self.closure(read_elf(path), found.libraries)
-            found.links_torch = any(map(names.TORCH.match, [*closure, *found.libraries]))
-            missing_from_driver = [name for name in found.libraries if names.DRIVER.match(name)]
+            found.links_torch = any(map(loaded_libraries.TORCH.match, [*closure, *found.libraries]))
+            missing_from_driver = [name for name in found.libraries if loaded_libraries.DRIVER.match(name)]
             for name in missing_from_driver:
                 del found.libraries[name]
             if not found.libraries:  # A missing library explains any missing symbol.

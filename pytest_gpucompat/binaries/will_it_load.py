@@ -5,27 +5,26 @@ Runs in a check's child, which has imported torch.
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
+import difflib
 import os
 import re
 import sys
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
-from typing import Collection, Iterator, NamedTuple
+from typing import Collection, Iterator, NamedTuple, Sequence
 
 from ..matrix.known_libraries import library_behind, where_builds_are
-from ..matrix.loaded_libraries import loaded_libraries
+from ..matrix.loaded_libraries import CUDA_SYMBOL, NVIDIA, TORCH, concerns_the_gpu_stack, loaded_libraries, unnumbered
 from ..model.causes import finding
 from ..model.findings import Finding
 from ..model.words import Severity
-from . import names
-from .cpu_builds import has_optional_kernels
 from .cuda_libraries import absent_wheel, lacking
 from .elf import ForeignBinary
 from .loader import Loader, Obstacles, read_elf
-from .names import unnumbered
-from .packages import Package
+from .packages import Package, has_optional_kernels
 from .real_import import Attempts, try_import
-from .symbols import TORCH_SYMBOL, explain_symbols
 
 # Packages probe for these and do without: media codecs, MPI and fabrics.
 _OPTIONAL = re.compile(
@@ -35,6 +34,40 @@ _OPTIONAL = re.compile(
 _TORCH_OPENS_LATER = ("libtorch_cuda_linalg.so", "libcaffe2_nvrtc.so")
 _GPU_BUILD = re.compile(r"-(gpu|cu(da)?\d+x?)(-|$)")
 _SYSTEM_VERSION = ("GLIBC", "CXXABI", "GCC_", "GOMP_", "OMP_")
+
+TORCH_SYMBOL = re.compile(rb"_Z(T[VIS]|GV|Z)?NK?(2at|3c10|5torch|6caffe2|8pybind11)|aoti_torch|_Z\d+THP|THP")
+_LONGEST = 400
+_MOST_SHOWN = 3
+_MOST_NAMED = 20
+_NOISE = {
+    "std::__cxx11::basic_string<char, std::char_traits<char>, std::allocator<char> >": "std::__cxx11::string",
+    "std::basic_string<char, std::char_traits<char>, std::allocator<char> >": "std::string",
+}
+# What only the wanted symbol has, what only the exported one has, and the meaning.
+_DIFFERENCES = (
+    (
+        "",
+        "cxx11",
+        "it was built with the pre-C++11 string ABI (_GLIBCXX_USE_CXX11_ABI=0), and this torch was not",
+    ),
+    (
+        "cxx11",
+        "",
+        "it was built with the C++11 string ABI (_GLIBCXX_USE_CXX11_ABI=1), and this torch was not",
+    ),
+    (
+        "c10::optional",
+        "std::optional",
+        "it was built for an older torch, which had c10::optional for std::optional",
+    ),
+    (
+        "std::optional",
+        "c10::optional",
+        "it was built for a newer torch, which has std::optional for c10::optional",
+    ),
+    ("", "SymInt", "it was built for an older torch, which took plain integers where this one takes SymInt"),
+    ("SymInt", "", "it was built for a newer torch, which takes SymInt where this one takes plain integers"),
+)
 
 
 class Needs(NamedTuple):
@@ -87,7 +120,7 @@ def _needed_later(package: Package, file: str, obstacles: Obstacles, loader: Loa
     is_for_a_gpu = library_behind(package.name) or _GPU_BUILD.search(package.name)
     if not (is_for_a_gpu and package.modules and obstacles.libraries) or needs.has_twin:
         return False
-    if package.name.startswith("nvidia-") and all(names.NVIDIA.match(os.path.basename(path)) for path in package.files):
+    if package.name.startswith("nvidia-") and all(NVIDIA.match(os.path.basename(path)) for path in package.files):
         return False  # Whoever needs these libraries answers for them.
     if any(map(_OPTIONAL.match, obstacles.libraries)) or has_optional_kernels(package.name):
         return False
@@ -155,7 +188,7 @@ def _describe(package: Package, file: str, obstacles: Obstacles) -> Finding:
     if obstacles.libraries:
         evidence = [f"{file} needs {', '.join(obstacles.libraries)}, which the loader cannot find"]
         evidence += [f"{name} is needed through {by}" for name, by in obstacles.libraries.items() if by != file][:3]
-        if not any(map(names.concerns_the_gpu_stack, obstacles.libraries)):
+        if not any(map(concerns_the_gpu_stack, obstacles.libraries)):
             return finding("missing-library", package.name, evidence)
         if wheel := absent_wheel(package, obstacles.libraries):
             fix = f"Install {wheel}, in the release that {package.name} {package.version} was built for."
@@ -172,7 +205,7 @@ def _describe(package: Package, file: str, obstacles: Obstacles) -> Finding:
         return finding("system-abi" if system else "library-shadowed", package.name, evidence[-3:])
     missing = list(obstacles.symbols)
     count = f"{len(missing)} undefined symbols" if len(missing) > 1 else "1 undefined symbol"
-    libraries = [path for path in loaded_libraries() if names.TORCH.match(os.path.basename(path))]
+    libraries = [path for path in loaded_libraries() if TORCH.match(os.path.basename(path))]
     exports: set[bytes] = set()
     for path in libraries:
         exports.update(read_elf(path).symbols.exported)
@@ -180,7 +213,7 @@ def _describe(package: Package, file: str, obstacles: Obstacles) -> Finding:
         f"{obstacles.symbols[missing[0]]} has {count} beside {stack}",
         *explain_symbols(missing, exports),
     ]
-    if all(map(names.CUDA_SYMBOL.match, missing)):
+    if all(map(CUDA_SYMBOL.match, missing)):
         return finding("library-shadowed", package.name, evidence)
     how = where_builds_are(package.name) or (
         f"If there is none, compile the source of version {package.version} here, with pip's --no-build-isolation "
@@ -188,3 +221,74 @@ def _describe(package: Package, file: str, obstacles: Obstacles) -> Finding:
     )
     fix = f"Install the build of {package.name} that was made for {stack}. {how}"
     return finding("abi-mismatch", package.name, evidence, fix)
+
+
+def demangle(symbol: bytes) -> str:
+    """Turn a C++ symbol into readable text. Without libstdc++, it stays mangled."""
+    with contextlib.suppress(OSError, AttributeError):
+        function = getattr(ctypes.CDLL("libstdc++.so.6"), "__cxa_demangle")
+        function.restype = ctypes.c_char_p
+        if symbol.startswith(b"_Z"):
+            symbol = function(symbol, None, None, None) or symbol
+    text = symbol.decode(errors="replace")
+    for long, short in _NOISE.items():
+        text = text.replace(long, short)
+    return text
+
+
+def explain_symbols(missing: Sequence[bytes], exports: Collection[bytes]) -> list[str]:
+    """Explain missing symbols by the nearest that torch exports: the most common reasons, each with an example."""
+    stems = {_qualified_name(symbol) for symbol in missing} - {b""}
+    relatives = [symbol for symbol in exports if symbol.startswith(tuple(stems))]
+    by_meaning: dict[str, list[list[str]]] = {}
+    for symbol in missing[:200]:
+        wanted = demangle(symbol)
+        stem = _qualified_name(symbol)
+        offers = sorted(relative for relative in relatives if stem and relative.startswith(stem))[:20]
+        nearest = difflib.get_close_matches(symbol, offers, n=1, cutoff=0)
+        lines = [f"wants {wanted[:_LONGEST]}"]
+        if nearest:
+            offered = demangle(nearest[0])
+            lines.append(f"torch has {offered[:_LONGEST]}")
+            meaning = _meaning(wanted, offered)
+        else:
+            meaning = "this torch has nothing of that name" if TORCH_SYMBOL.match(symbol) else ""
+        by_meaning.setdefault(meaning, []).append(lines)
+    explained = []
+    for meaning, examples in sorted(by_meaning.items(), key=lambda entry: -len(entry[1]))[:_MOST_SHOWN]:
+        if meaning:
+            count = f" ({len(examples)} symbols)" if len(examples) > 1 else ""
+            explained += [*examples[0], f"  so {meaning}{count}"]
+        else:
+            explained += [lines[0] for lines in examples[:_MOST_SHOWN]]
+    if len(missing) > 1:
+        short = list(dict.fromkeys(demangle(symbol).partition("(")[0][:80] for symbol in missing[:200]))
+        if len(short) > _MOST_NAMED:
+            short[_MOST_NAMED:] = ["..."]
+        explained.append("undefined: " + ", ".join(short))
+    return explained
+
+
+def _qualified_name(symbol: bytes) -> bytes:
+    """Return the mangled prefix that all overloads of a function share, or nothing if it is in no namespace."""
+    start = re.match(rb"_ZNK?", symbol)
+    if not start:
+        return b""
+    end = start.end()
+    while length := re.match(rb"\d{1,4}", symbol[end:]):  # Each part of the name follows its length.
+        end += length.end() + int(length[0])
+    if end == start.end():
+        return b""
+    if symbol[end : end + 1] not in b"EBI":
+        end += 2  # A constructor's or operator's code follows its class.
+    return symbol[:end]
+
+
+def _meaning(wanted: str, offered: str) -> str:
+    def only(text: str, other: str, word: str) -> bool:
+        return not word or (word in text and word not in other)
+
+    for ours, theirs, meaning in _DIFFERENCES:
+        if only(wanted, offered, ours) and only(offered, wanted, theirs):
+            return meaning
+    return "it was built for another torch, in which this function had other parameters"

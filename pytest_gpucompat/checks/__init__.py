@@ -1,4 +1,4 @@
-"""The built-in checks: one module or folder for each family, written with the public API.
+"""The built-in checks, written with the public API. A module holds one family, or several small ones of a kind.
 
 The parent process imports these modules to list the checks, so torch is imported inside the functions.
 """
@@ -13,7 +13,7 @@ from types import ModuleType
 # begin. A family that is not named here follows the others.
 _ORDER = (
     "binary torch_compile side_effects liger_kernel deepspeed dlpack jax numba torchao torchvision triton large "
-    "cudnn attention toolchain import_ context peer_copy conv3d_ddp cublas numpy cublaslt amp_step cupy "
+    "cudnn attention toolchain import context peer_copy conv3d_ddp cublas numpy cublaslt amp_step cupy "
     "cusolver cufft cusparse dali_reader sparse_conv dataloader inverse nvrtc torchaudio nccl nvml_health "
     "torch_kernels random cuda_graphs"
 ).split()
@@ -21,8 +21,12 @@ _ORDER = (
 _LAST = ("speed", "memory_pattern", "burn")
 
 
-def family_modules() -> list[ModuleType]:
-    """Import the module of each family, and return them in the order in which the families start."""
+def check_modules() -> list[ModuleType]:
+    """Import and return each module that declares checks."""
     names = [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
-    names.sort(key=lambda name: (name in _LAST, _ORDER.index(name) if name in _ORDER else len(_ORDER)))
     return [import_module(f".{name}", __name__) for name in names]
+
+
+def starting_place(family: str) -> tuple[bool, int, str]:
+    """Return a key that sorts the families in the order in which they start."""
+    return family in _LAST, _ORDER.index(family) if family in _ORDER else len(_ORDER), family

@@ -8,8 +8,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ..api import Run, check
-from ._attending import attend
-from ._products import Product, free_bytes, side_for, signs, size_for_device
+from ._shared import Product, attend, free_bytes, side_for, signs, size_for_device
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Callable
 
 from ..api import Run, check
-from ._products import Product, fastest_dtype, free_bytes, side_for
+from ._shared import Product, fastest_dtype, free_bytes, side_for
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -19,7 +19,6 @@ from ..report.wording import family_of
 from ..run import endings, reporting
 from ..run.baseline import Expectations, read_baseline
 from ..run.environment import Environment, host_in_job
-from ..run.keywords import parse_keywords
 from ..run.report_files import ReportFiles
 from ..run.running import (
     CheckFinished,
@@ -31,7 +30,7 @@ from ..run.running import (
     send_host_name,
     start_and_run_checks,
 )
-from ..run.selection import CheckChoice
+from ..run.selection import CheckChoice, parse_keywords
 from ..run.settings import GivenValues, Settings, read_settings
 from .output import CommandError, complain
 from .screen import Screen

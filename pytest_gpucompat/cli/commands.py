@@ -10,7 +10,7 @@ from importlib import import_module
 from typing import Sequence
 
 from .. import __version__
-from ..report.loading import ReportError
+from ..model.findings import ReportError
 from .output import CommandError, complain, say
 
 # Each is a module of this package, with `add_arguments(parser)` and `run(options)`, which returns the exit code.

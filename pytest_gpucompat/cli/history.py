@@ -5,10 +5,8 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from ..report.files import write_text
-from ..report.history import history_of
-from ..report.history_formats import HISTORY_RENDERERS, history_json, history_text
-from ..report.ownership import Content, check_history_output
+from ..report.files import Content, check_history_output, write_text
+from ..report.history import HISTORY_RENDERERS, history_json, history_of, history_text
 from ..report.reading import read_report
 from .output import say
 from .stored_reports import add_output_option, leaving_no_old_result, without_garbage_collection, writing

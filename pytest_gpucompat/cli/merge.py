@@ -5,10 +5,9 @@ from __future__ import annotations
 import argparse
 
 from ..model.reports import Report
-from ..report.drain import machines_to_drain
-from ..report.files import write_report
+from ..report.files import Content, check_merge_output, write_report
+from ..report.fleet import machines_to_drain
 from ..report.merging import Merger
-from ..report.ownership import Content, check_merge_output
 from ..report.reading import read_report
 from ..report.terminal import summary_lines, verdict_line
 from ..report.text_safety import printable

@@ -13,16 +13,16 @@ from pathlib import Path
 from typing import NamedTuple, Sequence
 
 from ..matrix.ask_child import NoAnswerError, ask_child
-from ..model.errors import DetectionError
+from ..model.findings import DetectionError, ReportError
 from ..model.reports import Report
 from ..model.words import DeviceKind, Outcome, Verdict
 from ..processes.deadline import Deadline
-from ..report.drain import machines_to_drain
-from ..report.reading import ReportError, read_report
+from ..report.fleet import machines_to_drain
+from ..report.reading import read_report
 from ..report.text_safety import printable
 from ..report.wording import UNKNOWN_CAUSE, first_error, short_id
+from ..run.child import health_probe
 from ..run.endings import sigterm_as_interrupt
-from .child import health_probe
 from .output import say
 
 # As node-problem-detector reads them.

@@ -8,9 +8,8 @@ import gc
 from pathlib import Path
 from typing import Callable, Iterator, Sequence
 
-from ..report.files import check_writable, remove
-from ..report.ownership import Content, content_of, is_among
-from ..report.reading import ReportError
+from ..model.findings import ReportError
+from ..report.files import Content, check_writable, content_of, is_among, remove
 from .output import CommandError
 
 

@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Callable
 
 from ..matrix.facts import host_name
-from ..model.hosts import HostRecord
-from ..model.reports import Row
+from ..model.reports import HostRecord, Row
 from ..model.words import DeviceKind, Outcome
 from ..options import OptionError
 from ..report.terminal import failure_text, finding_lines, verdict_line

@@ -8,19 +8,19 @@ import shutil
 from dataclasses import dataclass, field, replace
 from typing import Iterator, Mapping
 
-from ..binaries.architectures import cuda_that_dropped, first_cuda_if_newer
+from ..binaries.compatibility import cuda_that_dropped, first_cuda_if_newer
 from ..binaries.discovery import pinned_libraries
 from ..binaries.elf import BadBinary, Elf
 from ..binaries.mixed import strays
-from ..binaries.names import CUDA_SYMBOL
 from ..binaries.packages import installed_packages
 from ..matrix.facts import Matrix
 from ..matrix.hardware import Gpu
-from ..matrix.package_names import without_build
+from ..matrix.loaded_libraries import CUDA_SYMBOL
+from ..matrix.requirements import without_build
 from ..matrix.versions import release
-from ..model.variables import is_recorded
-from ..processes.process_facts import EnvironChange, ProcessFacts
-from .text.machine import LoggedMachine, cuda_of_build
+from ..model.masking import is_recorded
+from ..processes.jobs import EnvironChange, ProcessFacts
+from .text.logs import LoggedMachine, cuda_of_build
 
 _LOW_MIB, _PLENTY_MIB = 1024, 4096
 _SMALL_SHM_MIB, _LARGE_SHM_MIB = 64, 1024

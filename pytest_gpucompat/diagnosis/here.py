@@ -15,8 +15,8 @@ from .explaining import explain_log
 from .facts import FactGatherer, Facts, with_logged_facts
 from .fixes import with_commands
 from .fixes.setups import Setup, setup_here
-from .text.cleaning import ascii_only, clean
 from .text.logs import ParsedLog
+from .text.matching import ascii_only, clean
 
 # The facts that depend on which torch is installed.
 _FACTS_OF_TORCH = (

@@ -9,11 +9,10 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Collection, Iterator, Mapping, Sequence
 
-from ..model.variables import is_recorded
+from ..model.masking import is_recorded
 from ..model.words import Blame
-from ..processes.jobs import Backend, Job, JobResult, Root
-from ..processes.process_facts import EnvironChange
-from .hangs import find_stuck_module
+from ..processes.jobs import Backend, EnvironChange, Job, JobResult, Root
+from .failures import find_stuck_module
 
 _MOST_OF_A_KIND = 6
 _LINEAR_ALGEBRA = re.compile(r"cusolver|magma|getr[fs]|linalg|inverse", re.I)

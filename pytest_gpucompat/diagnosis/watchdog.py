@@ -8,8 +8,7 @@ from typing import NamedTuple, Sequence
 
 from ..model.causes import finding
 from ..model.findings import Finding
-from ..model.phrases import name_culprits, name_ranks
-from ..model.words import Confidence
+from ..model.words import Confidence, name_culprits, name_ranks
 
 # The rank in front, if there is one, counts in the whole job. The one after it counts in the process group.
 _PREFIX = rb"(?:\[rank(\d+)\]: ?\[[^\[\]]{0,100}\] ?)?"

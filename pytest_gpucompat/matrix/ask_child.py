@@ -8,7 +8,7 @@ import subprocess
 import sys
 from typing import Sequence
 
-from ..model.errors import DetectionError
+from ..model.findings import DetectionError
 
 
 class NoAnswerError(DetectionError):

@@ -11,13 +11,12 @@ from typing import Protocol, Sequence
 
 from packaging.specifiers import InvalidSpecifier, Specifier
 
-from ..model.errors import ConditionError, DetectionError
+from ..model.findings import ConditionError, DetectionError
 from . import versions
 from .hardware import UNKNOWN_NAME, Gpu, Hardware
 from .installed import Library
 from .misspellings import FACTS, intended_name, intended_value
-from .rare_facts import RareFacts, has_submodule
-from .torch_build import TorchBuild
+from .rare_facts import RareFacts, TorchBuild, has_submodule
 
 _FIRST_CAPABILITY = {"bf16": (8, 0), "tf32": (8, 0), "fp8": (8, 9)}
 _VERSIONLESS = (*_FIRST_CAPABILITY, "nvlink", "gloo", "linux")

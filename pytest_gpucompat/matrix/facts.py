@@ -12,14 +12,13 @@ from dataclasses import asdict
 from functools import cached_property
 from typing import Callable, cast
 
-from ..model.errors import DetectionError
-from ..model.hosts import GpuRecord, HostRecord
+from ..model.findings import DetectionError
+from ..model.reports import GpuRecord, HostRecord
 from .conditions import parse_condition, unmet
 from .hardware import Gpu, Hardware, detect_hardware
 from .installed import Libraries, Library
-from .package_names import without_build
-from .rare_facts import RareFacts
-from .torch_build import ImportedTorch, TorchBuild, ask_torch, read_torch_build
+from .rare_facts import ImportedTorch, RareFacts, TorchBuild, ask_torch, read_torch_build
+from .requirements import without_build
 
 
 class Matrix:

@@ -11,9 +11,8 @@ from functools import cached_property
 from importlib import metadata
 from typing import NamedTuple
 
-from .package_names import normalise as normalise
-from .package_names import without_build
-from .requirements import dependencies
+from .requirements import dependencies, without_build
+from .requirements import normalise as normalise
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Sequence
 
-from ..model.errors import did_you_mean
+from ..model.findings import did_you_mean
 from .installed import Libraries, module_file
-from .package_names import normalise, without_build
+from .requirements import normalise, without_build
 
 if sys.version_info >= (3, 11):
     import tomllib

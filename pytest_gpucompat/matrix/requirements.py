@@ -1,16 +1,32 @@
-"""What an installed distribution requires."""
+"""What distributions require of each other: their names as PyPI compares them, and ranges of versions."""
 
 from __future__ import annotations
 
 import contextlib
+import re
 from importlib import metadata
 from typing import TYPE_CHECKING, Mapping, NamedTuple
 
-from .package_names import normalise
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
 from .versions import release
 
 if TYPE_CHECKING:
     from packaging.requirements import Requirement
+
+_BUILD_SUFFIX = re.compile(r"-(cu|cuda)\d+x?$")
+
+
+def normalise(name: str) -> str:
+    """Return a distribution's name as PyPI compares it: in lower case, with hyphens."""
+    return canonicalize_name(name)
+
+
+def without_build(name: str) -> str:
+    """Normalise a name and drop the CUDA that it was built for: spconv-cu126 is spconv, and cupy-cuda12x is cupy."""
+    return _BUILD_SUFFIX.sub("", normalise(name))
 
 
 class Dependency(NamedTuple):
@@ -81,3 +97,22 @@ def _allows(requirement: Requirement, version: str) -> bool:
         return not plain or any(requirement.specifier.contains(form, prereleases=True) for form in (plain, version))
     except ValueError:
         return False
+
+
+def can_be_met(wanted: SpecifierSet) -> bool:
+    """Tell whether a range has any version. If so, it has one at or just above one of its bounds, or at 0."""
+    bounds = [specifier.version.rstrip(".*") for specifier in wanted]
+    candidates = ["0", *bounds, *(".".join(map(str, (*release(bound), 0, 0, 1))) for bound in bounds)]
+    return any(wanted.contains(version, prereleases=True) for version in candidates)
+
+
+def simplified(wanted: SpecifierSet) -> str:
+    """Write a range with only its tightest lower and upper bounds: ">=1,>=2,<3" becomes "<3,>=2"."""
+    lower = [bound for bound in wanted if bound.operator in (">", ">=")]
+    upper = [bound for bound in wanted if bound.operator in ("<", "<=")]
+    kept = [bound for bound in wanted if bound not in lower + upper]
+    if lower:
+        kept.append(max(lower, key=lambda bound: (Version(bound.version), bound.operator == ">")))
+    if upper:
+        kept.append(min(upper, key=lambda bound: (Version(bound.version), bound.operator == "<=")))
+    return ",".join(sorted(map(str, kept)))

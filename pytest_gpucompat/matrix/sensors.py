@@ -9,7 +9,7 @@ from typing import Any, Iterator
 
 from ..model.slowness import NARROWEST_HEALTHY_LINK
 from .child.gpu_probe import survey
-from .visibility import cuda_devices
+from .hardware import cuda_devices
 
 _SM_CLOCK, _MEMORY_CLOCK, _CORE_TEMPERATURE = 1, 2, 0
 _CORRECTED, _UNCORRECTED, _SINCE_DRIVER_LOAD = 0, 1, 0

@@ -1,4 +1,4 @@
-"""Work out how many children this host has room for."""
+"""Work out how much room this host has: for children, and for a reference or a replay."""
 
 from __future__ import annotations
 
@@ -9,10 +9,13 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Iterator, Sequence
+from typing import TYPE_CHECKING, Iterator, Sequence
 
 from ..matrix.hardware import Gpu
 from .jobs import Job
+
+if TYPE_CHECKING:
+    import torch
 
 # GiB for one process with its context and library handles, and what to leave free.
 GPU_MEMORY_PER_PROCESS = 1.1
@@ -104,3 +107,13 @@ def _cgroups(controller: str, root: Path) -> Iterator[Path]:
             tree = root / "sys/fs/cgroup" / (controller if controllers else "")
             group = Path(path.lstrip("/"))
             yield from (tree / folder for folder in (group, *group.parents))
+
+
+def free_bytes(device: torch.device) -> int:
+    """Return the free bytes of a GPU, with those that torch has cached, or of the host within the job's limits."""
+    import torch
+
+    if device.type == "cpu":
+        return int(available_ram() * 2**30)
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return int(torch.cuda.mem_get_info(device)[0] + cached)

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import os
 import time
-from typing import Callable, Iterator
+from pathlib import Path
+from typing import Callable, Iterable, Iterator
+
+from .jobs import IMPORT_ALLOWANCE
 
 _SHORTEST_PAUSE = 0.0005
 _LONGEST_PAUSE = 0.01
+
+_SAMPLE_SECONDS = 0.5
 
 
 class Deadline:
@@ -53,3 +60,63 @@ def polling(seconds: float = math.inf, longest_pause: float | Callable[[], float
 def wait_until(condition: Callable[[], object], seconds: float = math.inf) -> bool:
     """Wait until `condition()` is true, for at most `seconds`. Return whether it came true."""
     return any(condition() for _ in polling(seconds))
+
+
+class FairDeadline(Deadline):
+    """A deadline that is extended on a crowded host, where slowness says nothing about the child.
+
+    Call `has_run_out` regularly: each call may sample the processes, and so raise `credit`. A spinning hang waits for
+    cores too, but unlike real work it touches no new memory. Without page faults the credit is at most one deadline.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__(seconds)
+        self._next_sample = Deadline(_SAMPLE_SECONDS)
+        # From the last sample: each thread's seconds in the run queue, and the page faults of all.
+        self._waits: dict[str, float] | None = None
+        self._faults = 0
+        self._waited_while_working = 0.0
+        self._waited_since_working = 0.0
+
+    @property
+    def credit(self) -> float:
+        """The seconds by which the deadline is extended."""
+        waited = self._waited_while_working + min(self._waited_since_working, self.seconds)
+        return min(waited, self.seconds * IMPORT_ALLOWANCE)
+
+    def has_run_out(self, pids: Iterable[int]) -> bool:
+        """Tell whether these processes and their descendants have used up both the time and their credit."""
+        if self._next_sample.expired:
+            self._add_sample(*sample_scheduler(pids))
+        return self.remaining + self.credit < 0
+
+    def _add_sample(self, waits: dict[str, float], faults: int) -> None:
+        if self._waits is not None:
+            longest = 0.0
+            for thread, wait in waits.items():
+                longest = max(longest, wait - self._waits.get(thread, 0))
+            self._waited_since_working += min(longest, self._next_sample.elapsed)
+            if faults != self._faults:
+                self._waited_while_working += self._waited_since_working
+                self._waited_since_working = 0.0
+        self._waits = waits
+        self._faults = faults
+        self._next_sample = Deadline(_SAMPLE_SECONDS)
+
+
+def sample_scheduler(pids: Iterable[int]) -> tuple[dict[str, float], int]:
+    """Return each thread's seconds in the run queue, and the page faults of them all. Some kernels do not say."""
+    waits = {}
+    faults = 0
+    pending = [str(pid) for pid in pids]
+    while pending:
+        process = Path("/proc", pending.pop())
+        with contextlib.suppress(OSError, IndexError):
+            fields = (process / "stat").read_bytes().rpartition(b")")[2].split()
+            faults += sum(map(int, fields[7:11]))  # Minor and major, its own and its reaped children's.
+            for thread in os.listdir(process / "task"):
+                task = process / "task" / thread
+                with contextlib.suppress(OSError):
+                    waits[thread] = int((task / "schedstat").read_text().split()[1]) / 1e9
+                    pending += (task / "children").read_text().split()
+    return waits, faults

@@ -5,8 +5,7 @@ from __future__ import annotations
 import traceback
 from typing import Mapping, TypeVar
 
-from ..model.errors import CheckFailed
-from ..model.findings import Finding
+from ..model.findings import CheckFailed, Finding
 from ..model.masking import masked
 from ..model.words import Blame, Confidence, Outcome, Severity, Word
 from .child_process import describe_exit

@@ -1,31 +1,35 @@
-"""The parent's side of a fork server, which imports torch once for all workers, and of the workers that it starts."""
+"""The parent's side of a fork server, which imports torch once for all workers, and of the workers that it forks."""
 
 from __future__ import annotations
 
+import contextlib
+import importlib.util
 import os
 import pickle
 import pwd
 import re
+import shutil
 import sys
+import sysconfig
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Iterable, Sequence
 
+from ..matrix.installed import module_file
 from ..model.words import Outcome
-from .bytecode import prepare_bytecode
+from .capacity import usable_cores
 from .channel import Channel
-from .child import entry
+from .child import entry, precompile
 from .child_process import ChildProcess
-from .descendants import send_signal
+from .deadline import FairDeadline
+from .descendants import BYTECODE_FOLDER, send_signal
 from .failures import failure_from_exit
-from .jobs import IMPORT_ALLOWANCE, Failure, Job, JobResult, Root, Startup
+from .jobs import IMPORT_ALLOWANCE, Failure, Job, JobResult, ProcessFacts, Root, Startup, StuckCall
 from .messages import EARLY_RANK_COUNT, Assignment, ImportPlan, ImportsEnded, ImportStarted, WorkerExited, WorkerStarted
-from .process_facts import ProcessFacts, StuckCall
+from .native_stack import native_call, with_python_frame
 from .scripts import Scripts, ScriptStartup
 from .stacks import dump_stacks
-from .starvation import FairDeadline
-from .stuck_calls import native_call, with_python_frame
 from .workspace import Workspace
 
 # These go inside the run's folder. An empty cache also means that a compiler check cannot pass on yesterday's binary.
@@ -44,6 +48,12 @@ _FORCED_VARIABLES = {
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
     "JAX_ENABLE_COMPILATION_CACHE": "false",
 }
+
+_PACKAGES = ("torch", "numpy", "sympy", "mpmath")
+_CORES_FOR_THE_CHECKS = 2
+_MOST_COMPILERS = 16
+_NOT_IMPORTED = ("test", "idlelib", "lib2to3", "tkinter", "turtledemo", "site-packages")
+_ROOMY = 1 << 30
 
 
 class ForkServer:
@@ -275,3 +285,45 @@ def _environ_for(startup: Startup, folder: Path, bytecode: Path | None) -> dict[
     except KeyError:
         environ.setdefault("USER", f"uid{os.getuid()}")  # torch asks getpass for a name.
     return environ
+
+
+def prepare_bytecode(workspace: Workspace) -> Path | None:
+    """Start compiling if torch has no bytecode. Return a cache for the children if Python's own is not writable."""
+    origin = module_file("torch")
+    if origin is None or os.path.exists(importlib.util.cache_from_source(origin)):
+        return None
+    environ = dict(os.environ)
+    usual = sys.pycache_prefix or os.path.dirname(origin)
+    private = None
+    if environ.pop("PYTHONDONTWRITEBYTECODE", None) or sys.dont_write_bytecode or not os.access(usual, os.W_OK):
+        if sys.flags.ignore_environment:  # The children could not be told of it.
+            return None
+        private = _private_cache(workspace)
+        environ["PYTHONPYCACHEPREFIX"] = str(private)
+    spare = min(usable_cores() - _CORES_FOR_THE_CHECKS, _MOST_COMPILERS)
+    if spare > 0:
+        packages = [os.path.dirname(file) for file in map(module_file, _PACKAGES) if file]
+        arguments = ["-S", precompile.__file__, str(spare), *packages]
+        workspace.start_python(arguments, workspace.new_channel(), environ, str(workspace.folder))
+    return private
+
+
+def _private_cache(workspace: Workspace) -> Path:
+    cache = workspace.folder / BYTECODE_FOLDER
+    # Removing thousands of files from a disk takes a second, and from memory no time.
+    with contextlib.suppress(OSError):
+        if shutil.disk_usage("/dev/shm").free > _ROOMY:
+            in_memory = Path("/dev/shm", workspace.folder.name)
+            in_memory.mkdir(mode=0o700)
+            cache.symlink_to(in_memory)
+    # A prefix also hides the bytecode that the standard library came with.
+    standard = Path(sysconfig.get_path("stdlib"))
+    for compiled in (standard / "__pycache__", *standard.glob("*/__pycache__")):
+        if compiled.parent.name not in _NOT_IMPORTED:
+            mirror = cache / compiled.parent.relative_to("/")
+            with contextlib.suppress(OSError):
+                mirror.mkdir(parents=True, exist_ok=True)
+                for name in os.listdir(compiled):
+                    if ".opt-" not in name:
+                        os.symlink(compiled / name, mirror / name)
+    return cache

@@ -11,8 +11,7 @@ from typing import Sequence
 from ..model.words import Word
 from .channel import Channel
 from .deadline import polling
-from .jobs import Job, JobResult
-from .process_facts import ProcessFacts
+from .jobs import Job, JobResult, ProcessFacts
 from .scripts import Scripts
 
 # How many ranks are spawned before the jobs are known. Distributed checks have two even on one GPU.

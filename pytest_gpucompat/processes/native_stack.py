@@ -1,4 +1,4 @@
-"""Find the native function that each of a child's threads is in, from outside and without a debugger.
+"""Name the native call that a child is stuck in, from outside and without a debugger.
 
 It needs the right to trace one's own children. Where the host denies that, the answer is empty.
 """
@@ -12,12 +12,20 @@ import os
 import platform
 import re
 import struct
+import sysconfig
+import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
-from typing import Iterator, NamedTuple
+from typing import Iterator, NamedTuple, Sequence
 
 from ..binaries.elf import exported_function_at
 from .deadline import polling
+from .jobs import StuckCall
+
+_THREAD_HEADING = "(most recent call first):"
+_PYTHON_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)', re.M)
+_SAMPLES = 3
 
 # Every wait ends in one of these, so their callers say more.
 _PLUMBING = re.compile(r"ld-|lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)[.-]")
@@ -32,6 +40,57 @@ _GENERAL_REGISTERS = 1
 # Places among the registers: the stack pointer, the program counter, and the link register if there is one.
 _REGISTERS = {"x86_64": (19, 16), "aarch64": (31, 32, 30)}
 _STOP_SECONDS = 0.2
+
+
+def native_call(pid: int, preloaded: Sequence[str]) -> StuckCall:
+    """Return the native function that a process stays in. `preloaded` are the entries of its LD_PRELOAD.
+
+    The process does not notice. Code that it only passes through, such as an allocator's, is left out.
+    """
+    call = _sample(pid, preloaded)
+    for _ in range(_SAMPLES - 1):
+        time.sleep(0.005)
+        if call.library and _sample(pid, preloaded).library != call.library:
+            return StuckCall()
+    return call
+
+
+def _sample(pid: int, preloaded: Sequence[str]) -> StuckCall:
+    frames = innermost_frames(pid)
+    main = frames.pop(pid, None)
+    # Backward passes and collectives run in other threads. An allocator's idle threads are in no named function.
+    candidates = [frame for frame in frames.values() if frame.function]
+    if main:
+        candidates.insert(0, main)
+    for frame in candidates:
+        for entry in preloaded:
+            if _is_in_library(frame, entry):
+                return StuckCall(library=frame.library, symbol=frame.function, preloaded=entry)
+    if main:
+        return StuckCall(library=main.library, symbol=main.function)
+    return StuckCall()
+
+
+def _is_in_library(frame: NativeFrame, entry: str) -> bool:
+    if "/" in entry:
+        return frame.library == os.path.realpath(entry)
+    return os.path.basename(frame.library).startswith(entry)
+
+
+def with_python_frame(call: StuckCall, dump: str) -> StuckCall:
+    """Add the main thread's innermost frame from a stack dump."""
+    main_thread = dump.rpartition(_THREAD_HEADING)[2]
+    frames = _PYTHON_FRAME.findall(main_thread)
+    if not frames:
+        return call
+    # All kinds of work wait in the same few lines of the standard library.
+    telling = [frame for frame in frames if not _is_standard_library(frame[0])]
+    file, line, function = (telling or frames)[0]
+    return replace(call, file=file, line=int(line), function=function)
+
+
+def _is_standard_library(file: str) -> bool:
+    return file.startswith(("<frozen", sysconfig.get_path("stdlib"))) and "-packages" not in file
 
 
 class NativeFrame(NamedTuple):

@@ -6,8 +6,7 @@ from enum import Enum
 from typing import NamedTuple, Sequence
 
 from ..matrix.known_libraries import library_behind
-from ..model.hosts import HostRecord
-from ..model.reports import Report, Row
+from ..model.reports import HostRecord, Report, Row
 from ..model.words import Kind, Outcome
 from .terminal import describe_measurements, measurement_lines
 from .text_safety import printable

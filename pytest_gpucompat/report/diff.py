@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Collection
 
-from ..matrix.package_names import normalise, without_build
+from ..matrix.requirements import normalise, without_build
 from ..model.reports import BASELINE_ID, Report, Row, overall_outcome
 from ..model.words import Kind, Outcome
 from .hosts import ABSENT, LOADED, Importance, fact_table, importance

@@ -7,8 +7,7 @@ from enum import IntEnum
 from typing import Dict, List
 
 from ..matrix.known_libraries import in_gpu_stack
-from ..model.hosts import GpuRecord, HostRecord
-from ..model.reports import Report, Row
+from ..model.reports import GpuRecord, HostRecord, Report, Row
 from ..model.words import DeviceKind
 from .wording import list_some
 

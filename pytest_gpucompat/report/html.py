@@ -26,7 +26,7 @@ def render_html(report: Report, difference: Difference | None = None) -> str:
     """Render a report as a page, with what changed since the baseline if `difference` is given."""
     # Imported late, so that only a run that writes HTML pays for them.
     from .html_view import build_page
-    from .workload_plot import workload_plots
+    from .verified_work import workload_plots
 
     page = build_page(report, difference)
     workloads = workload_plots(report, difference)

@@ -8,12 +8,10 @@ from ..model.findings import Finding
 from ..model.reports import STARTUP_ID, Report, Row
 from ..model.words import Verdict
 from .diff import Difference
-from .drain import DrainedMachine, machines_to_drain
-from .fleet import QuantitySummary, summaries
+from .fleet import DrainedMachine, QuantitySummary, machines_to_drain, summaries
 from .grouping import FindingGroup, group_findings
 from .hosts import FactTable, describe_place, fact_table, is_gpu_stack, labels_in, machine_facts
-from .html_checks import MARK_WORDS, CellMark, Family, Grid, families_of, grid_of
-from .html_hosts import HostEvidence
+from .html_checks import MARK_WORDS, CellMark, Family, Grid, HostEvidence, families_of, grid_of
 from .merging import HOST_ID
 from .plots import Histogram, histogram
 from .verified_work import VerifiedWork, verified_work

@@ -14,7 +14,7 @@ from .fleet import QuantitySummary, hosts_to_drain, summaries
 from .grouping import FindingGroup, group_findings
 from .hosts import LOADED, describe_place, fact_table, is_gpu_stack, labels_in, machine_facts
 from .text_safety import printable
-from .verified_work import verified_work_markdown
+from .verified_work import verified_work_markdown, workload_lines
 from .wording import (
     INTERMITTENT,
     describe_verdict,
@@ -28,7 +28,6 @@ from .wording import (
     short_id,
     shortened,
 )
-from .workload_plot import workload_lines
 
 # GitHub takes 65,536 characters in an issue. The sections come in order of importance, and the tail is cut.
 _MAX_LENGTH = 60_000
@@ -83,7 +82,7 @@ def table_row(*cells: str) -> str:
 def _blocks(report: Report, difference: Difference | None) -> Iterator[str]:
     yield f"## gpucompat: {report.verdict}"
     if report.merged:
-        yield "<!-- merged -->"  # ownership.py recognises a merged report by this line.
+        yield "<!-- merged -->"  # files.py recognises a merged report by this line.
     yield escape(describe_verdict(report))
     yield _machine_section(report)
 

@@ -8,8 +8,7 @@ from statistics import median_high
 from typing import Dict, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple
 
 from ..matrix.hardware import is_fully_linked
-from ..model.hosts import HostRecord
-from ..model.reports import Best, Report, Row
+from ..model.reports import Best, HostRecord, Report, Row
 from ..model.words import DeviceKind
 
 SLOW_DEVICE = "slow-device"

@@ -8,8 +8,7 @@ from collections import Counter
 from typing import Container, Iterable
 
 from ..model import causes
-from ..model.hosts import HostRecord, RunRecord, unknown_host
-from ..model.reports import ID_PREFIX, STARTUP_ID, Report, Row
+from ..model.reports import ID_PREFIX, STARTUP_ID, HostRecord, Report, Row, RunRecord, unknown_host
 from ..model.words import DeviceKind, Kind, Outcome
 from .measurements import SLOW_DEVICE
 from .slowdowns import judge_fleet

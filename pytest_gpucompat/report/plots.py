@@ -10,8 +10,7 @@ from .measurements import format_amount, trusted_only
 from .wording import parse_timestamp
 
 if TYPE_CHECKING:
-    from .episodes import Night
-    from .history_values import Point, Series
+    from .episodes import Night, Point, Series
 
 _BINS = 80
 # A bar is 1.1% wide, so the last one starts here.

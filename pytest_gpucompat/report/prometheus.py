@@ -8,7 +8,7 @@ from typing import Mapping
 from ..model.reports import Report, Row, verdict
 from ..model.words import Outcome, Verdict
 from .diff import Difference
-from .drain import machine_of, machines_to_drain
+from .fleet import machine_of, machines_to_drain
 from .measurements import is_number
 from .text_safety import without_controls
 from .wording import parse_timestamp, short_id
@@ -65,7 +65,7 @@ def render_prometheus(report: Report, difference: Difference | None = None) -> s
         for row in rows:
             _add_row(samples, row, labels)
 
-    # ownership.py recognises the file by this comment.
+    # files.py recognises the file by this comment.
     heading = f"# gpucompat {'merge' if report.merged else 'run'}: {report.verdict}"
     return "\n".join([heading, *samples.lines()]) + "\n"
 

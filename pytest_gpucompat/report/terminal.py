@@ -11,15 +11,14 @@ from typing import Hashable, Iterable, Iterator, Sequence
 
 from ..matrix.known_libraries import shown_in_header
 from ..model.findings import Finding
-from ..model.hosts import HostRecord
-from ..model.reports import Report, Row
+from ..model.reports import HostRecord, Report, Row
 from ..model.words import DeviceKind, Outcome
 from .fleet import QuantitySummary, hosts_to_drain, summaries
 from .grouping import FindingGroup, group_findings
 from .hosts import LABEL, describe_gpus, describe_torch, fact_table
 from .text_safety import printable
+from .verified_work import workload_lines
 from .wording import describe_cause, describe_verdict, finding_fields, list_some, notes, shortened
-from .workload_plot import workload_lines
 
 WIDEST = 120
 _NARROWEST = 40

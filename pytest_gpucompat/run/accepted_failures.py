@@ -9,8 +9,8 @@ from ..matrix.conditions import Condition, met_on_any_gpu, parse_condition
 from ..matrix.facts import Matrix
 from ..matrix.known_libraries import names_a_gpu_library
 from ..matrix.misspellings import FACTS, intended_name
-from ..matrix.package_names import normalise
-from ..model.errors import ConditionError, DetectionError
+from ..matrix.requirements import normalise
+from ..model.findings import ConditionError, DetectionError
 from ..model.reports import ID_PREFIX
 from .plan import Case, id_matches
 

@@ -17,14 +17,13 @@ from typing import TYPE_CHECKING, Callable, Sequence, TypeVar
 
 from ..matrix.facts import Matrix, host_name
 from ..matrix.hardware import PROBE_SECONDS, Hardware, detect_hardware
-from ..model.hosts import HostRecord
-from ..model.variables import recorded
-from ..model.words import DeviceKind
+from ..model.masking import recorded
+from ..model.reports import HostRecord
+from ..model.words import DeviceKind, Kind
 from ..options import OptionError, spelled
 from ..processes.jobs import Job, JobResult, Startup
 from .plan import Case, cases_of
-from .reproduce import reproduce_command
-from .settings import Settings
+from .settings import DEFAULT_TIMEOUT, Settings
 
 if TYPE_CHECKING:
     from ..processes.engine import Engine
@@ -197,3 +196,34 @@ def _in_background(function: Callable[[], T]) -> Callable[[], T]:
 
     threading.Thread(target=run, daemon=True).start()
     return future.result
+
+
+def reproduce_command(
+    program: Sequence[str], case: Case, settings: Settings, device: DeviceKind, folders: Sequence[str] = ()
+) -> str:
+    """Give `program` the case's id and the options that affect it. `folders` hold conftests that it may need."""
+    words = [*program, case.id]
+
+    def add(option: str, value: object) -> None:
+        words.append(f"{spelled(option)}={value}")
+
+    if case.check is None:
+        add("require", case.conditions[0])
+        return shlex.join(words)
+    if folders:
+        words += [*folders, spelled("only")]
+    add("device", device)
+    for condition in settings.required:
+        if condition.is_library and case.conditions:
+            add("require", condition)
+    for name in settings.preload:
+        add("preload", name)
+    if settings.targets and case.kind == Kind.AUDIT:
+        add("target", ",".join(settings.targets))
+    if settings.target_driver and case.kind == Kind.AUDIT:
+        add("target-driver", settings.target_driver)
+    if case.check.burn and case.variant:
+        add("burn", f"{case.variant.params['seconds']:g}")
+    if settings.timeout != DEFAULT_TIMEOUT:
+        add("timeout", f"{settings.timeout:g}")
+    return shlex.join(words)

@@ -9,7 +9,7 @@ from typing import Iterable, Mapping, SupportsIndex, cast
 
 from ..api.declaring import Check, Variant
 from ..matrix.facts import Matrix
-from ..model.errors import did_you_mean
+from ..model.findings import did_you_mean
 from ..model.reports import Row
 from ..model.words import DeviceKind
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Callable, Container, Mapping
 
-from ..diagnosis.experiments import ExperimentRunner
-from ..diagnosis.failed_jobs import diagnose
+from ..diagnosis.experiments import ExperimentRunner, diagnose
 from ..diagnosis.failures import Diagnosis
 from ..matrix.facts import Matrix
-from ..matrix.process import startup_environ
+from ..matrix.loaded_libraries import startup_environ
 from ..model.findings import Finding
 from ..processes.engine import Engine
 from ..processes.jobs import Job, JobResult, Root, child_environ

@@ -7,7 +7,7 @@ from typing import Iterable
 from ..matrix.conditions import Condition
 from ..matrix.facts import Matrix
 from ..matrix.known_libraries import known_library, library_behind
-from ..matrix.package_names import normalise, without_build
+from ..matrix.requirements import normalise, without_build
 from ..model.words import DeviceKind, Kind
 from .plan import Case
 

@@ -10,12 +10,11 @@ from ..api.declaring import Variant
 from ..matrix.conditions import unmet
 from ..matrix.facts import Matrix
 from ..matrix.hardware import Gpu
-from ..model.errors import DetectionError
+from ..model.findings import DetectionError
 from ..model.words import DeviceKind
 from ..processes.capacity import GPU_MEMORY_PER_PROCESS, available_ram, free_gib, ram_for
 from ..processes.jobs import Backend, Job, Join, Startup
-from .plan import Case
-from .required_checks import undecided
+from .plan import Case, undecided
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import Iterable, Sequence
+from typing import TYPE_CHECKING, Iterable, Sequence
 
+from ..api import declaring
 from ..api.declaring import BUILT_IN_PREFIX, Check, Variant
 from ..matrix.conditions import Condition, parse_condition
 from ..matrix.facts import Matrix
-from ..model.errors import ConditionError, DetectionError
+from ..model.findings import CheckFailed, ConditionError, DetectionError, Finding
 from ..model.reports import ID_PREFIX
-from ..model.words import DeviceKind, Kind
-from .required_checks import undecided, usable
+from ..model.words import Blame, DeviceKind, Kind
+
+if TYPE_CHECKING:
+    from ..api.run import Run
 
 # Run and listed first: a failure that stops every check is reported on the first check it stops.
 _FIRST = ("binary", "context")
@@ -106,3 +109,21 @@ def detection_cases(matrix: Matrix, device: DeviceKind) -> list[Case]:
 def id_matches(pattern: str, name: str) -> bool:
     """Tell whether a glob, or the leading parts of an id such as a family, names this case."""
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}-*")
+
+
+@declaring.check("usable", devices=["cuda"], group="core")
+def usable(run: Run) -> None:
+    """Prove that torch can run a kernel on this GPU, which `device=cuda` requires."""
+    values = run.randn(256)
+    run.verify(run.put(values) * 2, values * 2)
+
+
+# Not an audit: where the GPU cannot even be opened, that failure says more, and is reported in place of this one.
+@declaring.check("undecided", params=[{"id": "", "problem": ""}], devices=["cuda"])
+def undecided(run: Run, problem: str) -> None:
+    """Fail in place of a check when the GPUs could not be described, so that doubt cannot look like a skip."""
+    evidence = [problem, "so it is not known which checks this host needs"]
+    fix = (
+        "Run nvidia-smi in the same shell to see whether the driver answers. If it is only slow, run the checks again."
+    )
+    raise CheckFailed(problem, [Finding("unknown", blame=Blame.HOST, evidence=evidence, fix=fix)])

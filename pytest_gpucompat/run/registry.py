@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Iterable
 
 from ..api.declaring import Check, checks_in
-from ..checks import family_modules
+from ..checks import check_modules, starting_place
 from ..matrix.facts import Matrix
 
 ENTRY_POINT_GROUP = "pytest_gpucompat.checks"
@@ -17,7 +17,7 @@ def all_checks(matrix: Matrix, conftests: Iterable[object]) -> list[Check]:
 
 
 def built_in_checks() -> list[Check]:
-    return checks_in(family_modules())
+    return sorted(checks_in(check_modules()), key=lambda check: starting_place(check.family))
 
 
 def entry_point_checks(matrix: Matrix) -> list[Check]:

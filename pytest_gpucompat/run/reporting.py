@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Callable, Iterable, Sequence
 
-from ..model.hosts import HostRecord, unknown_host
+from ..model.findings import ReportError
 from ..model.masking import mask_report
-from ..model.reports import Report, Row
+from ..model.reports import HostRecord, Report, Row, unknown_host
 from ..model.words import Outcome, Verdict
 from ..options import spelled
 from ..report import terminal
@@ -19,7 +19,7 @@ from ..report.diff import Difference, compare, covered_everywhere
 from ..report.files import discard_report, locked
 from ..report.measurements import References, measurements_of_report, measurements_of_row
 from ..report.merging import free_name
-from ..report.reading import ReportError, read_report
+from ..report.reading import read_report
 from ..report.slowdowns import judge_fleet
 from ..report.text_safety import printable
 from ..report.wording import format_labels, marked_test_lines

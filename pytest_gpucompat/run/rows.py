@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Callable, Hashable, Iterator, Mapping, Sequenc
 
 from ..matrix.conditions import Condition, gpu_obstacle, unmet
 from ..matrix.facts import Matrix
-from ..model.errors import DetectionError
-from ..model.findings import Finding
+from ..model.findings import DetectionError, Finding
 from ..model.reports import BLOCKED_BY, Row
 from ..model.words import Outcome, Severity
 from ..processes.jobs import Failure, Job, JobResult

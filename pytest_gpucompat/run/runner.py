@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Callable, Generator, Iterator, List, Mapping, 
 from ..matrix.conditions import Condition
 from ..matrix.facts import Matrix
 from ..model.reports import Row
+from ..processes.batch import Hangs
 from ..processes.engine import Engine
-from ..processes.hangs import Hangs
 from ..processes.jobs import Job, JobResult, Join, Startup
 from .accepted_failures import AcceptedFailure
 from .placement import Placed, jobs_of, place

@@ -10,18 +10,16 @@ from typing import Callable, Generator, Mapping, Sequence, Union
 
 from ..binaries.discovery import plan_audits
 from ..matrix.facts import host_name
-from ..model.hosts import HostRecord
 from ..model.masking import mask_rows
-from ..model.reports import Row
+from ..model.reports import HostRecord, Row
 from ..model.words import DeviceKind
-from .baseline import BASELINE, Expectations, coverage_row
+from .baseline import BASELINE, Expectations, SpeedLimits, coverage_row
 from .environment import Environment
 from .plan import Case
 from .registry import built_in_checks
 from .runner import Finished
 from .selection import CheckChoice, Selection, select
 from .settings import GivenValues, read_settings
-from .speed_limits import SpeedLimits
 
 
 @dataclass(frozen=True)

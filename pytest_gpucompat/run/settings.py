@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Callable, Mapping, Sequence, TypeVar
 
 from ..matrix.conditions import Condition, parse_condition
 from ..matrix.facts import Matrix
-from ..model.errors import did_you_mean
+from ..model.findings import did_you_mean
 from ..model.words import DeviceKind, Level
 from ..options import DEFAULT_MIN_COVERAGE, OptionError, from_command, spelled
 from ..processes.jobs import Join
@@ -191,13 +191,13 @@ def _label(text: str) -> tuple[str, str]:
 
 
 def _targets(text: str) -> tuple[str, ...]:
-    from ..binaries.architectures import parse_targets
+    from ..binaries.compatibility import parse_targets
 
     return parse_targets(text)
 
 
 def _driver(text: str) -> str:
-    from ..binaries.drivers import parse_driver
+    from ..binaries.compatibility import parse_driver
 
     return parse_driver(text)
 

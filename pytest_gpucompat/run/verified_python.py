@@ -15,9 +15,8 @@ from typing import Any, Callable, Iterator, Sequence, TypeVar
 from ..matrix.conditions import gpu_obstacle, parse_condition, unmet
 from ..matrix.facts import Matrix, host_name
 from ..model.causes import finding
-from ..model.errors import DetectionError
-from ..model.findings import Finding
-from ..model.hosts import HostRecord
+from ..model.findings import DetectionError, Finding
+from ..model.reports import HostRecord
 from ..verify.results.problems import ProgramProblem
 from .other_python import OtherPython, other_python
 

@@ -9,11 +9,9 @@ from pathlib import Path
 from typing import Callable, Iterator, Protocol, Sequence
 
 from ..matrix.facts import Matrix, host_name
-from ..model.errors import CheckFailed
-from ..model.findings import Finding
-from ..model.hosts import HostRecord
-from ..model.reports import Row, verdict
-from ..model.variables import recorded
+from ..model.findings import CheckFailed, Finding
+from ..model.masking import recorded
+from ..model.reports import HostRecord, Row, verdict
 from ..model.words import Blame, Kind, Outcome
 from ..options import DEFAULT_MIN_COVERAGE, OptionError
 from ..report.terminal import failure_text
@@ -21,8 +19,7 @@ from ..verify.block import VerifiedBlock
 from ..verify.directory import VerifyOptions, refusal_of_torch
 from ..verify.event_log import EventLog
 from ..verify.events import TorchWatched, WatchRefused
-from ..verify.results.endings import step_lines
-from ..verify.results.problems import ProgramProblem
+from ..verify.results.problems import ProgramProblem, step_lines
 from ..verify.results.rows import RowBuilder
 from ..verify.results.tallies import VERIFY_PREFIX, tally_lines
 from ..verify.supervising.peers import Peers

@@ -13,9 +13,8 @@ from ..model.words import DeviceKind
 from ..options import OptionError, spelled
 from ..report.text_safety import printable
 from ..verify.workloads.checks import replay_calls, replay_collectives
-from ..verify.workloads.collectives import collectives_of
 from ..verify.workloads.reading import read_workload
-from ..verify.workloads.workload import Workload, WorkloadError, input_bytes
+from ..verify.workloads.workload import Workload, WorkloadError, collectives_of, input_bytes
 from .plan import Case
 
 # The GPU memory of a replay, as a multiple of the inputs of its largest call

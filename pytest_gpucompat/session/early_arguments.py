@@ -64,7 +64,7 @@ def _parse(arguments: Sequence[str], switches: Sequence[str]) -> tuple[dict[str,
 
 
 def _ini_values(config: pytest.Config, key: str) -> list[GivenValue]:
-    from .settings import ini_values
+    from .state import ini_values
 
     try:
         return list(ini_values(config, key))

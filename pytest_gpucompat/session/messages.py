@@ -1,15 +1,27 @@
-"""What pytest processes tell each other: xdist's controller its workers, and a check's report whoever gathers it."""
+"""What pytest processes tell each other: under xdist, and between a pytest and those that it starts for marked tests.
+
+A child ends its answer to each `Request` with `Paused`, so that all ranks go through a test in step.
+"""
 
 from __future__ import annotations
 
+import builtins
 import json
+import warnings
 from dataclasses import asdict, dataclass
-from typing import TypedDict
+from pathlib import Path
+from typing import TYPE_CHECKING, Tuple, TypedDict, Union
 
 import pytest
 
-from ..model.hosts import HostRecord
-from ..model.reports import Row
+from ..model.reports import HostRecord, Row
+
+if TYPE_CHECKING:
+    from ..processes.jobs import Backend
+
+STDOUT_FILE = "stdout"
+# A test's file and the names below it. Unlike its id, that is the same whatever the arguments and xdist make of it.
+Address = Tuple[str, ...]
 
 
 class WorkerInput(TypedDict, total=False):
@@ -77,3 +89,157 @@ def set_poisoner(report: pytest.TestReport, nodeid: str) -> None:
 
 def poisoner_of(report: pytest.TestReport) -> str | None:
     return vars(report).get("gpucompat_poisoned_by")
+
+
+def address_of(item: pytest.Item) -> Address:
+    names = [node.name for node in item.listchain() if not _is_on_disk(node)]
+    return (str(item.path), *names)
+
+
+def _is_on_disk(node: object) -> bool:
+    return isinstance(node, (pytest.Session, pytest.File, pytest.Package, getattr(pytest, "Directory", pytest.File)))
+
+
+@dataclass(frozen=True)
+class RankSetup:
+    """What one rank needs to join the others."""
+
+    rank: int
+    world_size: int
+    device: str
+    backend: Backend
+    # Whether the test named the back end, so that no other will do.
+    backend_is_required: bool
+    shares_gpus: bool
+    store_file: Path
+    # multiprocessing's. Ranks need the same one to open each other's managers and shared tensors.
+    authkey: bytes
+    variables: dict[str, str]
+
+
+# Requests.
+
+
+@dataclass(frozen=True)
+class ChildSetup:
+    """The first request, which says how to start pytest."""
+
+    files: list[str]
+    arguments: list[str]
+    # The options that turn the checks on, which the child has to turn off.
+    switches: list[str]
+    explains_failures: bool
+    # The child picks its GPU as the xdist worker with this index would.
+    worker_index: int
+    # None for an isolated test.
+    rank: RankSetup | None
+
+
+@dataclass(frozen=True)
+class RunTest:
+    """Set the test up and call it."""
+
+    address: Address
+    nodeid: str
+    folder: str
+    # How many of the test's innermost collectors end with it, and their fixtures with them.
+    ending_collectors: int
+
+
+@dataclass(frozen=True)
+class TearDownTest:
+    """Tear the test down, now that no rank is still in its body."""
+
+
+@dataclass(frozen=True)
+class TearDownCollectors:
+    """End that many of the last test's innermost collectors."""
+
+    count: int
+
+
+@dataclass(frozen=True)
+class CountCollectives:
+    """Answer with `CollectivesCounted`, even in the middle of a test."""
+
+
+Request = Union[RunTest, TearDownTest, TearDownCollectors]
+
+
+# Messages from the child.
+
+
+@dataclass(frozen=True)
+class CollectivesCounted:
+    """How many collectives this rank has entered on the default group."""
+
+    collectives: int
+
+
+@dataclass(frozen=True)
+class Paused:
+    """The child has done what it was asked, and waits for the next request."""
+
+    collectives: int
+    # False once the process group is not the one that the rank started with.
+    has_its_group: bool
+
+
+@dataclass(frozen=True)
+class RanksUnavailable:
+    """This torch cannot make such ranks."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class TimeLimitSet:
+    """pytest-timeout's limit for this test, from now."""
+
+    seconds: float
+
+
+@dataclass(frozen=True)
+class TestWarning:
+    """A warning that a test gave."""
+
+    text: str
+    category: str
+    filename: str
+    lineno: int
+
+    def restored(self) -> warnings.WarningMessage:
+        """Rebuild the warning. Only Python's and pytest's categories are imported, since others may be torch's."""
+        category = getattr(builtins, self.category, None) or getattr(pytest, self.category, None)
+        if isinstance(category, type) and issubclass(category, Warning):
+            return warnings.WarningMessage(category(self.text), category, self.filename, self.lineno)
+        message = UserWarning(f"{self.category}: {self.text}")
+        return warnings.WarningMessage(message, UserWarning, self.filename, self.lineno)
+
+
+@dataclass(frozen=True)
+class PhaseReport:
+    """One phase's test report. As JSON, since a test can put any object in its properties."""
+
+    text: str
+    # When the phase ended, on the host's monotonic clock.
+    ended_at: float
+    # Whether it raised what a rank gets when another has gone.
+    lost_a_peer: bool
+    # How many bytes the process had written to stdout and stderr by then.
+    output_sizes: tuple[int, int]
+
+    @staticmethod
+    def text_of(config: pytest.Config, report: pytest.TestReport, nodeid: str) -> str:
+        data = config.hook.pytest_report_to_serializable(config=config, report=report)
+        return json.dumps({**data, "nodeid": nodeid}, default=str)
+
+    def restored(self, config: pytest.Config) -> pytest.TestReport:
+        report = config.hook.pytest_report_from_serializable(config=config, data=json.loads(self.text))
+        # JSON has made lists of the tuples.
+        report.location = tuple(report.location)
+        report.sections = list(map(tuple, report.sections))
+        report.user_properties = list(map(tuple, report.user_properties))
+        if isinstance(report.longrepr, list):
+            report.longrepr = tuple(report.longrepr)
+        return report

@@ -6,7 +6,7 @@ import contextlib
 
 import pytest
 
-from ..model.errors import DetectionError
+from ..model.findings import DetectionError
 from ..model.words import DeviceKind
 from ..run.endings import full_disk_message, sigterm_as_interrupt
 from .early_arguments import only_lists

@@ -1,4 +1,4 @@
-"""What one pytest process shares between checks, markers and fixtures."""
+"""What one pytest process shares between checks, markers and fixtures: its settings, its host and its baseline."""
 
 from __future__ import annotations
 
@@ -6,24 +6,91 @@ import contextlib
 import os
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Callable, Iterable, Iterator, TypeVar
 
 import pytest
 
 from ..matrix.conditions import parse_condition, unmet
-from ..model.hosts import HostRecord
+from ..model.reports import HostRecord, Report
 from ..model.words import DeviceKind
+from ..options import OPTIONS, PYTEST_PREFIX, Option, OptionError
 from ..processes.jobs import Startup
+from ..report.text_safety import printable
 from ..run.environment import UNSUPPORTED, Environment
 from ..run.plan import Case
-from .messages import worker_input_of
-from .settings import as_usage_error, settings_of
-from .stash import once_per_session
+from ..run.settings import GivenValue, Settings, read_settings
+from .messages import in_xdist_worker, worker_input_of
 
 if TYPE_CHECKING:
+    from ..run.baseline import Expectations
     from ..run.runner import CheckRunner
 
+T = TypeVar("T")
+
 __all__ = ["UNSUPPORTED", "SessionState", "state_of"]
+
+
+def once_per_session(make: Callable[[pytest.Config], T]) -> Callable[[pytest.Config], T]:
+    key: pytest.StashKey[T] = pytest.StashKey()
+
+    def get(config: pytest.Config) -> T:
+        if key not in config.stash:
+            config.stash[key] = make(config)
+        return config.stash[key]
+
+    return get
+
+
+def settings_of(config: pytest.Config) -> Settings:
+    """Read the settings. Raise UsageError for a bad value, naming where it came from."""
+    given = {"xfail": ini_values(config, "gpucompat_xfail")}
+    for option in OPTIONS:
+        given[option.name] = _command_line_values(config, option)
+        if option.metavar:
+            given[option.name][:0] = ini_values(config, option.ini_key)
+    if _is_true_in_ini(config, "gpucompat_leaks"):
+        given["leaks"].append(GivenValue("", "ini key gpucompat_leaks", _ini_folder(config)))
+    with as_usage_error():
+        return read_settings(given)
+
+
+@contextlib.contextmanager
+def as_usage_error() -> Iterator[None]:
+    """Turn our OptionError into the error that pytest prints without a traceback."""
+    try:
+        yield
+    except OptionError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+def ini_values(config: pytest.Config, key: str) -> list[GivenValue]:
+    try:
+        value = config.getini(key) or []
+    except TypeError as error:  # A TOML value of the wrong type.
+        raise pytest.UsageError(printable(str(error))) from None
+    texts = value if isinstance(value, list) else [value]
+    return [GivenValue(str(text), f"ini key {key}", _ini_folder(config)) for text in texts]
+
+
+def _command_line_values(config: pytest.Config, option: Option) -> list[GivenValue]:
+    value = config.getoption(option.ini_key, None)
+    if value is None or value is False:
+        return []
+    if value is True:
+        value = ""
+    texts = value if isinstance(value, list) else [value]
+    return [GivenValue(str(text), PYTEST_PREFIX + option.name, config.invocation_params.dir) for text in texts]
+
+
+def _is_true_in_ini(config: pytest.Config, key: str) -> bool:
+    try:
+        return bool(config.getini(key))
+    except (TypeError, ValueError, pytest.UsageError) as error:
+        raise pytest.UsageError(printable(f"ini key {key}: {error}; write true or false")) from None
+
+
+def _ini_folder(config: pytest.Config) -> Path:
+    return config.inipath.parent if config.inipath else config.rootpath
 
 
 class SessionState(Environment):
@@ -119,3 +186,23 @@ def conftest_folders(plugin_names: Iterable[str], start: Path) -> list[str]:
 
 
 state_of = once_per_session(SessionState)
+
+
+@once_per_session
+def baseline_of(config: pytest.Config) -> Report | None:
+    """Read the baseline. Only the process that talks to the user does, and it tells xdist's workers what it expects."""
+    from ..run.baseline import read_baseline  # Late, so that a run can begin to import torch first.
+
+    state = state_of(config)
+    with as_usage_error():
+        return read_baseline(state.settings, state.host)
+
+
+@once_per_session
+def expectations_of(config: pytest.Config) -> Expectations:
+    from ..run.baseline import Expectations
+
+    if not in_xdist_worker(config):
+        return Expectations.of(baseline_of(config), state_of(config).settings.accept)
+    text = worker_input_of(config).get("gpucompat_expectations")
+    return Expectations.from_json(text) if text else Expectations()

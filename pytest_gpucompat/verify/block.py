@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Iterator, Mapping
 
 from ..model.causes import finding
-from ..model.errors import CheckFailed
-from ..model.findings import Finding
+from ..model.findings import CheckFailed, Finding
 from ..model.reports import Row
 from ..model.words import Blame, Outcome
 from .child.errors import uncaught_event

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Iterable, TypeVar
 
 from ..model.words import Severity
-from ..processes.process_facts import EnvironChange
+from ..processes.jobs import EnvironChange
 from . import events
 from .directory import RunDirectory
 from .events import CallJudged, CallRaised, Fault, WatchEvent

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ..model.words import Confidence, Severity
-from ..processes.process_facts import EnvironChange, ProcessFacts
+from ..processes.jobs import EnvironChange, ProcessFacts
 from .records.calls import CallRecord
 
 WRONG_RESULT = "wrong-result"

@@ -5,7 +5,7 @@ import math
 import numpy
 import pytest
 
-from pytest_gpucompat.api.neighbours import paused_share
+from pytest_gpucompat.api.measuring import paused_share
 from pytest_gpucompat.model.slowness import debugging_variables, own_findings, slow_finding
 
 HEALTHY = {

@@ -6,7 +6,7 @@ import torch
 
 from pytest_gpucompat import CheckFailed
 from pytest_gpucompat.api.comparing import relative_error
-from pytest_gpucompat.checks.inverse import inverse_by_iteration
+from pytest_gpucompat.checks.cuda_libraries import inverse_by_iteration
 
 REFERENCE = torch.randn(100_000, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 

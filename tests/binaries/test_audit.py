@@ -12,7 +12,7 @@ from support.packages import FINE, OF_ANOTHER_TORCH, Package, audit_here, needs_
 from support.stack import compile_library, needs, wheels
 
 from pytest_gpucompat.binaries import mixed, packages, will_it_run
-from pytest_gpucompat.binaries.architectures import Code
+from pytest_gpucompat.binaries.compatibility import Code
 from pytest_gpucompat.binaries.will_it_run import architecture_findings
 from pytest_gpucompat.matrix.hardware import Gpu, Hardware
 

@@ -7,9 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.packages import OF_ANOTHER_TORCH, TORCH_LIB, ZEROS, Package, needs_nvcc
 
-from pytest_gpucompat.binaries.architectures import Code, cuda_that_dropped, first_cuda_if_newer, parse_targets
+from pytest_gpucompat.binaries.compatibility import (
+    Code,
+    containers,
+    cuda_that_dropped,
+    first_cuda_if_newer,
+    parse_targets,
+    read_device_code,
+)
 from pytest_gpucompat.binaries.elf import BadBinary, Elf, exported_function_at
-from pytest_gpucompat.binaries.fatbin import containers, read_device_code
 
 
 @pytest.fixture(scope="module")

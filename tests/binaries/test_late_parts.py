@@ -9,9 +9,9 @@ from support.stack import compile_library
 
 from pytest_gpucompat import Matrix, Run
 from pytest_gpucompat.api import Stack
-from pytest_gpucompat.binaries.opened_by_name import opened_by_name_findings
+from pytest_gpucompat.binaries.cuda_libraries import opened_by_name_findings
 from pytest_gpucompat.binaries.packages import Package as Audited
-from pytest_gpucompat.checks import import_
+from pytest_gpucompat.checks import packages
 from pytest_gpucompat.matrix.hardware import Hardware
 
 DEVICE_CODE = '__attribute__((section(".nv_fatbin"))) const char code[16] = "code";\n'
@@ -48,7 +48,7 @@ def test_pure_python_on_torch_is_imported_only_at_full_and_only_by_its_main_modu
     Package(tmp_path, "adapters").record(files=["adapters/__init__.py", "scripts/__init__.py"])
     Package(tmp_path, "scripts")
     monkeypatch.syspath_prepend(tmp_path)
-    variants = import_._packages(Stack(Matrix(Hardware), "cpu", targets=("9.0",)))
+    variants = packages._packages(Stack(Matrix(Hardware), "cpu", targets=("9.0",)))
     (found,) = [variant for variant in variants if variant["package"] == "adapters"]
     assert (found["modules"], found["level"]) == (["adapters"], "on-demand")
 
@@ -60,7 +60,7 @@ def test_a_name_that_a_library_has_silently_left_out_fails_its_import(tmp_path, 
     run = Run("cpu", 0, 1, tmp_path, contextlib.nullcontext)
     try:
         with pytest.raises(AttributeError, match="memory_efficient_attention"):
-            import_.imports(run, "xformers", ["xformers"], has_gpu=False)
+            packages.imports(run, "xformers", ["xformers"], has_gpu=False)
     finally:
         for name in ("xformers", "xformers.ops"):
             sys.modules.pop(name, None)
@@ -72,6 +72,6 @@ def test_a_submodule_that_the_package_does_not_import_itself_is_loaded(tmp_path,
     monkeypatch.syspath_prepend(tmp_path)
     try:
         with pytest.raises(ValueError, match="constants"):
-            import_.imports(Run("cpu", 0, 1, tmp_path, contextlib.nullcontext), "e3nn", ["e3nn"], has_gpu=False)
+            packages.imports(Run("cpu", 0, 1, tmp_path, contextlib.nullcontext), "e3nn", ["e3nn"], has_gpu=False)
     finally:
         sys.modules.pop("e3nn", None)

@@ -12,13 +12,12 @@ from support.stack import compile_library
 
 from pytest_gpucompat import Matrix
 from pytest_gpucompat.binaries import cuda_libraries, packages, will_it_run
-from pytest_gpucompat.binaries.architectures import Code
 from pytest_gpucompat.binaries.audit import audit_findings
+from pytest_gpucompat.binaries.compatibility import Code, cuda_of_driver, parse_driver, runs_on_driver
 from pytest_gpucompat.binaries.discovery import plan_audits
-from pytest_gpucompat.binaries.drivers import cuda_of_driver, parse_driver, runs_on_driver
 from pytest_gpucompat.binaries.mixed import mismatch_findings
-from pytest_gpucompat.binaries.target_driver import driver_findings, target_driver
 from pytest_gpucompat.binaries.will_it_load import Needs, load_findings
+from pytest_gpucompat.binaries.will_it_run import driver_findings, target_driver
 from pytest_gpucompat.matrix.hardware import Hardware
 from pytest_gpucompat.matrix.installed import Libraries
 

@@ -11,7 +11,7 @@ FAULTY_RANKS = """
     import contextlib, json, os, pathlib, torch
     from unittest.mock import patch
     from pytest_gpucompat import CheckFailed, Run
-    from pytest_gpucompat.checks.conv3d_ddp import conv3d_ddp
+    from pytest_gpucompat.checks.distributed import conv3d_ddp
 
     class Unsynced(torch.nn.parallel.DistributedDataParallel):
         def forward(self, x):

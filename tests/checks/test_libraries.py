@@ -7,7 +7,7 @@ from support.faults import CORRUPT
 from support.packages import FINE, OF_ANOTHER_TORCH, Package
 from support.stack import compile_library, needs
 
-from pytest_gpucompat.checks.side_effects.candidates import candidates
+from pytest_gpucompat.checks.side_effects import candidates
 
 RUNTIMES = ("faiss-cpu", "jax-cpu-jit", "jax-cpu-dlpack-torch_first", "numba-cpu-jit", "onnxruntime-cpu")
 # A numpy that torch was not built for, as torch itself reports it.

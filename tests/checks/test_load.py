@@ -10,7 +10,7 @@ import pytest
 from support.project import H100
 
 from pytest_gpucompat import CheckFailed, Run
-from pytest_gpucompat.checks import large, memory_pattern, speed
+from pytest_gpucompat.checks import hardware, large, speed
 
 LOADED = {
     **H100,
@@ -20,7 +20,7 @@ LOADED = {
 BURNS = """
     import itertools, time
     from pytest_gpucompat import check
-    from pytest_gpucompat.checks.burn import burn
+    from pytest_gpucompat.checks.hardware import burn
 
     @check("heat", burn=True, params={"gpu": list(range(9))})
     def heat(run, gpu, seconds):
@@ -128,7 +128,7 @@ def test_one_stuck_bit_of_memory_fails(run, monkeypatch):
 
     monkeypatch.setattr(torch, "stack", sample_and_spoil)
     with pytest.raises(CheckFailed, match="1 words of memory did not keep the pattern 0x2aaaaaaa"):
-        memory_pattern.memory_pattern(run)
+        hardware.memory_pattern(run)
 
 
 def test_conditions_and_peaks_come_from_the_cards_own_answers(project):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_gpucompat import CheckFailed
-from pytest_gpucompat.checks.dali_reader.npy_files import readable_files
+from pytest_gpucompat.checks.dali_reader import readable_files
 
 
 def npy(array, **options):

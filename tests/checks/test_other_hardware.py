@@ -39,7 +39,7 @@ MACHINES = {
 SURVEY = """
 import json, os, sys, types
 from pytest_gpucompat import CheckFailed
-from pytest_gpucompat.checks.nvml_health import read_health
+from pytest_gpucompat.checks.hardware import read_health
 from pytest_gpucompat.matrix.sensors import Sensors
 
 def health(index):
@@ -125,14 +125,14 @@ def test_each_gpu_keeps_its_own_ranks_warning_and_conditions():
 
 def test_eight_ranks_do_not_start_in_one_cpus_share_of_the_memory(monkeypatch):
     from pytest_gpucompat.api.declaring import checks_in
-    from pytest_gpucompat.checks import nccl
+    from pytest_gpucompat.checks import distributed
     from pytest_gpucompat.matrix.facts import Matrix
     from pytest_gpucompat.matrix.hardware import Hardware
     from pytest_gpucompat.model.words import DeviceKind
     from pytest_gpucompat.run import placement, plan
 
     matrix = Matrix(lambda: Hardware(tuple(Gpu(index, "H100", "", "9.0") for index in range(8))))
-    case = plan.cases_of(checks_in([nccl]), DeviceKind.CUDA, matrix)[0]
+    case = plan.cases_of(checks_in([distributed]), DeviceKind.CUDA, matrix)[0]
     for ram, skip in ((4, "needs 12 GiB of RAM for 8 ranks, found 4.0; ask the scheduler for more"), (64, None)):
         monkeypatch.setattr(placement, "available_ram", lambda ram=ram: ram)
         assert placement.place(case, matrix, Startup((), (), ""))[0].skip == skip

@@ -16,14 +16,12 @@ from pytest_gpucompat.api.declaring import checks_in
 FOLDER = Path(checks.__file__).parent
 SOURCES = sorted(path.relative_to(FOLDER) for path in FOLDER.rglob("*.py") if path != FOLDER / "__init__.py")
 MANUAL = (Path(__file__).parents[2] / "docs" / "own-checks.md").read_text("utf-8")
-# These families report what the plugin's own readers of binaries and of the driver find.
+# These modules report what the plugin's own readers of binaries and of the driver find.
 ALSO_ALLOWED = {
-    "binary": ("binaries.",),
-    "import_": ("binaries.", "matrix."),
+    "packages": ("binaries.", "matrix."),
     "side_effects": ("binaries.", "matrix."),
-    "nvml_health": ("matrix.",),
     "speed": ("matrix.sensors.",),
-    "burn": ("matrix.sensors.", "model.slowness."),
+    "hardware": ("matrix.", "model.slowness."),
 }
 
 
@@ -49,9 +47,8 @@ def imported_names(source):
 
 
 @pytest.mark.parametrize("source", SOURCES, ids=str)
-def test_a_family_imports_only_the_api_and_its_own_files(source):
-    family = Path(source.parts[0]).stem
-    allowed = (f"checks.{family}.", "checks._", "options.spelled", *ALSO_ALLOWED.get(family, ()))
+def test_a_family_imports_only_the_api_and_shared_helpers(source):
+    allowed = ("checks._", "options.spelled", *ALSO_ALLOWED.get(source.stem, ()))
     ours = {name.partition(".")[2] for name in imported_names(source) if name.startswith("pytest_gpucompat")}
     assert {name for name in ours if not name.startswith(allowed)} <= {f"api.{name}" for name in api.__all__}
 
@@ -71,6 +68,6 @@ def test_the_api_is_public_and_documented(tmp_path):
     assert all(hasattr(run, member) for member in documented("What `run` offers"))
 
 
-def test_each_module_holds_the_one_family_that_it_is_named_for():
-    for module in checks.family_modules():
-        assert {check.family for check in checks_in([module])} == {module.__name__.rpartition(".")[2].rstrip("_")}
+def test_each_family_stands_in_one_module():
+    families = [{check.family for check in checks_in([module])} for module in checks.check_modules()]
+    assert all(families) and sum(map(len, families)) == len(set().union(*families))

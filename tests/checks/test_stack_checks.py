@@ -12,8 +12,7 @@ from support.stack import MATRIX, needs
 
 from pytest_gpucompat import CheckFailed, Run
 from pytest_gpucompat.api.run import Skipped
-from pytest_gpucompat.checks.toolchain import build_for_the_host
-from pytest_gpucompat.checks.torch_compile import torch_compile
+from pytest_gpucompat.checks.compilers import build_for_the_host, torch_compile
 from pytest_gpucompat.matrix.facts import Matrix
 from pytest_gpucompat.matrix.hardware import Gpu, Hardware
 from pytest_gpucompat.processes.capacity import Capacity

@@ -19,8 +19,7 @@ from support.reports import report
 
 from pytest_gpucompat.cli.commands import main
 from pytest_gpucompat.report.files import write_report
-from pytest_gpucompat.run.other_python import find_python
-from pytest_gpucompat.run.package_copy import copy_package
+from pytest_gpucompat.run.other_python import copy_package, find_python
 
 ROOT = Path(__file__).parents[2]
 INVERSE = "inverse-cpu-float32-single"
@@ -168,7 +167,7 @@ def test_all_that_runs_in_another_python_imports_there(tmp_path, bare):
     modules = [
         "run.runner",
         "run.investigation",
-        "diagnosis.failed_jobs",
+        "diagnosis.experiments",
         "binaries.audit",
         "run.running",
     ]

@@ -69,7 +69,7 @@ def test_a_refused_merge_never_removes_an_input(capsys, output):
 
 def test_what_could_not_be_read_back_is_not_written(capsys, monkeypatch):
     command(capsys, "merge", "good.json", *OUTPUTS)
-    monkeypatch.setattr("pytest_gpucompat.report.loading.MOST_GIB", Path("failed.json").stat().st_size / 2**30)
+    monkeypatch.setattr("pytest_gpucompat.report.reading.MOST_GIB", Path("failed.json").stat().st_size / 2**30)
     code, out = command(capsys, "merge", "good.json", "failed.json", *OUTPUTS)
     assert code == 2 and "cannot write all.json: it would be larger than the limit" in out
     assert written() == ["all.md"] and "gpucompat: failed" in Path("all.md").read_text()

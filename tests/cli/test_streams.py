@@ -33,7 +33,7 @@ def test_what_is_too_large_is_refused(path, size, words):
 
 def test_a_pipe_is_read_up_to_the_limit(capsys, monkeypatch):
     assert gpucompat("diff", "good.json", "/dev/stdin", input=Path("failed.json").read_text()).returncode == 1
-    monkeypatch.setattr("pytest_gpucompat.report.loading.MOST_GIB", 0.01)
+    monkeypatch.setattr("pytest_gpucompat.report.reading.MOST_GIB", 0.01)
     # Not endless, or a reader that lost its limit would take all of the machine's memory.
     with subprocess.Popen("yes { | head -c 100M", shell=True, stdout=subprocess.PIPE) as long:
         code, out = command(capsys, "diff", "good.json", f"/dev/fd/{long.stdout.fileno()}")

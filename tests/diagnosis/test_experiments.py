@@ -7,12 +7,10 @@ from types import SimpleNamespace
 import pytest
 from support.stack import MATRIX
 
-from pytest_gpucompat.diagnosis.experiments import ExperimentRunner
-from pytest_gpucompat.diagnosis.failed_jobs import diagnose
+from pytest_gpucompat.diagnosis.experiments import ExperimentRunner, diagnose
 from pytest_gpucompat.model.causes import finding
 from pytest_gpucompat.model.words import Outcome
-from pytest_gpucompat.processes.jobs import Backend, Failure, Job, JobResult, Root, Startup
-from pytest_gpucompat.processes.process_facts import EnvironChange, ProcessFacts
+from pytest_gpucompat.processes.jobs import Backend, EnvironChange, Failure, Job, JobResult, ProcessFacts, Root, Startup
 
 NO_ENGINE = "RuntimeError: FIND was unable to find an engine to execute this computation"
 

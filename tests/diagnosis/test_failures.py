@@ -7,7 +7,7 @@ from pytest_gpucompat.matrix.facts import Matrix
 from pytest_gpucompat.model.causes import cause_named
 from pytest_gpucompat.model.findings import Finding
 from pytest_gpucompat.model.words import Confidence, Severity
-from pytest_gpucompat.processes.process_facts import EnvironChange, ProcessFacts
+from pytest_gpucompat.processes.jobs import EnvironChange, ProcessFacts
 
 
 @pytest.fixture(scope="module")

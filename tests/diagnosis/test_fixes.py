@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from support.stack import MATRIX
 
-from pytest_gpucompat.binaries.drivers import first_driver
+from pytest_gpucompat.binaries.compatibility import first_driver
 from pytest_gpucompat.diagnosis.explaining import explain_log
 from pytest_gpucompat.diagnosis.fixes import with_commands
 from pytest_gpucompat.diagnosis.fixes.setups import Setup, setup_of_log

@@ -12,7 +12,7 @@ import pytest
 
 from pytest_gpucompat.diagnosis.fixes import with_commands
 from pytest_gpucompat.diagnosis.fixes.setups import Setup
-from pytest_gpucompat.matrix.package_names import normalise
+from pytest_gpucompat.matrix.requirements import normalise
 from pytest_gpucompat.model.findings import Finding
 from pytest_gpucompat.report.terminal import finding_lines
 

@@ -6,8 +6,7 @@ import pytest
 
 from pytest_gpucompat.diagnosis.explaining import explain_failure_text, explain_log, unexplained
 from pytest_gpucompat.diagnosis.facts import Facts
-from pytest_gpucompat.diagnosis.text.logs import read_text
-from pytest_gpucompat.diagnosis.text.machine import LoggedMachine
+from pytest_gpucompat.diagnosis.text.logs import LoggedMachine, read_text
 from pytest_gpucompat.diagnosis.text.matching import BLOCK
 
 SITE = "/venv/lib/python3.11/site-packages"

@@ -4,7 +4,7 @@ import pytest
 
 from pytest_gpucompat.diagnosis.explaining import explain_log
 from pytest_gpucompat.diagnosis.text.logs import read_text
-from pytest_gpucompat.diagnosis.text.signatures import Phrase
+from pytest_gpucompat.diagnosis.text.matching import Phrase
 from pytest_gpucompat.model.causes import causes
 
 LOGS = {

@@ -58,7 +58,7 @@ def test_wrong_result_hang_and_crash_each_fail_one_check(project, inject):
     assert "hung" in result.rows[hung]["reason"] and "SIGSEGV" in result.rows[crashed]["reason"]
     assert (result.finding(hung)["cause"], result.finding(crashed)["cause"]) == ("library-shadowed", "unknown")
     for name in (hung, crashed):
-        assert "checks/inverse.py" in result.rows[name]["error"]
+        assert "checks/cuda_libraries.py" in result.rows[name]["error"]
     assert project.leftovers() == []
 
 

@@ -95,8 +95,7 @@ def test_one_flipped_exponent_bit(torch, flip_a_bit, bit, late_step):
 
 
 def test_the_peaks_of_many_tensors_are_those_of_each(torch):
-    from pytest_gpucompat.verify.child.later.peak_kernel import peak_kernel
-    from pytest_gpucompat.verify.child.later.peaks import peaks_of
+    from pytest_gpucompat.verify.child.later.peaks import peak_kernel, peaks_of
 
     tensors = []
     dtypes = torch.float32, torch.bfloat16, torch.float16, torch.float64

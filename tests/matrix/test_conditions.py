@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from pytest_gpucompat import ConditionError, DetectionError, Matrix
 from pytest_gpucompat.matrix.conditions import gpu_named, met_on_any_gpu, parse_condition, unmet
 from pytest_gpucompat.matrix.hardware import Gpu, Hardware
-from pytest_gpucompat.matrix.torch_build import TorchBuild
+from pytest_gpucompat.matrix.rare_facts import TorchBuild
 from pytest_gpucompat.matrix.versions import matches
 
 ADA = Gpu(0, "NVIDIA GeForce RTX 4090", "GPU-a", "8.9", 24564)

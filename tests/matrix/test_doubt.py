@@ -9,10 +9,10 @@ from support.packages import FINE
 from support.stack import compile_library
 
 from pytest_gpucompat import DetectionError, Matrix
-from pytest_gpucompat.checks.toolchain import runtime_warnings, version_warnings
+from pytest_gpucompat.checks.compilers import runtime_warnings, version_warnings
 from pytest_gpucompat.matrix.conditions import gpu_named, gpu_obstacle, met_on_any_gpu, parse_condition
 from pytest_gpucompat.matrix.hardware import Gpu, Hardware, detect_hardware, device_nodes
-from pytest_gpucompat.matrix.torch_build import TorchBuild
+from pytest_gpucompat.matrix.rare_facts import TorchBuild
 from pytest_gpucompat.processes.jobs import Startup
 from pytest_gpucompat.run.placement import place
 from pytest_gpucompat.run.plan import cases_of, detection_cases

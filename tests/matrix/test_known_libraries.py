@@ -4,11 +4,10 @@ from importlib import metadata
 
 import pytest
 
-from pytest_gpucompat.binaries.cpu_builds import GENERAL_FIX, cuda_build_fix
+from pytest_gpucompat.binaries.packages import GENERAL_FIX, cuda_build_fix
 from pytest_gpucompat.matrix import known_libraries as table
 from pytest_gpucompat.matrix.loaded_libraries import CUDA_LIBRARY, TOOLKIT_LIBRARY
-from pytest_gpucompat.matrix.package_names import without_build
-from pytest_gpucompat.matrix.requirements import dependencies
+from pytest_gpucompat.matrix.requirements import dependencies, without_build
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from support.fake_nvml import environment, zoo
 from pytest_gpucompat import ConditionError, DetectionError, Matrix
 from pytest_gpucompat.matrix.conditions import parse_condition, unmet
 from pytest_gpucompat.matrix.hardware import Gpu, Hardware
-from pytest_gpucompat.matrix.torch_build import TorchBuild
+from pytest_gpucompat.matrix.rare_facts import TorchBuild
 
 ADA = Gpu(0, "NVIDIA GeForce RTX 4090", "GPU-a", "8.9", 24564)
 T4 = Gpu(1, "Tesla T4", "GPU-b", "7.5", 15360)

@@ -32,7 +32,7 @@ EXPECTED = {
 SURVEY = """
 import json, os, sys, types
 from pytest_gpucompat import CheckFailed, Matrix
-from pytest_gpucompat.checks.nvml_health import read_health
+from pytest_gpucompat.checks.hardware import read_health
 from pytest_gpucompat.matrix import hardware, installed
 from pytest_gpucompat.matrix.child.gpu_probe import survey
 

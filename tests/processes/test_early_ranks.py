@@ -3,7 +3,7 @@
 import contextlib
 import os
 
-from pytest_gpucompat.checks import nccl
+from pytest_gpucompat.checks import distributed
 from pytest_gpucompat.processes import engine as engine_module
 from pytest_gpucompat.processes.jobs import Backend, Job, Startup
 
@@ -14,7 +14,7 @@ def test_the_first_distributed_batch_takes_the_early_ranks_and_adds_the_rest(pro
     monkeypatch.setattr(engine_module, "available_ram", lambda: 64)
     startup = Startup.like_this_process(os.getcwd(), (), 120)
     params = '{"collective": "broadcast"}'
-    job = Job(startup, nccl.__name__, nccl.__file__, "nccl", params, ("cpu",) * 3, "ranks", Backend.GLOO)
+    job = Job(startup, distributed.__name__, distributed.__file__, "nccl", params, ("cpu",) * 3, "ranks", Backend.GLOO)
     with contextlib.closing(engine_module.Engine()) as engine:
         engine.warm_up(startup)
         channels = set(engine.workspace.folder.glob("[0-9]*"))

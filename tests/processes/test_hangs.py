@@ -9,8 +9,8 @@ import pytest
 from support.project import wait_until
 from support.stack import compile_library
 
-from pytest_gpucompat.processes.starvation import FairDeadline
-from pytest_gpucompat.processes.stuck_calls import native_call
+from pytest_gpucompat.processes.deadline import FairDeadline
+from pytest_gpucompat.processes.native_stack import native_call
 
 FAULT = """
     #include <unistd.h>

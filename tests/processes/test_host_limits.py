@@ -6,7 +6,7 @@ import pytest
 
 from pytest_gpucompat.matrix.hardware import Gpu, device_nodes
 from pytest_gpucompat.processes.capacity import Capacity, available_ram, usable_cores
-from pytest_gpucompat.processes.child.process_group import needs_device_id, pose_as_a_host
+from pytest_gpucompat.processes.child.rendezvous import needs_device_id, pose_as_a_host
 from pytest_gpucompat.processes.jobs import Backend, Job, Startup
 
 GIB = 2**30

@@ -7,9 +7,8 @@ from pytest_gpucompat.model.findings import Finding
 from pytest_gpucompat.model.words import Outcome, Severity
 from pytest_gpucompat.processes.channel import Channel
 from pytest_gpucompat.processes.failures import failure_from
-from pytest_gpucompat.processes.jobs import Failure, Job, JobResult, Startup
+from pytest_gpucompat.processes.jobs import Failure, Job, JobResult, ProcessFacts, Startup
 from pytest_gpucompat.processes.messages import Assignment, ImportStarted, WorkerExited
-from pytest_gpucompat.processes.process_facts import ProcessFacts
 
 
 class ForeignText(str):

@@ -5,7 +5,7 @@ from itertools import combinations
 
 import pytest
 
-from pytest_gpucompat.processes.pair_search import PairResult, PairSearch
+from pytest_gpucompat.processes.child.pair_rounds import PairResult, PairSearch
 
 
 def simulate(count, broken=(), slow=(), broken_links=(), slow_links=()):

@@ -6,11 +6,22 @@ from dataclasses import replace
 import pytest
 
 from pytest_gpucompat.model.words import Outcome
-from pytest_gpucompat.processes import starvation
+from pytest_gpucompat.processes import deadline
+from pytest_gpucompat.processes.batch import Hangs
 from pytest_gpucompat.processes.capacity import Capacity
 from pytest_gpucompat.processes.child.ranks import combine_results
-from pytest_gpucompat.processes.hangs import Hangs
-from pytest_gpucompat.processes.jobs import Backend, Failure, Job, JobResult, Join, Root, Startup
+from pytest_gpucompat.processes.engine import Schedule
+from pytest_gpucompat.processes.jobs import (
+    Backend,
+    Failure,
+    Job,
+    JobResult,
+    Join,
+    ProcessFacts,
+    Root,
+    Startup,
+    StuckCall,
+)
 from pytest_gpucompat.processes.messages import (
     JobEnded,
     JobProgressed,
@@ -19,8 +30,6 @@ from pytest_gpucompat.processes.messages import (
     WorkerExited,
     WorkerPhase,
 )
-from pytest_gpucompat.processes.process_facts import ProcessFacts, StuckCall
-from pytest_gpucompat.processes.schedule import Schedule
 
 TIMEOUT = 80
 BOOT = Startup((), (), ".", timeout=TIMEOUT)
@@ -242,7 +251,7 @@ def test_progress_starts_the_deadline_again(clock):
 
 
 def test_a_check_that_waits_for_a_core_may_outlast_its_deadline(clock, monkeypatch):
-    monkeypatch.setattr(starvation, "sample_scheduler", lambda pids: ({"thread": clock.now * 0.75}, int(clock.now)))
+    monkeypatch.setattr(deadline, "sample_scheduler", lambda pids: ({"thread": clock.now * 0.75}, int(clock.now)))
     host = ScriptedHost([job("a")]).settle()
     host.begin_check()
     while not host.settle().results:

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 from support.reports import STORED, command, enter_with_two_reports
 
-from pytest_gpucompat.report.reading import ReportError, read_report
+from pytest_gpucompat.model.findings import ReportError
+from pytest_gpucompat.report.reading import read_report
 
 ABSENT = object()
 WRONG = [ABSENT, None, True, -1, 1.5, "", "text", [], [None], ["text"], {}, {"key": None}, {"key": [1]}]

@@ -13,8 +13,8 @@ from pytest_gpucompat.model.reports import Report, Row
 from pytest_gpucompat.model.slowness import own_findings
 from pytest_gpucompat.processes.child.pair_rounds import PairSummary
 from pytest_gpucompat.processes.jobs import Join
-from pytest_gpucompat.report.drain import machines_to_drain
 from pytest_gpucompat.report.files import write_report
+from pytest_gpucompat.report.fleet import machines_to_drain
 from pytest_gpucompat.run.endings import refusal_row
 from pytest_gpucompat.run.pair_findings import PairFindings
 

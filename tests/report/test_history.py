@@ -7,8 +7,7 @@ from support.hosts import fail, node, set_speed
 from support.reports import merge
 
 from pytest_gpucompat.model.reports import Report
-from pytest_gpucompat.report.history import history_of
-from pytest_gpucompat.report.history_formats import history_html, history_markdown, history_text
+from pytest_gpucompat.report.history import history_html, history_markdown, history_of, history_text
 
 
 def history(reports, days=None):

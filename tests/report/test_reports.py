@@ -10,9 +10,8 @@ from support.reports import STORED, merge, report, validate
 from pytest_gpucompat.model.findings import Finding
 from pytest_gpucompat.model.reports import Row, verdict
 from pytest_gpucompat.report.diff import compare
-from pytest_gpucompat.report.files import write_report
+from pytest_gpucompat.report.files import render_json, write_report
 from pytest_gpucompat.report.html import render_html
-from pytest_gpucompat.report.json import render_json
 from pytest_gpucompat.report.markdown import render_markdown
 from pytest_gpucompat.report.reading import read_report
 from pytest_gpucompat.report.terminal import failure_text, summary_lines

@@ -8,7 +8,7 @@ import pytest
 from support.reports import SCHEMA
 
 from pytest_gpucompat.model import reports
-from pytest_gpucompat.model.hosts import HostRecord
+from pytest_gpucompat.model.reports import HostRecord
 from pytest_gpucompat.model.words import DeviceKind, Verdict, Word
 
 pytestmark = pytest.mark.skipif(sys.version_info < (3, 10), reason="evaluating `X | None` needs Python 3.10")

@@ -7,7 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from pytest_gpucompat.options import OptionError
-from pytest_gpucompat.run.keywords import parse_keywords
+from pytest_gpucompat.run.selection import parse_keywords
 
 NAMES = ["inverse-cpu-float32-single", "import-Pillow", "binary-nvidia.dali+x", "nccl-cuda-all_reduce"]
 WORDS = "inverse INV cpu-float pillow a.dali+ l_r GPU compat gpucompat::inverse None True é a[0] a/b a\\b no".split()

@@ -5,12 +5,12 @@ import time
 import pytest
 
 from pytest_gpucompat.processes.jobs import Backend
-from pytest_gpucompat.session.isolated_messages import Paused
-from pytest_gpucompat.session.project_tests.ranks.hang_report import format_hang
-from pytest_gpucompat.session.project_tests.ranks.layout import RankLayout
+from pytest_gpucompat.session.messages import Paused
+from pytest_gpucompat.session.project_tests.ranks.pool import RankLayout
 from pytest_gpucompat.session.project_tests.ranks.rank_group import (
     can_run_another_test,
     deciding_rank,
+    format_hang,
     others_time_is_up,
 )
 from pytest_gpucompat.session.project_tests.ranks.rank_process import RankOutcome

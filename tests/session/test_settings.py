@@ -7,8 +7,7 @@ import pytest
 from pytest_gpucompat import plugin
 from pytest_gpucompat.model.words import DeviceKind, Level
 from pytest_gpucompat.session.project_tests.markers import READERS
-from pytest_gpucompat.session.settings import settings_of
-from pytest_gpucompat.session.state import conftest_folders
+from pytest_gpucompat.session.state import conftest_folders, settings_of
 
 
 @pytest.fixture

@@ -54,7 +54,7 @@ def audit_here(folder, monkeypatch, also=(), targets=(), driver=None, hardware=N
 
     from pytest_gpucompat import CheckFailed, Matrix, Run
     from pytest_gpucompat.binaries.discovery import plan_audits
-    from pytest_gpucompat.checks.binary import audit
+    from pytest_gpucompat.checks.packages import audit
     from pytest_gpucompat.matrix.hardware import Hardware
 
     monkeypatch.setattr(os, "fork", _quiet_fork)

@@ -153,7 +153,7 @@ def test_shapes_that_never_end_take_bounded_room(torch, verified, monkeypatch):
 
 @pytest.mark.parametrize(("percent", "watched_seconds"), [(2, 3.0), (2, 30.0), (10, 1.5)])
 def test_the_watched_steps_cost_no_more_than_was_allowed(torch, percent, watched_seconds):
-    from pytest_gpucompat.verify.child.overhead import StepBudget
+    from pytest_gpucompat.verify.child.pace import StepBudget
 
     budget, now, is_watched, steps = StepBudget(percent), 0.0, True, 20_000
     for step in range(1, steps + 1):

@@ -20,8 +20,7 @@ from pytest_gpucompat.verify.events import (
 )
 from pytest_gpucompat.verify.heartbeat import Activity, CallPhase
 from pytest_gpucompat.verify.records.calls import CallRecord
-from pytest_gpucompat.verify.results.endings import ending_problems, step_lines, why_unfinished
-from pytest_gpucompat.verify.results.problems import lost_work
+from pytest_gpucompat.verify.results.problems import ending_problems, lost_work, step_lines, why_unfinished
 from pytest_gpucompat.verify.supervising import policy
 from pytest_gpucompat.verify.supervising.policy import ProgramEnding, StalledCall, StillnessClock, complete_ending
 from pytest_gpucompat.verify.supervising.stopping import StoppedProcesses

@@ -7,8 +7,7 @@ from dataclasses import replace
 import pytest
 
 from pytest_gpucompat.verify.operators.judgements import Matched, Mismatched
-from pytest_gpucompat.verify.records.calls import CallRecord, MeasuredError, Site
-from pytest_gpucompat.verify.records.json_form import record_from_json, record_to_json
+from pytest_gpucompat.verify.records.calls import CallRecord, MeasuredError, Site, record_from_json, record_to_json
 
 
 def through_json(record):

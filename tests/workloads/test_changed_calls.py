@@ -9,9 +9,8 @@ from pytest_gpucompat.model.words import Outcome
 from pytest_gpucompat.report.diff import compare
 from pytest_gpucompat.report.history import history_of
 from pytest_gpucompat.report.html import render_html
-from pytest_gpucompat.report.workload_plot import workload_lines
-from pytest_gpucompat.run.baseline import Expectations
-from pytest_gpucompat.run.speed_limits import SpeedLimits
+from pytest_gpucompat.report.verified_work import workload_lines
+from pytest_gpucompat.run.baseline import Expectations, SpeedLimits
 
 TIMES = {"mm": 6.0, "convolution": 3.0, "gelu": 0.5, "add": 0.49, "neg": 0.01}
 

@@ -5,10 +5,9 @@ import json
 import pytest
 from support.workloads import watched
 
-from pytest_gpucompat.verify.workloads.collectives import collectives_of
 from pytest_gpucompat.verify.workloads.reading import read_workload
 from pytest_gpucompat.verify.workloads.recording import workload_of, write_workload
-from pytest_gpucompat.verify.workloads.workload import WorkloadError
+from pytest_gpucompat.verify.workloads.workload import WorkloadError, collectives_of
 
 
 def training(torch, steps):

@@ -9,8 +9,7 @@ from support.workloads import PRODUCT, call, left_out, program_of_fussy_operator
 from pytest_gpucompat import CheckFailed
 from pytest_gpucompat.verify.events import CTYPES, TimeSpent, WorkTime
 from pytest_gpucompat.verify.workloads.reading import parse_workload, read_workload
-from pytest_gpucompat.verify.workloads.recording import workload_of
-from pytest_gpucompat.verify.workloads.writing import workload_text
+from pytest_gpucompat.verify.workloads.recording import workload_of, workload_text
 
 STORED = Path(__file__).parents[1] / "stored_workloads/version-1.json"
 
@@ -121,7 +120,7 @@ def test_a_library_that_bypassed_the_operators_counts_with_its_measured_time(tor
 
 
 def test_the_programs_settings_count_and_the_images_fill_in_the_rest(torch):
-    from pytest_gpucompat.verify.workloads.child.settings import applied, changed_settings
+    from pytest_gpucompat.verify.workloads.child.allowed import applied, changed_settings
 
     torch.backends.cudnn.allow_tf32 = True  # torch's default, which an earlier check in this process has reset
     assert not changed_settings("aten.mm")
@@ -142,8 +141,7 @@ class TimerOfAlignment:
 
 
 def advice_for(torch, records):
-    from pytest_gpucompat.verify.workloads.child.advice import measured_advice
-    from pytest_gpucompat.verify.workloads.child.alternatives import TimedCall
+    from pytest_gpucompat.verify.workloads.child.advice import TimedCall, measured_advice
 
     timer = TimerOfAlignment()
     calls = [TimedCall(record, time.seconds) for record, time in zip(records, timer.times(records))]

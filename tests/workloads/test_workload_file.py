@@ -15,8 +15,8 @@ from pytest_gpucompat.options import OptionError
 from pytest_gpucompat.run.workloads import workload_cases
 from pytest_gpucompat.verify import workloads
 from pytest_gpucompat.verify.workloads.reading import parse_workload, read_workload
+from pytest_gpucompat.verify.workloads.recording import workload_text
 from pytest_gpucompat.verify.workloads.workload import MOST_BYTES, MOST_CALLS, SETTINGS, WorkloadError, call_key
-from pytest_gpucompat.verify.workloads.writing import workload_text
 
 ROOT = Path(__file__).parents[2]
 # It is never edited: every later release must open it.

@@ -6,10 +6,10 @@ import re
 from dataclasses import replace
 from typing import Iterable
 
-from ...binaries.drivers import first_driver
-from ...binaries.names import NVIDIA, TORCH
+from ...binaries.compatibility import first_driver
 from ...matrix.installed import import_names
-from ...matrix.package_names import normalise, without_build
+from ...matrix.loaded_libraries import NVIDIA, TORCH
+from ...matrix.requirements import normalise, without_build
 from ...matrix.versions import release
 from ...model.findings import Finding
 from ...model.words import Confidence
@@ -17,8 +17,7 @@ from ..text.culprits import ASKER
 from ..text.packages import package_of_module
 from . import for_packages, for_torch
 from .installers import as_one_command
-from .needs import need_in
-from .setups import Setup
+from .setups import Setup, need_in
 from .torch_builds import COMPANIONS
 from .wheels import is_damaged, required_by_torch
 

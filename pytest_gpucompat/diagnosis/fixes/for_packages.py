@@ -11,9 +11,9 @@ from typing import Sequence
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
-from ...binaries.architectures import cuda_that_dropped, first_cuda_if_newer
+from ...binaries.compatibility import cuda_that_dropped, first_cuda_if_newer
 from ...matrix.known_libraries import known_library
-from ...matrix.package_names import normalise, without_build
+from ...matrix.requirements import can_be_met, normalise, simplified, without_build
 from ...matrix.versions import matches, release
 from .for_torch import change_torch, install_matching, is_cuda_wheel, match_companions, release_for_this_torch
 from .installers import (
@@ -27,7 +27,6 @@ from .installers import (
     swap,
     upgrade,
 )
-from .ranges import can_be_met, simplified
 from .setups import Setup
 from .torch_builds import COMPANIONS
 from .wheels import (

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...matrix.package_names import without_build
+from ...matrix.requirements import without_build
 from ...matrix.versions import release
 from .installers import conda_install, conda_package, install, reinstall, swap
 from .setups import Setup

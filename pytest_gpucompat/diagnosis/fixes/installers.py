@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Iterable, Mapping, Sequence
 
-from ...matrix.package_names import normalise
+from ...matrix.requirements import normalise
 from .setups import Setup
 
 _CONDA_NAMES = {"torch": "pytorch"}

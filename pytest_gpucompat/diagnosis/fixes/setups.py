@@ -1,7 +1,8 @@
-"""What a command must fit: this environment and its GPUs, or those that a log describes."""
+"""What a command must fit: the requirement that an error states, and this environment or the one in a log."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import platform
 import re
@@ -9,17 +10,39 @@ import site
 import sys
 from dataclasses import dataclass, field
 from importlib import metadata
-from typing import Mapping, Sequence
+from typing import Iterable, Mapping, NamedTuple, Sequence
 
+from packaging.requirements import InvalidRequirement, Requirement
 from packaging.version import InvalidVersion, Version
 
-from ...binaries.drivers import first_driver
+from ...binaries.compatibility import first_driver
 from ...matrix.facts import Matrix
 from ...matrix.versions import release
-from ..text.machine import LoggedMachine
+from ..text.logs import LoggedMachine
+
+_NEED = "the version to install: "
 
 # A plain release, as PyPI or torch's own indexes have it.
 _OFFICIAL = re.compile(r"\d+\.\d+\.\d+(\.post\d+)?(\+(cpu|cu\d+))?")
+
+
+class Advice(NamedTuple):
+    fix: str
+    # A requirement that would cure the fault, such as "numpy>=1.22". A bare name stands for the newest release.
+    needs: str = ""
+
+
+def need_line(requirement: str) -> str:
+    return _NEED + requirement
+
+
+def need_in(evidence: Iterable[str]) -> Requirement | None:
+    """Return the requirement that advice has added to this evidence, if any."""
+    for line in evidence:
+        if line.startswith(_NEED):
+            with contextlib.suppress(InvalidRequirement):
+                return Requirement(line[len(_NEED) :])
+    return None
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,7 @@ from typing import Mapping, Sequence
 
 from packaging.specifiers import SpecifierSet
 
-from ...binaries.architectures import Code, first_cuda_if_newer
-from ...binaries.drivers import cuda_of_driver
+from ...binaries.compatibility import Code, cuda_of_driver, first_cuda_if_newer
 from ...matrix.versions import matches, release
 from .setups import Setup
 

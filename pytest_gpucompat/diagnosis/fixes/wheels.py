@@ -15,7 +15,7 @@ from packaging.specifiers import SpecifierSet
 
 from ...binaries.elf import BadBinary
 from ...binaries.loader import read_elf
-from ...matrix.package_names import normalise
+from ...matrix.requirements import normalise
 from ...model.causes import finding
 from ...model.findings import Finding
 from ...model.words import Confidence

@@ -9,9 +9,8 @@ from typing import NamedTuple, Sequence
 
 from ...model.causes import causes
 from ...model.words import Confidence
-from .matching import Hit
+from .matching import Candidate, Hit, candidates_of
 from .packages import with_placeholders
-from .signatures import Candidate, candidates_of
 from .tracebacks import LoggedError, line_as_error
 
 # The weight of a hint that points to its cause by itself.

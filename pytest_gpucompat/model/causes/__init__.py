@@ -25,7 +25,7 @@ _FOLDER = Path(__file__).parent
 
 @dataclass(frozen=True)
 class ErrorTexts:
-    """Texts that point to a cause, in the pattern language of diagnosis/text/signatures.py."""
+    """Texts that point to a cause, in the pattern language of diagnosis/text/matching.py."""
 
     texts: tuple[str, ...]
     # In place of texts, a family of messages: regular expressions that must all be found in an exception's message, in

@@ -15,8 +15,8 @@ from typing import Any, NoReturn, Sequence
 
 from ...matrix.loaded_libraries import loaded_cuda_libraries
 from ..channel import Channel, ParentChannel, open_for_appending
+from ..jobs import ProcessFacts
 from ..messages import EARLY_RANK_COUNT, Assignment, ImportPlan, ImportsEnded, WorkerExited, WorkerStarted
-from ..process_facts import ProcessFacts
 from ..stacks import enable_stack_dumps
 from . import preloading, ranks, worker
 

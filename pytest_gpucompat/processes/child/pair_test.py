@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Sequence
 
 from ..deadline import polling
 from ..jobs import Backend, Join
-from .process_group import TORCH_TIMEOUT, start_process_group
-from .rendezvous import gpu_identity
-from .torch_settings import default_settings
+from .global_settings import default_settings
+from .rendezvous import TORCH_TIMEOUT, gpu_identity, start_process_group
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection

@@ -16,7 +16,7 @@ from ..failures import failure_from
 from ..jobs import Job, JobResult
 from ..messages import Assignment, PhaseStarted, RankExited, RankStarted, WorkerPhase
 from . import preloading
-from .python_settings import keeping_process_state, reset_interpreter
+from .global_settings import keeping_process_state, reset_interpreter
 from .rendezvous import Rendezvous
 from .worker import Worker, create_context_meanwhile
 

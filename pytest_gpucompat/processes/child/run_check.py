@@ -15,15 +15,14 @@ from types import FrameType
 from typing import Callable, NoReturn
 
 from ...api.run import Run, Skipped
-from ...model.errors import CheckFailed
+from ...model.findings import CheckFailed
 from ...model.words import Outcome
 from ..deadline import wait_until
 from ..failures import failure_from
 from ..jobs import Job, JobResult
 from .device_lock import DeviceUnavailable
-from .preload_names import is_absent
-from .python_settings import reset_interpreter
-from .torch_settings import default_settings
+from .global_settings import default_settings, reset_interpreter
+from .preloading import is_absent
 
 # Bounded, because a library that the check imported may have started a thread that never ends.
 _BACKGROUND_WORK_SECONDS = 10.0

@@ -15,12 +15,11 @@ from ...matrix.loaded_libraries import loaded_cuda_libraries
 from ..channel import Channel
 from ..deadline import Deadline
 from ..failures import failure_from
-from ..jobs import WAITING_ALLOWANCE, Job, JobResult
+from ..jobs import WAITING_ALLOWANCE, Job, JobResult, ProcessFacts
 from ..messages import DeviceOpened, JobEnded, JobProgressed, PhaseStarted, WorkerPhase
-from ..process_facts import ProcessFacts
 from . import preloading
 from .device_lock import DeviceLock
-from .torch_settings import default_settings, reset_gpu_settings
+from .global_settings import default_settings, reset_gpu_settings
 
 _SECONDS_BETWEEN_PROGRESS = 0.1
 # The kernels come first, since the speed checks wait for the last of them.

@@ -1,8 +1,9 @@
-"""In the process that collects: add the checks to the session, ahead of the project's tests."""
+"""In the process that collects: add the chosen checks ahead of the project's tests, even if those fail to collect."""
 
 from __future__ import annotations
 
 import contextlib
+import re
 from typing import TYPE_CHECKING, Generator, Sequence
 
 import pytest
@@ -12,16 +13,16 @@ from ...model.words import DeviceKind
 from ...options import OptionError
 from ...run.plan import Case, requirement_cases
 from ...run.selection import CheckChoice, Selection, select
-from ..baseline import expectations_of
-from ..state import SessionState
-from .items import NODE, CheckItem, Checks
-from .row_source import RowSource
-from .selection import selected
+from ..state import SessionState, expectations_of
+from .items import NODE, CheckItem, Checks, RowSource
 
 if TYPE_CHECKING:
     from pluggy import Result
 
 _MARKS_THAT_EXCUSE = ("skip", "skipif", "xfail")
+
+_NEGATED = re.compile(rf"\bnot\b.*\b{NODE}\b", re.IGNORECASE | re.DOTALL)
+_NAMED = re.compile(rf"\b{NODE}\b", re.IGNORECASE)
 
 
 class Collection:
@@ -127,3 +128,91 @@ class Collection:
                 item.own_markers[:] = [mark for mark in item.own_markers if mark.name not in _MARKS_THAT_EXCUSE]
         self._put_checks_first(session.items)
         self._source.expect(self._selection, self._checks_on)
+
+
+def selected(checks: Sequence[CheckItem], config: pytest.Config, only: bool) -> list[CheckItem]:
+    """Filter the checks. An expression that matches none was meant for the project's tests, if the run has any."""
+    mark = config.pluginmanager.get_plugin("mark")
+    assert mark  # pytest cannot run without it, and offers no other way to evaluate its expressions.
+    kept = set(checks)
+    for option, deselect in (("keyword", mark.deselect_by_keyword), ("markexpr", mark.deselect_by_mark)):
+        matching = list(checks)
+        try:
+            deselect(matching, config)
+        except pytest.UsageError:
+            continue  # pytest reports the bad expression itself.
+        if matching or only or _NAMED.search(config.getoption(option)):
+            kept.intersection_update(matching)
+    prefixes = _deselected_prefixes(config)
+    chosen = [item for item in checks if item in kept and not item.nodeid.startswith(prefixes)]
+    if config.getoption("lf", False) and config.cache:
+        failed = config.cache.get("cache/lastfailed", {})
+        return [item for item in chosen if item.nodeid in failed] or chosen
+    return chosen
+
+
+def asks_to_leave_checks_out(config: pytest.Config) -> bool:
+    expressions = (config.getoption("keyword"), config.getoption("markexpr"))
+    return bool(_deselected_prefixes(config)) or any(map(_NEGATED.search, expressions))
+
+
+def _deselected_prefixes(config: pytest.Config) -> tuple[str, ...]:
+    """Return the values of --deselect that mean checks. `gpu` is a prefix of every id too, but means a folder."""
+    prefixes = config.getoption("deselect") or ()
+    return tuple(prefix for prefix in prefixes if prefix == NODE or prefix.startswith(ID_PREFIX))
+
+
+class CollectionErrors:
+    """Holds back what would end the session during collection, runs the checks, and then lets it end."""
+
+    def __init__(self, in_worker: bool) -> None:
+        self._in_worker = in_worker
+        self._maxfail = 0
+        self._usage_error: BaseException | None = None
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_collection(self, session: pytest.Session) -> Generator[None, Result[object], None]:
+        # pytest's own -x would end the session here, and cannot be taken back.
+        option = session.config.option
+        maxfail, option.maxfail = option.maxfail, 0
+        self._maxfail = maxfail or 0
+        outcome = yield
+        option.maxfail = maxfail
+        error = outcome.excinfo[1] if outcome.excinfo else None
+        if isinstance(error, pytest.UsageError) and session.testsfailed and not self._in_worker:
+            self._usage_error = error  # An id on the command line, in a module that does not import.
+            session.testscollected = len(session.items)
+            outcome.force_result(True)
+
+    def _had_enough(self, session: pytest.Session) -> bool:
+        return 0 < self._maxfail <= session.testsfailed
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> pytest.CollectReport | None:
+        if isinstance(collector, pytest.File) and self._had_enough(collector.session):
+            return pytest.CollectReport(collector.nodeid, "passed", None, [])
+        return None
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> Generator[None, None, None]:
+        if self._had_enough(session):
+            session.items[:] = [item for item in session.items if isinstance(item, CheckItem)]
+        yield
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> None:
+        errors, option = session.testsfailed, session.config.option
+        if self._in_worker or not errors or option.collectonly:
+            return
+        had_enough = self._had_enough(session)
+        if option.continue_on_collection_errors and not (had_enough or self._usage_error):
+            return
+        count = sum(isinstance(item, CheckItem) for item in session.items)
+        session.testscollected = count
+        for place in range(count):
+            following = session.items[place + 1] if place + 1 < count else None
+            session.config.hook.pytest_runtest_protocol(item=session.items[place], nextitem=following)
+            if session.shouldfail or session.shouldstop:
+                break
+        ending = session.Failed if had_enough else session.Interrupted
+        raise self._usage_error or ending(f"{errors} {'error' if errors == 1 else 'errors'} during collection")

@@ -9,9 +9,9 @@ import os
 import torch
 import torch.distributed as dist
 
-from ...processes.child.process_group import local_store, start_process_group
+from ...processes.child.rendezvous import local_store, start_process_group
 from ...processes.jobs import Backend
-from ..isolated_messages import RankSetup
+from ..messages import RankSetup
 
 
 def why_unavailable(setup: RankSetup) -> str | None:

@@ -15,7 +15,7 @@ import pytest
 from pytest_gpucompat.processes.channel import ParentChannel, open_for_appending
 from pytest_gpucompat.processes.stacks import enable_stack_dumps
 from pytest_gpucompat.session.child.server import ChildPytestPlugin
-from pytest_gpucompat.session.isolated_messages import STDOUT_FILE, ChildSetup
+from pytest_gpucompat.session.messages import STDOUT_FILE, ChildSetup
 
 
 def main() -> int:

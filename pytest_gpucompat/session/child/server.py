@@ -17,10 +17,9 @@ from typing import TYPE_CHECKING, Generator, Protocol
 import pytest
 
 from ...processes.channel import ParentChannel
-from .. import isolated_messages as messages
+from .. import messages as messages
 from ..early_arguments import ISOLATED_CHILD
-from ..isolated_messages import Address, ChildSetup, PhaseReport, Request, address_of
-from ..messages import WORKER_INPUT, WorkerInput
+from ..messages import WORKER_INPUT, Address, ChildSetup, PhaseReport, Request, WorkerInput, address_of
 from ..project_tests.failure_causes import FailureCauses, messages_of
 from ..project_tests.ranks.marker import RANK, Rank
 

@@ -1,8 +1,9 @@
-"""In the process that runs tests: a short section on a project's own failures, where they match a known cause."""
+"""In the process that runs tests: explain a project's own failures by a known cause, or by an earlier test."""
 
 from __future__ import annotations
 
 import re
+import sys
 import traceback
 from typing import TYPE_CHECKING, Generator
 
@@ -11,6 +12,7 @@ import pytest
 from ...model.findings import Finding
 from ...report.terminal import finding_lines
 from ..checks.items import CheckItem
+from ..messages import set_poisoner
 
 if TYPE_CHECKING:
     from pluggy import Result
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
 _MOST_FINDINGS = 3
 # In pytest's rendering of an exception: its message, a frame's place, and what links two of them.
 _NOT_SOURCE = re.compile(r"E |\S+:\d+: in |During handling of|The above exception was")
+
+_CUDA_FAILURE = re.compile(r"CUDA|CUBLAS|CUDNN|cuDNN|CUSOLVER|CUFFT|NCCL")
 
 
 class FailureCauses:
@@ -70,3 +74,41 @@ def messages_of(error: BaseException | None) -> str:
             messages.append("" if compared else f"{frames}{type(error).__name__}: {text}")
         error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
     return "\nThe above exception was followed by:\n".join(reversed(messages))
+
+
+class Poisoning:
+    """Probes CUDA after each test until one has broken it, and from then on labels the failures that follow."""
+
+    def __init__(self) -> None:
+        self._poisoner: str | None = None
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, Result[pytest.TestReport], None]:
+        report = (yield).get_result()
+        if self._poisoner is None:
+            # After the teardown, when the test's own mocks are gone.
+            if call.when == "teardown" and _context_is_poisoned():
+                self._poisoner = item.nodeid
+                set_poisoner(report, item.nodeid)
+        elif report.failed and call.excinfo and _CUDA_FAILURE.search(call.excinfo.exconly()):
+            set_poisoner(report, self._poisoner)
+            text = f"  a consequence of {self._poisoner}, which poisoned this process's CUDA context"
+            report.sections[:] = [
+                *(section for section in report.sections if section[0] != "gpucompat"),
+                ("gpucompat", text),
+            ]
+
+
+def _context_is_poisoned() -> bool:
+    """Tell whether CUDA fails for good. Only the contexts that the tests themselves have made are asked."""
+    torch = sys.modules.get("torch")
+    try:
+        if torch and torch.cuda.is_initialized():
+            for index in range(torch.cuda.device_count()):
+                if torch._C._cuda_hasPrimaryContext(index):
+                    torch.cuda.synchronize(index)
+    except Exception as error:
+        return "CUDA error" in str(error)
+    return False

@@ -1,8 +1,9 @@
-"""The markers, decided in the process that runs the test. Each is read by calling a function with its signature."""
+"""The markers: decide each in the process that runs the test, and count the marked tests that ran."""
 
 from __future__ import annotations
 
 import difflib
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Callable, Sequence
 
@@ -10,15 +11,14 @@ import pytest
 
 from ...matrix.conditions import Condition, gpu_named, met_on_any_gpu, parse_condition, unmet
 from ...matrix.facts import Matrix
-from ...model.errors import ConditionError, DetectionError, did_you_mean
+from ...model.findings import ConditionError, DetectionError, did_you_mean
 from ...model.reports import Row
 from ...model.words import DeviceKind, Outcome
 from ...report.terminal import failure_text
+from ...report.wording import RAN, marked_test_lines
 from ...run.plan import Case, id_matches
 from ..skipping import skip_at_the_test
-from ..stash import once_per_session
-from ..state import UNSUPPORTED, SessionState, state_of
-from .verification import register_verification
+from ..state import UNSUPPORTED, SessionState, once_per_session, state_of
 
 
 @dataclass(frozen=True)
@@ -125,6 +125,8 @@ def _xfail(
 
 
 def _verify(state: SessionState, /, *, save_tensors: bool = False) -> Decision:
+    from .verified_tests import register_verification  # Late, since no other marker needs it.
+
     register_verification(state.config)
     return Decision()
 
@@ -185,3 +187,21 @@ def _require_checks(cases: list[Case], rows: list[Row]) -> None:
         own = [row for row in rows if row.id.partition("-")[0] == family]
         if not any(row.verified for row in own):
             raise skip_at_the_test(f"needs {family} to pass, but it skipped: {own[0].reason}")
+
+
+def count_marked_tests(terminalreporter: pytest.TerminalReporter | None) -> dict[str, int]:
+    if terminalreporter is None:
+        return {}
+    outcomes, names = {}, set(READERS)
+    for reports in terminalreporter.stats.values():
+        for report in reports:
+            marked = isinstance(report, pytest.TestReport) and not names.isdisjoint(report.keywords)
+            if marked and (report.when == "call" or report.skipped):
+                outcome = report.longrepr[2] if isinstance(report.longrepr, (tuple, list)) else RAN
+                outcomes[report.nodeid, getattr(report, "node", None)] = outcome.replace("Skipped", "skipped", 1)
+    return dict(Counter(outcomes.values()))
+
+
+def print_marked_tests(terminalreporter: pytest.TerminalReporter) -> None:
+    terminalreporter.section("gpucompat")
+    terminalreporter.line("\n".join(marked_test_lines(count_marked_tests(terminalreporter))))

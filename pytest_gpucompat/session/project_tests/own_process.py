@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Literal, Sequence
 
 import pytest
 
-from ...model.errors import DetectionError
+from ...model.findings import DetectionError
 from ...processes.deadline import Deadline
 from ...report.text_safety import printable
-from ..isolated_messages import RunTest, TearDownCollectors, TearDownTest, TestWarning, address_of
+from ..messages import RunTest, TearDownCollectors, TearDownTest, TestWarning, address_of
 from ..state import UNSUPPORTED, state_of
 from .markers import apply_marks
 from .ranks.marker import MarkerError, MarkerOptions, marker_options
@@ -93,8 +93,7 @@ class _RemoteTest:
         if UNSUPPORTED:
             pytest.fail(UNSUPPORTED)
         # Late, since these do not import on Windows.
-        from .ranks.layout import choose_layout
-        from .ranks.pool import count_ending, pool_of
+        from .ranks.pool import choose_layout, count_ending, pool_of
 
         pool = pool_of(self._config)
         layout = None

@@ -1,12 +1,17 @@
-"""In the process that talks to the user: what the verified tests add up to, and whether that is enough."""
+"""Verified tests: compare the operators of each test's body, and tell what the tests add up to."""
 
 from __future__ import annotations
 
+import base64
+import itertools
+import pickle
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Generator, Iterable
 
 import pytest
 
-from ...model.findings import Finding
+from ...model.findings import CheckFailed, Finding
 from ...model.reports import ID_PREFIX, Row
 from ...model.words import Blame, DeviceKind, Outcome
 from ...options import spelled
@@ -14,17 +19,107 @@ from ...report.diff import covered_everywhere
 from ...report.terminal import failure_text
 from ...report.text_safety import printable
 from ...verify.results.tallies import VERIFY_PREFIX, shortfall_of, tally_lines, total_of
-from ..baseline import baseline_of
-from ..messages import RowsMessage, in_xdist_worker
-from ..settings import as_usage_error
-from ..state import UNSUPPORTED, state_of
-from .verification import MARKER, register_verification, test_of
+from ..messages import Introduction, RowsMessage, in_xdist_worker
+from ..state import UNSUPPORTED, as_usage_error, baseline_of, state_of
 
 if TYPE_CHECKING:
     from pluggy import Result
 
+    from ...verify.block import VerifiedBlock
+    from ...verify.event_log import EventLog
+
+MARKER = "gpucompat_verify"
+_NAME = "gpucompat-verification"
+_BLOCK: pytest.StashKey[VerifiedBlock] = pytest.StashKey()
+
 _SELECTORS = ("keyword", "markexpr", "deselect", "lf", "gpucompat_only")
 _MOST_LISTED = 12
+
+_ATTRIBUTE = "gpucompat_recorded"
+
+
+def register_verification(config: pytest.Config) -> None:
+    if not config.pluginmanager.hasplugin(_NAME):
+        config.pluginmanager.register(Verification(config), _NAME)
+
+
+def test_of(nodeid: str) -> str:
+    """Return a test's id without the group that xdist's loadgroup appends."""
+    has_group = nodeid.rfind("@") > max(nodeid.rfind("]"), nodeid.rfind("::"))
+    return nodeid.rpartition("@")[0] if has_group else nodeid
+
+
+class Verification:
+    """A plugin that keeps a block open while a test's body runs, and takes its rows when the report is made."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._state = state_of(config)
+        self._all_tests = config.getoption(MARKER)
+        self._introduced = False
+
+    @pytest.hookimpl(hookwrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, Result[None], None]:
+        mark = item.get_closest_marker(MARKER)
+        if item.nodeid.startswith(ID_PREFIX) or not (mark or self._all_tests):
+            yield
+            return
+        if UNSUPPORTED:
+            pytest.fail(UNSUPPORTED, pytrace=False)
+        from ...run.verifying import verified_block, verify_options  # Late, since it does not import on Windows.
+
+        state = self._state
+        device = "cpu" if state.settings.device == DeviceKind.CPU else "auto"
+        save_tensors = bool(mark and mark.kwargs.get("save_tensors"))
+        options = verify_options(state.settings)
+        block = verified_block(test_of(item.nodeid), state.host, state.matrix, device, save_tensors, options=options)
+        try:
+            block.start()
+        except (CheckFailed, ImportError) as refusal:
+            raise pytest.fail.Exception(f"{MARKER}: {refusal}", pytrace=False) from None
+        outcome = yield
+        block.stop(outcome.excinfo[1] if outcome.excinfo else None)
+        item.stash[_BLOCK] = block
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Result[pytest.TestReport], None]:
+        outcome = yield
+        if outcome.excinfo or _BLOCK not in item.stash:
+            return
+        report, block = outcome.get_result(), item.stash[_BLOCK]
+        del item.stash[_BLOCK]
+        if self._state.settings.record:
+            attach_recording(report, block.log)
+        rows, incomplete = block.rows, []
+        if report.passed and item.get_closest_marker(MARKER):
+            block.insist_on_a_comparison()
+            incomplete = block.hold_to_coverage(spelled("min-coverage"))
+        elif block.has_failed and not block.has_found_faults and (report.skipped or block.met_its_own_bug):
+            # The error was expected, or is the test's own affair.
+            rows = [replace(row, outcome=Outcome.SKIPPED, findings=[]) for row in rows]
+        if any(row.outcome == Outcome.FAILED for row in rows):
+            _fail(report, item, rows)
+        elif incomplete:
+            vars(report).pop("wasxfail", None)
+            report.outcome, report.longrepr = "failed", printable(f"incomplete: {incomplete[0].reason}")
+        elif not any(row.details["operators"]["distinct"] or row.details["operators"]["unverified"] for row in rows):
+            return  # Most suites have tests that compute nothing.
+        message, plugins = RowsMessage(rows), item.config.pluginmanager
+        if not self._introduced and plugins.hasplugin("gpucompat-failure-causes"):  # The checks may all be left out.
+            self._introduced = True
+            message.introduction = Introduction(self._state.describe_host(), [], checks_on=True)
+        message.attach_to(report)
+
+
+def _fail(report: pytest.TestReport, item: pytest.Item, rows: list[Row]) -> None:
+    """Turn the report into a failure, whatever the test caught, skipped or expected."""
+    vars(report).pop("wasxfail", None)
+    text = failure_text([replace(row, error=None) for row in rows])
+    report.longrepr = f"{text}\n\n{report.longreprtext}" if report.failed else text
+    report.outcome = "failed"
+    for found in itertools.chain.from_iterable(row.findings for row in rows):
+        for name, value in (("cause", found.cause), ("culprit", found.culprit), ("fix", found.fix)):
+            if value and (f"gpucompat.{name}", value) not in item.user_properties:
+                item.user_properties.append((f"gpucompat.{name}", value))
 
 
 def start_verifying(config: pytest.Config) -> None:
@@ -128,8 +223,6 @@ class VerifiedTests:
         if session.testsfailed:
             self._recorded_line = f"{path} was not written, because a test failed"
             return None
-        from .verified_recording import write_recordings
-
         try:
             self._recorded_line = write_recordings(path, self._reports)
         except ValueError as error:
@@ -177,3 +270,25 @@ def print_verified_tests(terminalreporter: pytest.TerminalReporter, reports: Ite
     if rows:
         terminalreporter.section(f"gpucompat: verified tests ({len({row.id for row in rows})})")
         terminalreporter.line(printable("\n".join(tally_lines(rows))))
+
+
+def attach_recording(report: pytest.TestReport, log: EventLog) -> None:
+    """Put a test's recorded calls on its report, as a string, since xdist carries only exact built-in types."""
+    from ...verify.workloads.recording import StepRecorded
+
+    events = list(log.latest(StepRecorded).values())
+    vars(report)[_ATTRIBUTE] = base64.b64encode(pickle.dumps(events)).decode()
+
+
+def write_recordings(path: Path, reports: list[pytest.TestReport]) -> str:
+    """Write the calls on these reports, and return a line for the user. Raises ValueError if that cannot be done."""
+    from ...verify.event_log import EventLog
+    from ...verify.workloads.recording import write_workload
+
+    logs = []
+    for report in reports:
+        if _ATTRIBUTE in vars(report):
+            logs.append(EventLog(pickle.loads(base64.b64decode(vars(report)[_ATTRIBUTE]))))
+    if not logs:
+        raise ValueError(f"{path} was not written, because no test was verified; add --gpucompat-verify")
+    return write_workload(path, logs)

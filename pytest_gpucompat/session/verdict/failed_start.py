@@ -11,9 +11,8 @@ from ...diagnosis.facts import FactGatherer
 from ...matrix.facts import Matrix
 from ...model.causes import finding
 from ...model.findings import Finding
-from ...model.hosts import HostRecord, unknown_host
-from ...model.reports import STARTUP_ID, Row
-from ...model.variables import recorded
+from ...model.masking import recorded
+from ...model.reports import STARTUP_ID, HostRecord, Row, unknown_host
 from ...model.words import Confidence
 from ...processes.failures import failure_from
 from ...run.endings import refusal_row

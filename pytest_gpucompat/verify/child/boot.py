@@ -11,9 +11,8 @@ from ...processes.stacks import enable_stack_dumps
 from ..directory import RunDirectory, refusal_of_torch
 from ..events import TorchWatched, WatchRefused
 from .flushing import flush_on_request
-from .patches.environment import keep_children_watched, report_variables
-from .patches.exits import report_start_and_exit, report_uncaught_errors
 from .patches.imports import after_import
+from .patches.processes import keep_children_watched, report_start_and_exit, report_uncaught_errors, report_variables
 
 
 def start(path: str) -> None:

@@ -1,4 +1,4 @@
-"""Tell which calls of an operator are new, in their shapes, dtypes, strides, options or settings.
+"""Tell which calls of an operator, launches of a kernel or calls of a function are new enough to be compared.
 
 This runs for every call, so it makes a cheap key and no record.
 """
@@ -6,15 +6,19 @@ This runs for every call, so it makes a cheap key and no record.
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from typing import Any, Callable, Hashable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from ..events import CallsCounted
+from ..heartbeat import padded_name
 from ..records.calls import Settings
 from ..records.live import current_settings, device_of
 from .device_time import WorkTimer
 from .operator_info import OperatorInfo
+from .recorder import Recorder
 
 # Kernels have paths of their own for these factors and exponents.
 _SPECIAL = frozenset([0, 1, -1, 2, -2, 3, 0.5, -0.5, math.inf, -math.inf])
@@ -29,6 +33,9 @@ _MOST_DISTINCT_CALLS = 50_000
 # After this many errors in our own checks of a call, it is no longer repeated.
 _MOST_TROUBLES = 3
 _OPTION_TYPES = frozenset([type(None), bool, str, torch.dtype, torch.device, torch.layout, torch.memory_format])
+
+# Sizes and offsets may differ in every step, so only so many forms of each kind of work are compared.
+_MOST_FORMS = 8
 
 
 class CallKey:
@@ -201,3 +208,59 @@ class DistinctCalls:
         if operator.reads_settings:
             call.settings = current_settings()
         return call
+
+
+@dataclass
+class RepeatedWork:
+    """One distinct piece of work. Ask `is_due` once for each run, and set `is_settled` when it has been judged."""
+
+    number: int
+    timer: WorkTimer
+    runs: int = 0
+    is_settled: bool = False
+
+    def is_due(self) -> bool:
+        self.runs += 1
+        return not self.is_settled and self.runs & (self.runs - 1) == 0 and self.runs <= _LAST_RETRY
+
+
+class WorkTable:
+    """The distinct pieces of work of one instrument in one process."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._kinds: dict[Hashable, dict[Hashable, RepeatedWork]] = {}
+
+    def entry(self, name: str, device: object, kind: Hashable, form: Hashable = None) -> RepeatedWork:
+        """Find or make an entry. Every `kind` gets its own. Past the limit, a new `form` counts as the first one."""
+        forms = self._kinds.setdefault((name, device, kind), {})
+        if form not in forms:
+            if len(forms) >= _MOST_FORMS:
+                return next(iter(forms.values()))
+            number = self._recorder.new_number()
+            forms[form] = RepeatedWork(number, self._recorder.times.timer(name, device, number))
+        return forms[form]
+
+    def report_counts(self) -> None:
+        counts = {work.number: work.runs for forms in self._kinds.values() for work in forms.values()}
+        if counts:
+            self._recorder.directory.send(CallsCounted(self._recorder.pid, counts))
+
+
+def count_call(recorder: Recorder, name: str, device: Any) -> None:
+    recorder.heartbeat.count(device.index if device.type == "cuda" else None, padded_name(name))
+
+
+def kind_of_tensor(tensor: Any) -> Hashable:
+    """Return what often decides a kernel's path: the type, the alignment, and the size as a power of two."""
+    is_aligned = tensor.storage_offset() * tensor.element_size() % 16 == 0
+    return tensor.dtype, tensor.dim(), tensor.numel().bit_length(), is_aligned, tensor.is_contiguous()
+
+
+def holds_plain_values(tensor: Any) -> bool:
+    """Tell whether a tensor is a dense one in memory, and no fake tensor, DTensor, or one inside `vmap`."""
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return False
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor):
+        return False
+    return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)

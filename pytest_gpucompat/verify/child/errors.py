@@ -10,7 +10,7 @@ import sys
 from ...matrix.loaded_libraries import loaded_cuda_libraries
 from ...model.masking import masked
 from ...processes.failures import failure_from
-from ...processes.process_facts import ProcessFacts
+from ...processes.jobs import ProcessFacts
 from ..events import CallRaised, UncaughtError
 from ..records.calls import CallRecord
 from ..user_files import is_users

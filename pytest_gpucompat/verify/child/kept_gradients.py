@@ -12,7 +12,7 @@ from typing import Any, Callable, Sequence, TypeVar
 import torch
 from torch import Tensor
 
-from ..cuda_graphs.tape import graph_pools
+from ..cuda_graphs import graph_pools
 from ..events import WRONG_RESULT, Fault
 from ..operators.calls import tensors_in
 from ..records.calls import CallRecord

@@ -22,10 +22,9 @@ from .cuda_state import is_capturing, pending_error
 from .distinct import CallKey, DistinctCall, DistinctCalls
 from .errors import error_text, raised_event
 from .later.instrument import LaterChecks
-from .later.known_calls import KnownCalls
-from .later.rechecks import Rechecks
+from .later.known_calls import KnownCalls, Rechecks
 from .operator_info import OperatorInfo
-from .patches import dispatch_mode, threads
+from .patches import dispatch_mode
 from .patches.unseen_work import CAPTURED
 from .recorder import Instrument, Recorder
 
@@ -46,8 +45,8 @@ class OperatorInstrument(Instrument):
 
     def start(self, undo: contextlib.ExitStack) -> None:
         dispatch_mode.prepare_torch()
-        threads.watch_new_threads()
-        for name in threads.unwatched_threads():
+        dispatch_mode.watch_new_threads()
+        for name in dispatch_mode.unwatched_threads():
             self.recorder.report_unseen(f"thread {name}", "it was running before the verification began")
         observe = self._known_calls.observe
         dispatch_mode.observers.append(observe)

@@ -18,12 +18,11 @@ from ...model.words import Severity
 from ..directory import RunDirectory
 from ..events import WRONG_RESULT, CallJudged, DetailNoted, Fault, FaultFound, Repro, TimeSpent, WorkNotSeen
 from ..heartbeat import CallPhase, Heartbeat, padded_name
-from ..judging import CapturedCall, Conclusion, examine, measured_error
+from ..judging import CapturedCall, Conclusion, examine, measured_error, wrong_result_fault
 from ..operators.judgements import RANDOM_MASK, REFERENCE_FAILED, Judgement, Matched, Mismatched, Unverified
 from ..records.calls import OPERATOR, CallRecord
 from ..records.live import with_inputs
 from ..records.scripts import repro_script
-from ..wrong_results import wrong_result_fault
 from .cuda_state import is_capturing
 from .device_time import DeviceTimes
 from .errors import process_facts

@@ -20,7 +20,7 @@ from ..events import Fault, StepMade, StepsFinished
 from ..process_tree import ancestors
 from . import pace
 from .flushing import flush_logs, wait_for_saving_threads
-from .overhead import StepBudget, has_other_ranks
+from .pace import StepBudget, has_other_ranks
 from .patches import dispatch_mode
 from .recorder import Instrument, Recorder
 

@@ -12,8 +12,7 @@ from ..directory import RunDirectory
 from ..events import WorkerFailed
 from . import instruments
 from .operator_calls import OperatorInstrument
-from .patches.environment import keep_children_watched
-from .patches.exits import after_each_worker
+from .patches.processes import after_each_worker, keep_children_watched
 from .patches.unseen_work import UnseenWorkInstrument
 from .recorder import Instrument, Recorder, active_recorders
 from .steps import StepInstrument

@@ -21,9 +21,9 @@ from ..operators.rounding import inexact, underflow, unit
 from ..operators.trials import PROVED_NOTHING
 from ..records.calls import Site
 from . import twins
-from .noise import RoundingNoise
 from .shadow import Shadow
 from .snapshots import read_at_once
+from .twins import RoundingNoise
 
 UNKNOWN_VALUES = "its results depend on random numbers, or on calls that are never run twice"
 

@@ -14,7 +14,7 @@ from torch import Tensor, fx
 
 from ..operators.judgements import CannotVerify
 from ..records.calls import Site
-from . import triton_calls
+from . import custom_calls
 from .custom_calls import NEVER_TWICE, is_collective
 from .shadow import Shadow
 
@@ -67,7 +67,7 @@ class DynamoGraph:
             is_pure = isinstance(module.get_submodule(name), fx.GraphModule)
         elif node.op == "call_method":
             is_pure = not _IMPURE_NAME.search(name)
-        elif name == triton_calls.LAUNCH:
+        elif name == custom_calls.LAUNCH:
             self.has_launches = True
         elif isinstance(target, torch._ops.HigherOrderOperator):
             self.has_subgraphs = True

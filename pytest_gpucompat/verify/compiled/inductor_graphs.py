@@ -25,9 +25,9 @@ from ..records.calls import CallRecord, Settings, Site
 from . import twins
 from .comparing import UNKNOWN_VALUES, Pair, RegionVerdict, judge
 from .custom_calls import CustomCall, Replay, is_collective
-from .noise import RoundingNoise
 from .shadow import Shadow
 from .snapshots import Snapshot, are_finite, is_plain
+from .twins import RoundingNoise
 
 NO_GRAPH = "this torch does not keep the graph of its generated code"
 

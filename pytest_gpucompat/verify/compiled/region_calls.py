@@ -16,9 +16,9 @@ from . import twins
 from .comparing import Pair, RegionVerdict, WrongForm, judge
 from .custom_calls import CustomCall, Replay
 from .dynamo_graphs import DynamoGraph
-from .noise import RoundingNoise
 from .shadow import Shadow
 from .snapshots import Snapshot, TorchState, are_finite, is_plain, read_at_once
+from .twins import RoundingNoise
 
 UNTRACED_GRADIENT = "its gradients could not be traced to its inputs and outputs"
 

@@ -18,11 +18,11 @@ from ..operators.judgements import UNUSUAL_TENSOR, CannotVerify
 from ..operators.rounding import dropped_by_settings, inexact, unit, wide
 from ..records.calls import CallRecord, Settings
 from ..records.live import record_operator
-from . import triton_calls, twins
+from . import custom_calls, twins
 from .custom_calls import NEVER_TWICE, Replay
-from .noise import RoundingNoise, error_of_sum
 from .operator_kinds import OperatorKind, kind_of
 from .snapshots import TOO_LARGE_TO_COPY
+from .twins import RoundingNoise, error_of_sum
 
 _LAZY_KEYS = (torch._C.DispatchKey.Conjugate, torch._C.DispatchKey.Negative, torch._C.DispatchKey.ZeroTensor)
 # A Triton kernel is taken to round as this operator does: it computes, and no setting of torch's changes how.
@@ -88,9 +88,9 @@ class Shadow(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, overload: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        kernels = triton_calls.kernels_of(overload, kwargs)
+        kernels = custom_calls.kernels_of(overload, kwargs)
         if kernels is not None:
-            triton_calls.refuse_stored_pointers(kernels)
+            custom_calls.refuse_stored_pointers(kernels)
             with torch.no_grad():
                 return self._launch(overload, args, kwargs)
         if isinstance(overload, torch._ops.HigherOrderOperator):
@@ -134,7 +134,7 @@ class Shadow(TorchDispatchMode):  # type: ignore[misc]
         self._refuse_borrowed(inputs)
         is_unknown = self._is_all_unknown or any(map(twins.is_unknown, inputs))
         rounding = self._coarsest_rounding(_KERNEL, inputs)
-        launch = triton_calls.launch_with_twins(overload, args, kwargs)
+        launch = custom_calls.launch_with_twins(overload, args, kwargs)
         for tensor, values in launch.pairs:
             if self.noise:
                 values = self.noise.of_a_kernel(values.to(wide(values.dtype)), values.dtype)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..free_memory import free_bytes
+from ...processes.capacity import free_bytes
 from ..operators.calls import as_bytes
 from ..operators.judgements import UNUSUAL_TENSOR, CannotVerify
 from ..operators.rounding import unit

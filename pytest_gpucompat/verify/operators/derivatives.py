@@ -5,18 +5,19 @@ A wrong formula is made of operators that are each computed correctly, so compar
 
 from __future__ import annotations
 
+import _thread
 import math
 import sys
 import traceback
 from collections import Counter
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Sequence, TypeVar
 
 import torch
 from torch import Tensor
 
 from .calls import Arguments, OperatorCall, invoke, map_tensors, plain_name, tensors_in, written_names
-from .clean_thread import in_a_clean_thread
 from .comparing import widened
 from .judgements import FaultKind, Mismatched
 from .rules import is_pointwise, is_random
@@ -48,6 +49,8 @@ FORWARD, REVERSE = "forward", "reverse"
 _TRANSFORMS = {"_jvp_with_argnums": FORWARD, "_vjp_with_argnums": REVERSE, "grad_and_value_impl": REVERSE}
 
 _checks: Counter[object] = Counter()
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -233,3 +236,21 @@ def _worst(actual: Tensor, slope: Tensor, error: Tensor, name: str = "") -> Mism
     got, want = float(actual[index]), float(slope[index])
     counts = int((shares > 1).sum()), shares.numel()
     return Mismatched(name, index, got, want, abs(got - want), float(bound[index]), *counts, kind=FaultKind.DERIVATIVE)
+
+
+def in_a_clean_thread(work: Callable[[], T]) -> T:
+    """Call `work` in a new thread, and wait for its result.
+
+    Inside an operator autograd is switched off, and the program's modes, transforms and hooks are in force. All that
+    is kept for each thread. The thread is not one of `threading`, since those are watched.
+    """
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    _thread.start_new_thread(run, ())
+    return future.result()

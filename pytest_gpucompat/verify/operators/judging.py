@@ -30,10 +30,9 @@ from .calls import (
 )
 from .comparing import compare
 from .derivatives import differentiation_of, wrong_derivative
-from .dropout import draws_a_mask
 from .judgements import CannotVerify, FaultKind, Judgement, Matched, Mismatched, Unverified, WrongShape
 from .large_calls import judge_samples
-from .random_draws import impossible_draw
+from .randomness import draws_a_mask, impossible_draw
 from .rerun import is_its_own_reference
 from .rules import BOOKKEEPING, is_random, parts_of
 

@@ -9,25 +9,21 @@ import torch
 from . import (
     attention,
     convolutions,
-    dropout,
     elementwise,
     indexing,
     linear_algebra,
     normalisations,
     optimizers,
-    packed_attention,
     products,
+    randomness,
     recurrent,
     reductions,
-    selections,
     special_cases,
-    special_functions,
-    sync_batch_norm,
 )
 from .calls import OperatorCall, plain_name, tensors_in
 from .parts import Part
 from .rerun import Rerun, rerun_part
-from .sparse import sparse_part
+from .special_cases import sparse_part
 
 BOOKKEEPING = frozenset(
     """
@@ -42,20 +38,16 @@ BOOKKEEPING = frozenset(
 _RULES = {
     **attention.RULES,
     **convolutions.RULES,
-    **dropout.RULES,
+    **randomness.RULES,
     **elementwise.RULES,
     **indexing.RULES,
     **linear_algebra.RULES,
     **normalisations.RULES,
     **optimizers.RULES,
-    **packed_attention.RULES,
     **products.RULES,
     **recurrent.RULES,
     **reductions.RULES,
-    **selections.RULES,
-    **sync_batch_norm.RULES,
     **special_cases.RULES,
-    **special_functions.RULES,
 }
 
 # The other outputs of these are workspaces, which each device fills in its own way or not at all.

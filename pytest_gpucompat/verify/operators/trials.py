@@ -1,4 +1,7 @@
-"""Trying a call again on made-up inputs of the same layout, when the program's own would hide a fault.
+"""Finding the calls whose values would hide a fault, and trying them again on made-up inputs of the same layout.
+
+A tensor is blank if it holds only zeros, or if it has overflowed. Three times a zero is still zero, so a wrong kernel
+matches its reference on such a tensor.
 
 A trial writes only to tensors of its own, and draws nothing from the program's generators. It keeps the program's
 indices and masks, which are known to be valid. Only operators that are known to take any values get a trial: an
@@ -7,32 +10,41 @@ extension may have side effects, and a value that a GPU kernel refuses would end
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Iterator
+from typing import Any, Iterator
 
 import torch
 from torch import Tensor
 
-from . import (
-    attention,
-    blank_inputs,
-    convolutions,
-    elementwise,
-    indexing,
-    normalisations,
-    optimizers,
-    products,
-    reductions,
-    selections,
-)
-from .calls import Arguments, OperatorCall, invoke, map_tensors, tensors_in, written_names
-from .dropout import draws_a_mask
+from . import attention, convolutions, elementwise, indexing, normalisations, optimizers, products, reductions
+from .calls import Arguments, OperatorCall, invoke, map_tensors, out_names, tensors_in, written_names
 from .judgements import Judgement, Matched, Mismatched, Unverified
 from .judging import Captured, unobserved
 from .made_up_values import Domain, TensorLayout, ValueMaker, constant
+from .randomness import draws_a_mask
 from .rounding import inexact
 from .rules import is_pointwise
+
+# These take only a shape and a type from their inputs.
+_CONSTANTS = frozenset("zero zeros_like new_zeros ones_like new_ones full_like new_full fill".split())
+# Zero is an ordinary value of these arguments, and so is minus infinity in a mask.
+MASKS = ("attn_mask", "attn_bias", "mask")
+_FLAGS = ("found_inf", "state_steps")
+# A kernel that takes one of these computes little when it is blank, whatever the bias then adds.
+_MAIN_OPERANDS = ("input", "query", "key", "value")
+_MAIN_MATRICES = ("mat1", "mat2", "weight")
+# By operator, the numbers that scale all that it adds, as a learning rate does
+_STEP_SIZES = {
+    **dict.fromkeys("add sub addmm addmv addbmm baddbmm addr index_add".split(), ("alpha",)),
+    **dict.fromkeys("addcmul addcdiv".split(), ("value", "scalars")),
+    **dict.fromkeys("_fused_adam _fused_adamw _fused_sgd _fused_adagrad".split(), ("lr",)),
+    "lerp": ("weight",),
+    "mul": ("other", "scalar", "scalars"),
+}
+# A step of fewer roundings than this is lost in the value that it is added to.
+_FEWEST_ROUNDINGS = 8
 
 PROVED_NOTHING = "it saw only zeros or overflows"
 
@@ -45,7 +57,7 @@ _FAMILIES = (
     optimizers,
     products,
     reductions,
-    selections,
+    reductions,
 )
 _TAKE_ANY_VALUES = frozenset(name for family in _FAMILIES for name in family.RULES).union(
     """
@@ -74,6 +86,91 @@ _GROUP_BYTES = 256 << 20
 _ROOM_FACTOR = 3
 
 
+def holds_numbers(tensor: Tensor) -> bool:
+    """Whether it has floating-point or complex values, and not indices, counts or a mask."""
+    return inexact(tensor.dtype) and tensor.numel() > 0
+
+
+def is_blank(tensor: Tensor) -> bool:
+    """Whether it holds only zeros, or has overflowed. Some values of minus infinity are taken for a mask."""
+    if tensor.is_sparse:
+        tensor = tensor._values()
+    if tensor.layout != torch.strided or not holds_numbers(tensor):
+        return False
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
+    if tensor.element_size() == 1:  # float8 has no reductions.
+        return not tensor.view(torch.uint8).amax()
+    least, most = float(tensor.amin()), float(tensor.amax())
+    return least == most == 0 or not math.isfinite(most)
+
+
+def operands(call: OperatorCall) -> dict[str, list[Tensor]]:
+    """By name, the tensors of numbers that the result is computed from."""
+    if call.name in _CONSTANTS:
+        return {}
+    ignored = [*out_names(call.op), *MASKS, *_FLAGS]
+    if call.name == "copy":
+        ignored.append("self")
+    found = {}
+    for name, value in call.arguments.items():
+        tensors = list(filter(holds_numbers, tensors_in(value)))
+        if tensors and name not in ignored:
+            found[name] = tensors
+    return found
+
+
+def vanishing_steps(call: OperatorCall) -> list[str]:
+    """The names of the step sizes that are zero, as in a warm-up, or so small that rounding hides the step."""
+    given = operands(call)
+    if not given:
+        return []
+    operator = call.name.replace("_foreach_", "")
+    dtype = next(iter(given.values()))[0].dtype
+    # A product keeps its digits however small the factor is.
+    limit = 0.0 if operator == "mul" else _FEWEST_ROUNDINGS * torch.finfo(dtype).eps
+    names = []
+    for name in _STEP_SIZES.get(operator, ()):
+        if any(abs(size) <= limit for size in _numbers_in(call.arguments.get(name))):
+            names.append(name)
+    return names
+
+
+def _numbers_in(value: Any) -> list[complex]:
+    if isinstance(value, Tensor):
+        return [value.item()] if value.numel() == 1 else []
+    values = value if isinstance(value, (list, tuple)) else [value]
+    return [number for number in values if isinstance(number, (int, float, complex))]
+
+
+def was_skipped(call: OperatorCall) -> bool:
+    """Whether it is a fused optimizer's step that did nothing, since the gradients had overflowed."""
+    return call.name.startswith("_fused_") and call["found_inf"] is not None and bool(call["found_inf"])
+
+
+def main_results(call: OperatorCall) -> list[Tensor]:
+    """The first result, or that of each member of a foreach call. Later results are statistics and workspaces."""
+    results = list(filter(holds_numbers, call.outputs.values()))
+    return results if call.name.startswith("_foreach_") else results[:1]
+
+
+def has_blank_result(call: OperatorCall) -> bool:
+    results = main_results(call)
+    return bool(operands(call)) and bool(results) and all(map(is_blank, results))
+
+
+def has_blank_main_operand(call: OperatorCall) -> bool:
+    """Whether an operand is blank without which the call shows next to nothing. A bias or a first state is not one."""
+    for name, tensors in operands(call).items():
+        if call.op.namespace == "aten":
+            is_main = name in _MAIN_OPERANDS or (name in _MAIN_MATRICES and tensors[0].dim() > 1)
+        else:  # An extension's names say nothing, but a bias is a vector.
+            is_main = name not in written_names(call.op) and tensors[0].dim() > 1
+        if is_main and all(map(is_blank, tensors)):
+            return True
+    return False
+
+
 @dataclass(frozen=True)
 class Conclusion:
     """What is known of a call, once its inputs have been taken into account."""
@@ -90,15 +187,13 @@ def conclude(captured: Captured, result: object, judgement: Judgement, may_try: 
     with unobserved():
         call = captured.call(result)
         names = _replaceable(call)
-        given = blank_inputs.operands(call)
-        is_idle = blank_inputs.has_blank_result(call) or blank_inputs.was_skipped(call)
+        given = operands(call)
+        is_idle = has_blank_result(call) or was_skipped(call)
         hides_faults = (
-            is_idle
-            or bool(blank_inputs.vanishing_steps(call))
-            or any(map(blank_inputs.is_blank, tensors_in([given[name] for name in names])))
+            is_idle or bool(vanishing_steps(call)) or any(map(is_blank, tensors_in([given[name] for name in names])))
         )
         kept = {name: value for name, value in call.arguments.items() if name not in names}
-        if blank_inputs.has_blank_main_operand(replace(call, arguments=kept)):
+        if has_blank_main_operand(replace(call, arguments=kept)):
             return Conclusion(Unverified(PROVED_NOTHING), is_open=True)
         if not hides_faults:
             return Conclusion(judgement)
@@ -118,7 +213,7 @@ def _replaceable(call: OperatorCall) -> list[str]:
     # An RNN's backward kernel uses up the workspace that its forward kernel left.
     if "rnn" in call.name or any(tensor.layout != torch.strided for tensor in tensors_in(call.arguments)):
         return []
-    names = list(blank_inputs.operands(call))
+    names = list(operands(call))
     is_elementwise = is_pointwise(call.op) or call.name in elementwise.RULES or call.name.startswith("_foreach_")
     if call.name == "convolution_backward" or (is_elementwise and "buffer" not in call.arguments):
         return names
@@ -160,15 +255,15 @@ def _try_group(call: OperatorCall, names: list[str], maker: ValueMaker) -> Concl
 
 def _gave_numbers(trial: OperatorCall) -> bool:
     """Whether a result holds a finite value other than zero. Infinities may be its purpose, as in `masked_fill`."""
-    results = blank_inputs.main_results(trial)
+    results = main_results(trial)
     for result in results:
-        if not blank_inputs.is_blank(result) or result.nan_to_num(0.0, 0.0, 0.0).any():
+        if not is_blank(result) or result.nan_to_num(0.0, 0.0, 0.0).any():
             return True
     return not results
 
 
 def _made_up_arguments(call: OperatorCall, names: list[str], maker: ValueMaker) -> Arguments:
-    vanishing = blank_inputs.vanishing_steps(call)
+    vanishing = vanishing_steps(call)
     overwritten = written_names(call.op)
 
     def stand_in(name: str, tensor: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .calls import OperatorCall, map_tensors, tensors_in
-from .clean_thread import in_a_clean_thread
+from .derivatives import in_a_clean_thread
 from .judgements import Matched
 from .judging import Captured, unobserved
 from .rounding import unit

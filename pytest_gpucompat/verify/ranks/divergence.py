@@ -11,8 +11,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Hashable, Mapping
 
-from ...model.phrases import name_ranks
-from ...model.words import Confidence, Severity
+from ...model.words import Confidence, Severity, name_ranks
 from ..events import Fault
 
 AVERAGED = "the gradients of that step were exchanged, so a hook, the clipping or the optimizer differs between ranks"

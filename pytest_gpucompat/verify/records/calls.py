@@ -1,9 +1,13 @@
-"""The record of one call: all that is known of it, apart from the values in its tensors."""
+"""The record of one call, and its form in strict JSON. It holds all but the values in the call's tensors.
+
+A value that JSON lacks becomes an object with one key, which names its type: {"dtype": "float16"}, {"float": "-inf"}.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Dict, Mapping, Union
+import math
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Dict, Mapping, Union
 
 # The kind of a call that went through torch's dispatcher. A call of any other kind is judged by a given reference.
 OPERATOR = "operator"
@@ -17,6 +21,8 @@ Settings = Dict[str, Union[bool, str]]
 
 _LIBRARY_CALLS = ("mm", "conv", "rnn", "attention", "addmv")
 _MOST_LISTED = 4
+
+_TORCH_CONSTANTS = ("dtype", "device", "layout", "memory_format")
 
 
 @dataclass(frozen=True)
@@ -175,3 +181,98 @@ def _in_words(value: object) -> str:
     if len(words) > _MOST_LISTED and not isinstance(value[0], int):
         words[_MOST_LISTED:] = [f"and {len(words) - _MOST_LISTED} more"]
     return f"[{', '.join(words)}]"
+
+
+def record_to_json(record: CallRecord) -> dict[str, Any]:
+    """Return the record as plain values, for `json.dump`."""
+    data = dict(vars(record))
+    data["args"] = _encode(list(record.args))
+    data["kwargs"] = _encode_values(record.kwargs)
+    data["settings"] = dict(record.settings)
+    data["site"] = asdict(record.site)
+    if record.error:
+        data["error"] = _encode_values(asdict(record.error))
+    return data
+
+
+def record_from_json(data: Mapping[str, Any]) -> CallRecord:
+    """Undo `record_to_json`. Raises ValueError if `data` is not such a record."""
+    try:
+        values = dict(data)
+        values["args"] = tuple(_decode(data["args"]))
+        values["kwargs"] = _decode_values(data["kwargs"])
+        values["site"] = Site(**data["site"])
+        if data["error"]:
+            values["error"] = MeasuredError(**_decode_values(data["error"]))
+        return CallRecord(**values)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"this is not the record of a call: {error!r}") from None
+
+
+def _encode_values(values: Mapping[str, object]) -> dict[str, Any]:
+    return {name: _encode(value) for name, value in values.items()}
+
+
+def _decode_values(values: Mapping[str, object]) -> dict[str, Any]:
+    return {name: _decode(value) for name, value in values.items()}
+
+
+def _encode(value: object) -> Any:
+    if isinstance(value, TensorRecord):
+        return {"tensor": _encode_tensor(value)}
+    if isinstance(value, TorchConstant):
+        return {value.kind: value.name}
+    if isinstance(value, OpaqueValue):
+        return {"opaque": value.type_name}
+    if isinstance(value, list):
+        return [_encode(member) for member in value]
+    if isinstance(value, tuple):
+        return {"tuple": _encode(list(value))}
+    if isinstance(value, dict):
+        return {"dict": _encode_values(value)}
+    if isinstance(value, complex):
+        return {"complex": _encode([value.real, value.imag])}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
+    return value
+
+
+def _decode(value: object) -> Any:
+    if isinstance(value, list):
+        return [_decode(member) for member in value]
+    if not isinstance(value, dict):
+        return value
+    ((tag, content),) = value.items()
+    if tag == "tensor":
+        return _decode_tensor(content)
+    if tag in _TORCH_CONSTANTS:
+        return TorchConstant(tag, content)
+    if tag == "opaque":
+        return OpaqueValue(content)
+    if tag == "tuple":
+        return tuple(_decode(content))
+    if tag == "dict":
+        return _decode_values(content)
+    if tag == "complex":
+        return complex(*_decode(content))
+    if tag == "float":
+        return float(content)
+    raise ValueError(f"unknown type of argument {tag!r}")
+
+
+def _encode_tensor(tensor: TensorRecord) -> dict[str, Any]:
+    """Leave out the fields that have their defaults, since a record may hold hundreds of tensors."""
+    data = {}
+    for declared in fields(tensor):
+        value = getattr(tensor, declared.name)
+        if value != declared.default:
+            data[declared.name] = _encode(list(value)) if isinstance(value, tuple) else value
+    return data
+
+
+def _decode_tensor(data: Mapping[str, Any]) -> TensorRecord:
+    values = _decode_values(data)
+    for name, value in values.items():
+        if isinstance(value, list):
+            values[name] = tuple(value)
+    return TensorRecord(**values)

@@ -1,8 +1,14 @@
-"""Make a watched program's report rows: one for each device, with its tally and its diagnosed problems."""
+"""Make a watched program's report rows: one for each device, with its tally, its problems and their scripts."""
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+import os
+import re
 import shlex
+import shutil
+import tempfile
 import time
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -15,14 +21,21 @@ from ...model.words import Confidence, Outcome
 from ..directory import RunDirectory
 from ..event_log import EventLog
 from ..events import DetailNoted, Repro, WorkNotSeen
-from ..records.calls import CallRecord
-from ..records.json_form import record_to_json
+from ..records.calls import CallRecord, record_to_json
 from ..supervising.policy import ProgramEnding
-from . import endings
-from .coverage import time_shares
-from .problems import ProgramProblem, found_failures, found_warnings, lost_work, program_warning
-from .repro_files import ReproFiles
-from .tallies import VERIFY_PREFIX, Tally, WorkTally, coverage_of, shortfall_of
+from .problems import (
+    CUT_SHORT,
+    ProgramProblem,
+    ending_problems,
+    found_failures,
+    found_warnings,
+    lost_work,
+    program_warning,
+    stacks_text,
+    whereabouts,
+    why_unfinished,
+)
+from .tallies import VERIFY_PREFIX, Tally, WorkTally, coverage_of, shortfall_of, time_shares
 
 # Returns the findings of each problem. The second argument is the kind of device that the program was meant to use.
 Diagnose = Callable[[Sequence[ProgramProblem], str], List[List[Finding]]]
@@ -95,13 +108,13 @@ class RowBuilder:
 
     def rows_so_far(self) -> list[Row]:
         """Return the rows of a program that still runs."""
-        return self.rows([], f"the program had not ended{endings.whereabouts(self._log.open_calls())}")
+        return self.rows([], f"the program had not ended{whereabouts(self._log.open_calls())}")
 
     def rows_at_end(self, ending: ProgramEnding) -> list[Row]:
         """Return the rows of a program that is over."""
         log = self._log
-        fatal = endings.ending_problems(log, ending)
-        unfinished = fatal[0].reason if fatal else endings.why_unfinished(log, ending, self._options.steps)
+        fatal = ending_problems(log, ending)
+        unfinished = fatal[0].reason if fatal else why_unfinished(log, ending, self._options.steps)
         rows = self.rows(fatal, unfinished)
         hold_to_coverage(rows, self._options.min_coverage, "--min-coverage")
         first = rows[0]
@@ -112,10 +125,10 @@ class RowBuilder:
         if not unfinished:
             first.findings += lost_work(log)
         if ending.interrupted_by:
-            first.error = first.error or endings.stacks_text(ending.stacks) or None
+            first.error = first.error or stacks_text(ending.stacks) or None
         if log.finished:
             for row in rows:
-                row.details["cut_short"] = endings.CUT_SHORT
+                row.details["cut_short"] = CUT_SHORT
         return rows
 
     def rows(self, errors: Sequence[ProgramProblem], unfinished: str | None) -> list[Row]:
@@ -261,3 +274,53 @@ def _with_place(problem: ProgramProblem, findings: list[Finding]) -> list[Findin
     first, *others = findings
     first = replace(first, evidence=[*problem.evidence, *first.evidence], culprit=first.culprit or problem.culprit)
     return [first, *others]
+
+
+class ReproFiles:
+    """The scripts of one run. Rows are made again as the program goes on, and each script is written only once."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        """Without a `folder`, a temporary one is made for the first script, and is kept."""
+        self._folder = folder
+        self._written: dict[tuple[str, Repro], Path] = {}
+
+    def write(self, repro: Repro, about: str) -> Path | None:
+        """Return the path of a script that is named after `about`, or None if it cannot be written."""
+        name = re.sub(r"\W+", "_", f"repro_{about}")[-120:]
+        if (name, repro) not in self._written:
+            try:
+                self._folder = self._folder or Path(tempfile.mkdtemp(prefix="gpucompat-repro-"))
+                self._written[name, repro] = _save(repro, self._folder, name)
+            except OSError:
+                return None  # The report still holds its text.
+        return self._written[name, repro]
+
+
+def _save(repro: Repro, folder: Path, name: str) -> Path:
+    """Write the script, and move its tensors beside it. Return the script's path."""
+    script = _claim_script(folder, name)
+    tensors = script.with_suffix(".pt")
+    try:
+        script.write_text(repro.script, "utf-8")
+    except OSError:
+        script.unlink()
+        raise
+    if repro.tensors:
+        try:
+            shutil.move(repro.tensors, tensors)
+        except OSError:  # The script could not load a part of the file, and does without one.
+            tensors.unlink(missing_ok=True)
+    return script
+
+
+def _claim_script(folder: Path, name: str) -> Path:
+    """Create an empty script under a new name. Earlier runs' scripts may have been edited, and their tensors stay."""
+    numbers = itertools.count(2)
+    script = folder / f"{name}.py"
+    while True:
+        # A script loads the tensors that share its name, so those of an earlier run rule the name out too.
+        if not os.path.lexists(script.with_suffix(".pt")):
+            with contextlib.suppress(FileExistsError):
+                script.touch(exist_ok=False)
+                return script
+        script = folder / f"{name}_{next(numbers)}.py"

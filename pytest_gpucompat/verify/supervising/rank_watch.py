@@ -17,8 +17,19 @@ from ..directory import RunDirectory
 from ..event_log import EventLog
 from ..events import WRONG_RESULT, AskedToEnd, FaultFound, PythonLeaving, UncaughtError, WorkerFailed
 from ..ranks.divergence import read_divergences
-from ..ranks.journal import Entry, Group, RankState, job_folders, read_entries, read_groups, read_states
-from ..ranks.standoffs import Standoff, find_deadlock, find_standoff, stuck_ranks
+from ..ranks.journal import (
+    Entry,
+    Group,
+    RankState,
+    Standoff,
+    find_deadlock,
+    find_standoff,
+    job_folders,
+    read_entries,
+    read_groups,
+    read_states,
+    stuck_ranks,
+)
 from ..user_files import is_users
 from .policy import ProgramEnding, RankMismatch
 

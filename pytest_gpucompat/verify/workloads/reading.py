@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ...model.errors import did_you_mean
+from ...model.findings import did_you_mean
 from ..records.calls import (
     OPERATOR,
     STRIDED,

@@ -1,28 +1,56 @@
-"""Make a workload from the events of a verified program, and write it."""
+"""Make a workload from the events of a verified program, without anything private, and write it."""
 
 from __future__ import annotations
 
+import json
 import math
 import os
 import re
 import uuid
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Sequence
+from typing import Any, Sequence
 
 from ..event_log import EventLog
 from ..events import CTYPES, EXTENSION, TimeSpent, WatchEvent
-from ..records.calls import CallRecord
-from ..results.coverage import time_shares
-from .privacy import publishable, publishable_label
+from ..records.calls import (
+    OPERATOR,
+    CallRecord,
+    OpaqueValue,
+    Site,
+    TensorRecord,
+    TorchConstant,
+    dense_strides,
+    record_to_json,
+)
+from ..results.tallies import time_shares
 from .reading import parse_workload
-from .workload import FORMAT, Workload, WorkloadError, call_key, is_torchs_own, merged
-from .writing import workload_text
+from .workload import (
+    FORMAT,
+    OPTION_WORD,
+    VERSION,
+    Workload,
+    WorkloadError,
+    call_key,
+    element_bytes,
+    is_torchs_own,
+    merged,
+    tensors_of,
+    with_arguments,
+)
 
 _ATTENTION = "aten._scaled_dot_product"
 _CUDA_GRAPH = "torch.cuda.CUDAGraph"
 _PERCENT_STEP = 10
+
+# A number with more digits than a person types was computed, perhaps from a tensor.
+_TYPED_DIGITS = 3
+# The numbers of these operators decide the size of the result, or follow from the size of an input.
+_TIED_TO_SIZES = ("aten.arange", "upsample", "aten._scaled_dot_product")
+_ALIGNED_BYTES = 16
+_LONGEST_LABEL = 200
 
 
 @dataclass(frozen=True)
@@ -133,3 +161,100 @@ def _chosen_steps(log: EventLog) -> list[StepRecorded]:
 
 def _rank_of(step: StepRecorded) -> float:
     return min((call.rank for call in step.calls if call.rank is not None), default=math.inf)
+
+
+def publishable(call: CallRecord) -> CallRecord:
+    """Return the record as a workload file may hold it."""
+    if call.kind != OPERATOR:  # It is never replayed, so only its size matters.
+        name = publishable_label(call.name) or call.kind
+        call = replace(call, name=name, variant="", args=tuple(tensors_of(call)), kwargs={})
+    call = with_arguments(call, partial(_publishable_argument, call))
+    site = Site(module=publishable_label(call.site.module), backward=publishable_label(call.site.backward))
+    return replace(call, device=_device_kind(call.device), site=site, rank=None, step=1, error=None)
+
+
+def _publishable_argument(call: CallRecord, value: object) -> object:
+    if isinstance(value, TensorRecord):
+        offset = value.offset % max(_ALIGNED_BYTES // element_bytes(value.dtype), 1)
+        return replace(value, device=_device_kind(value.device), offset=offset, value_range=None, nested_members=())
+    if isinstance(value, TorchConstant) and value.kind == "device":
+        return TorchConstant(value.kind, _device_kind(value.name))
+    if isinstance(value, OpaqueValue):
+        return OpaqueValue("_".join(re.findall(r"[A-Za-z]+", value.type_name))[:60] or "object")
+    is_private_text = isinstance(value, str) and not (is_torchs_own(call) and OPTION_WORD.fullmatch(value))
+    if is_private_text or isinstance(value, dict):
+        return OpaqueValue(type(value).__name__)
+    if isinstance(value, (float, complex)):
+        return typed_or_left_out(call, value)
+    return value
+
+
+def typed_or_left_out(call: CallRecord, number: complex) -> object:
+    """Keep a number that a person typed, such as 0.999. Of a computed one, such as a loss, keep only the type."""
+    if any(word in call.name for word in _TIED_TO_SIZES):
+        return number
+    real, imaginary = _typed(number.real), _typed(number.imag)
+    if real is None or imaginary is None:
+        return OpaqueValue(type(number).__name__)
+    if isinstance(number, complex):
+        return complex(real, imaginary)
+    return number if isinstance(number, int) else real
+
+
+def _typed(number: float) -> float | None:
+    """Return the short number that this one is, as 1 - 0.9 is 0.1, or None if there is none."""
+    if not math.isfinite(number) or abs(math.frexp(number)[0]) == 0.5:  # A power of two
+        return number
+    short = float(f"{number:.{_TYPED_DIGITS}g}")
+    return short if math.isclose(short, number, rel_tol=1e-12) else None
+
+
+def _device_kind(device: str) -> str:
+    return "cuda" if device.startswith("cuda") else "cpu"
+
+
+def publishable_label(text: str | None) -> str | None:
+    """Keep the characters of names. A module's name is the user's own text, and could be a path."""
+    if not text:
+        return None
+    return re.sub(r"[^\w .():<>,-]", "_", re.sub(r"\S*/", "", text))[:_LONGEST_LABEL]
+
+
+def workload_text(workload: Workload) -> str:
+    header = {"format": FORMAT, "version": VERSION, "torch": workload.torch, "compiled": workload.compiled}
+    if workload.measured_percent:
+        header["measured_percent"] = dict(sorted(workload.measured_percent.items()))
+    lines = [f"  {json.dumps(name)}: {json.dumps(value)}," for name, value in header.items()]
+    calls = [f"    {json.dumps(_entry(call), allow_nan=False)}" for call in workload.calls]
+    return "\n".join(["{", *lines, '  "calls": [', ",\n".join(calls), "  ]", "}", ""])
+
+
+def _entry(call: CallRecord) -> dict[str, Any]:
+    encoded = record_to_json(call)
+    entry = {
+        "operator": call.full_name,
+        "kind": None if call.kind == OPERATOR else call.kind,
+        "count": call.count,
+        "module": call.site.module,
+        "backward": call.site.backward,
+        "device": call.device,
+        "args": _shortened(encoded["args"], call.device),
+        "kwargs": {name: _shortened(value, call.device) for name, value in sorted(encoded["kwargs"].items())},
+        "settings": dict(sorted(call.settings.items())),
+    }
+    return {name: value for name, value in entry.items() if value or name == "args"}
+
+
+def _shortened(value: Any, device: str) -> Any:
+    """Leave out a tensor's device if it is the call's, and its strides if it is contiguous."""
+    if isinstance(value, list):
+        return [_shortened(member, device) for member in value]
+    if not (isinstance(value, dict) and "tensor" in value):
+        return value
+    fields = dict(value["tensor"])
+    tensor = {"tensor": fields.pop("dtype"), "shape": fields.pop("shape", []), **fields}
+    if tensor["device"] == device:
+        del tensor["device"]
+    if tensor.get("strides") == list(dense_strides(tensor["shape"])):
+        del tensor["strides"]
+    return tensor

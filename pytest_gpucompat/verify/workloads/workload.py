@@ -5,9 +5,10 @@ from __future__ import annotations
 import hashlib
 import math
 import re
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Callable, Iterable, Iterator, Mapping
+from typing import Callable, Collection, Iterable, Iterator, Mapping, NamedTuple
 
 from ..records.calls import COLLECTIVE_NAMESPACES, OPERATOR, CallRecord, TensorRecord
 
@@ -41,6 +42,21 @@ SETTINGS: dict[str, tuple[bool | str, ...]] = {
 # These do the same for each member of their lists, which hold the whole model.
 _FOR_EACH_MEMBER = ("aten._foreach_", "aten._fused_ada", "aten._fused_sgd")
 _MOST_BYTES_IN_LISTS = 2 << 30
+
+# By a part of an operator's name. The first that matches counts.
+_KINDS = {
+    "reducescatter": "reduce_scatter",
+    "allreduce": "all_reduce",
+    "allgather": "all_gather",
+    "alltoall": "all_to_all",
+    "broadcast": "broadcast",
+    "reduce": "reduce",
+    "gather": "all_gather",
+    "scatter": "broadcast",
+    "send": "send",
+    "recv": "send",
+}
+_SUMMED_DTYPES = ("float64", "float32", "float16", "bfloat16", "int64", "int32", "int8", "uint8")
 
 
 class WorkloadError(ValueError):
@@ -151,3 +167,118 @@ def tensor_bytes(tensor: TensorRecord) -> int:
 
 def input_bytes(call: CallRecord) -> int:
     return sum(map(tensor_bytes, tensors_of(call)))
+
+
+class RecordedCollective(NamedTuple):
+    """A distinct collective, whatever the number of ranks."""
+
+    kind: str
+    dtype: str
+    # What one rank gives to an all_gather or gets from a reduce_scatter, and else the size of the whole tensor
+    elements: int
+
+    def __str__(self) -> str:
+        return f"{self.kind} of {self.dtype}[{self.elements}]"
+
+
+def collectives_of(workload: Workload) -> list[RecordedCollective]:
+    """Return the distinct collectives that move data, in an order that is the same on every rank."""
+    found = {_collective_of(call) for call in workload.calls if is_collective(call)}
+    return sorted(collective for collective in found if collective)
+
+
+def _collective_of(call: CallRecord) -> RecordedCollective | None:
+    """Return None for a barrier or a wait, which move no data."""
+    name = call.name.partition(".")[2].replace("_", "")
+    kind = next((kind for part, kind in _KINDS.items() if part in name), None)
+    tensors = [tensor for tensor in tensors_of(call) if math.prod(tensor.shape)]
+    if kind is None or not tensors:
+        return None
+    sizes = [math.prod(tensor.shape) for tensor in tensors]
+    elements = min(sizes) if kind in ("all_gather", "reduce_scatter") else max(sizes)
+    if "coalesced" in name and kind == "all_reduce":
+        elements = sum(sizes)
+    if kind == "reduce_scatter" and len(sizes) == 1:  # The functional form takes only the whole, and a group size.
+        group_size = next((value for value in call.args if isinstance(value, int) and value > 0), 1)
+        elements = max(elements // group_size, 1)
+    dtype = tensors[0].dtype
+    if dtype not in _SUMMED_DTYPES:
+        dtype, elements = "uint8", elements * element_bytes(dtype)
+    return RecordedCollective(kind, dtype, elements)
+
+
+class _Speed(NamedTuple):
+    """A typical device. Only the ratios matter."""
+
+    launch_seconds: float
+    bytes_per_second: float
+    multiplications_per_second: float
+
+
+_SPEEDS = {"cuda": _Speed(2e-6, 2e12, 1e14), "cpu": _Speed(3e-6, 2e10, 3e10)}
+
+
+def step_shares(workload: Workload, left_out: Collection[int]) -> list[float]:
+    """Return each computation's share of the step. `left_out` has the places of those that were not replayed.
+
+    The shares add up to less than 1 if some measured work has no calls in the workload.
+    """
+    # The calls of torch's own operators share what the measured work leaves. Their group is "".
+    percents = dict(workload.measured_percent)
+    estimates = []
+    totals: defaultdict[str, float] = defaultdict(float)
+    for place, call in enumerate(workload.computations):
+        group = call.name if call.name in percents else ""
+        seconds = _estimated_seconds(call, may_be_a_product=place in left_out)
+        estimates.append((group, seconds))
+        totals[group] += seconds
+    if "" in totals:
+        percents[""] = max(100 - sum(percents.values()), 0)
+    whole = sum(percents.values())
+    return [percents[group] / whole * seconds / totals[group] for group, seconds in estimates]
+
+
+def _estimated_seconds(call: CallRecord, may_be_a_product: bool) -> float:
+    speed = _SPEEDS[call.device]
+    products = multiplications(call) or (_of_a_product(call) if may_be_a_product else 0)
+    moving = 2 * input_bytes(call) / speed.bytes_per_second
+    return call.count * (speed.launch_seconds + moving + products / speed.multiplications_per_second)
+
+
+def multiplications(call: CallRecord) -> int:
+    """Count those of a product, a convolution or attention, roughly. Other calls are limited by memory."""
+    name = call.name
+    shapes = _matrix_shapes(call)
+    if len(shapes) < 2:
+        return 0
+    if name.endswith("mm"):
+        return _of_a_product(call)
+    if "convolution" in name:
+        positions = math.prod(shapes[0][2:])
+        if name == "aten.convolution" and len(call.args) > 6 and not call.args[6]:  # A stride skips positions.
+            positions //= _product_of(call.args[3])
+        return (len(shapes) - 1) * math.prod(shapes[-1]) * shapes[0][0] * positions
+    if "attention" in name or "attn" in name:
+        return len(shapes) * math.prod(shapes[0]) * max(shapes[1][:-1])
+    return 0
+
+
+def _of_a_product(call: CallRecord) -> int:
+    """Count the multiplications of the first two neighbouring tensors that could be multiplied as matrices."""
+    shapes = _matrix_shapes(call)
+    if "add" in call.name and len(shapes) > 2:  # The first is the term that is added.
+        del shapes[0]
+    for left, right in zip(shapes, shapes[1:]):
+        if left[-1] == right[-2]:
+            return math.prod(left) * right[-1]
+    return 0
+
+
+def _matrix_shapes(call: CallRecord) -> list[tuple[int, ...]]:
+    return [tensor.shape for tensor in tensors_of(call) if len(tensor.shape) > 1]
+
+
+def _product_of(sizes: object) -> int:
+    if not isinstance(sizes, list):
+        return 1
+    return math.prod(size for size in sizes if isinstance(size, int) and size > 0)

@@ -10,7 +10,7 @@ from typing import Iterable
 
 import pytest
 
-from ....model.errors import did_you_mean
+from ....model.findings import did_you_mean
 from ....processes.jobs import Backend
 
 DISTRIBUTED = "gpucompat_distributed"

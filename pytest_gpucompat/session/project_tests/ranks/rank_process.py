@@ -15,8 +15,8 @@ import pytest
 
 from ....processes.channel import read_from
 from ....processes.deadline import Deadline
-from ... import isolated_messages as messages
-from ...isolated_messages import ChildSetup, RankSetup
+from ... import messages as messages
+from ...messages import ChildSetup, RankSetup
 from ...state import state_of
 
 _SCRIPT = Path(__file__).parents[2] / "child" / "serve_tests.py"

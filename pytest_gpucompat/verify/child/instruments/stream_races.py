@@ -12,10 +12,10 @@ import torch
 
 from ...events import Fault
 from ...records.live import record_call
-from ..callers import calling_line
 from ..operator_info import OperatorInfo
 from ..patches import dispatch_mode, streams
 from ..recorder import Instrument, Recorder
+from ..sites import calling_line
 from ..stream_order import COLLECTIVES, ByteRange, Stream, StreamOrder, Use
 
 # These take only the shape and type of a tensor, or leave its values alone.

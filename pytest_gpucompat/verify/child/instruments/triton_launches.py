@@ -18,9 +18,9 @@ from ...records.calls import CallRecord
 from ...records.live import record_call
 from .. import pace
 from ..cuda_state import is_capturing
-from ..patches import triton_launch
+from ..distinct import RepeatedWork, WorkTable, count_call, holds_plain_values, kind_of_tensor
+from ..patches import compilers
 from ..recorder import Instrument, Recorder
-from ..repeated_work import RepeatedWork, WorkTable, count_call, holds_plain_values, kind_of_tensor
 from .workload_calls import recorded_as
 
 if TYPE_CHECKING:
@@ -46,10 +46,10 @@ class TritonInstrument(Instrument):
         self.after_fork()
 
     def start(self, undo: contextlib.ExitStack) -> None:
-        triton_launch.watch_launches()
+        compilers.watch_launches()
         observe = self.observe
-        triton_launch.observers.append(observe)
-        undo.callback(triton_launch.observers.remove, observe)
+        compilers.observers.append(observe)
+        undo.callback(compilers.observers.remove, observe)
 
     def after_fork(self) -> None:
         self._table = WorkTable(self.recorder)
@@ -64,7 +64,7 @@ class TritonInstrument(Instrument):
         run = functools.partial(launch, *args, **kwargs)
         if recorder.times.thread.is_in_own_work or not pace.is_watching():
             return run()
-        if triton_launch.is_autotuning():
+        if compilers.is_autotuning():
             with recorder.times.own_work():  # Its results are thrown away, so it is no part of what is to be verified.
                 return run()
         named = dict(zip(kernel.arg_names, args))

@@ -14,20 +14,19 @@ from typing import Any, Callable
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ...cuda_graphs.replays import FREED, ExpectedReplay, may_go_stale
-from ...cuda_graphs.tape import Tape
+from ...cuda_graphs import FREED, ExpectedReplay, Tape, may_go_stale
 from ...events import WRONG_RESULT, Fault
 from ...operators.calls import by_name, tensors_in, written_names
 from ...operators.judgements import REFERENCE_FAILED, CannotVerify, Judgement, Matched, Mismatched, Unverified
 from ...operators.judging import is_unusual, unobserved
 from ...records.calls import CallRecord
 from .. import pace
+from ..distinct import RepeatedWork, WorkTable, count_call
 from ..kept_gradients import GradientWatch
 from ..operator_info import OperatorInfo
-from ..patches import dispatch_mode, triton_launch
-from ..patches.cuda_graphs import hook_graphs
+from ..patches import compilers, dispatch_mode
+from ..patches.streams import hook_graphs
 from ..recorder import Instrument, Recorder
-from ..repeated_work import RepeatedWork, WorkTable, count_call
 
 GRAPH = "graph"
 _NAME = "torch.cuda.CUDAGraph"
@@ -73,13 +72,13 @@ class UserGraphInstrument(Instrument):
         self._stop_taping()
         self._capturing = tape
         dispatch_mode.observers.append(self._observe_operator)
-        triton_launch.observers.append(self._observe_launch)
+        compilers.observers.append(self._observe_launch)
 
     def _stop_taping(self) -> Tape | None:
         tape, self._capturing = self._capturing, None
         if tape:
             dispatch_mode.observers.remove(self._observe_operator)
-            triton_launch.observers.remove(self._observe_launch)
+            compilers.observers.remove(self._observe_launch)
         return tape
 
     def _observe_operator(self, operator: OperatorInfo, args: Any, kwargs: Any, run: Callable[[], object]) -> object:

@@ -11,9 +11,8 @@ import torch
 
 from ...records.calls import OPERATOR, CallRecord
 from ...records.live import device_of, overload_of, record_operator
-from ...workloads.child.settings import changed_settings
-from ...workloads.privacy import typed_or_left_out
-from ...workloads.recording import StepRecorded
+from ...workloads.child.allowed import changed_settings
+from ...workloads.recording import StepRecorded, typed_or_left_out
 from ...workloads.workload import MOST_CALLS
 from ..distinct import CallKey
 from ..operator_info import OperatorInfo, operator_of

@@ -1,4 +1,4 @@
-"""Whose fault it is that a call made a NaN from finite inputs: the kernel's, the precision's or the model's."""
+"""Report a later call that was wrong, and decide whose fault a NaN is: the kernel's, the precision's or the model's."""
 
 from __future__ import annotations
 
@@ -12,16 +12,25 @@ import torch
 from torch import Tensor
 
 from ....model.words import Confidence
-from ...events import Fault
-from ...operators.blank_inputs import MASKS
+from ...events import WRONG_RESULT, Fault
+from ...judging import fix_for, measured_error, with_workaround
 from ...operators.calls import Arguments, invoke, map_tensors, outputs_of, tensors_in, written_names
 from ...operators.judgements import Matched, Mismatched
 from ...operators.judging import Captured
+from ...operators.trials import MASKS
 from ...records.calls import CallRecord
+from ...records.live import record_call, record_operator
+from ..distinct import DistinctCall
 from ..recorder import Recorder
 from .held import FLOATS, HeldCall, is_measurable
 from .peaks import are_finite, peak_of
-from .reporting import report_mismatch, wrong_result
+
+WRONG_AGAIN = "it is wrong again when repeated"
+RIGHT_AGAIN = "it was right when repeated: the fault does not repeat, which points at the hardware"
+_HARDWARE_FIX = (
+    "Do not trust what was trained from this step on. Run the job on another {kind}: if the fault is gone, "
+    "replace this one; if not, look for a replaced library in LD_PRELOAD."
+)
 
 # Kernels square their operands and add up the squares in float32, which overflows from about here on.
 _HUGE = 1e15
@@ -33,6 +42,59 @@ _UNDERFLOW = (
     "if an input is a zero that should not be, float16 may have lost it: it ends at 6e-08, and bfloat16 does not"
 )
 _UNSEEN_WRITE = "a kernel that bypasses the dispatcher could also have written to its result"
+
+
+def record_of(recorder: Recorder, held: HeldCall) -> CallRecord:
+    """Return the record of a held call, with the line and the step in which it was made."""
+    if held.operator is None:
+        call, _ = record_call("compiled", held.name, list(filter(torch.is_tensor, held.args)), {})
+    else:
+        call, _ = record_operator(held.operator.overload, held.args, held.kwargs)
+    settings = held.distinct.settings or call.settings
+    return replace(recorder.located(call), site=recorder.sites.site_of(held.mark), step=held.step, settings=settings)
+
+
+def step_and_device(call: CallRecord) -> str:
+    words = f"in step {call.step}, on {call.device}"
+    if call.device != "cpu":
+        with contextlib.suppress(Exception):  # An older torch has no UUID.
+            gpu = torch.cuda.get_device_properties(call.device)
+            words += f" ({gpu.name}, GPU-{gpu.uuid})"
+    return words
+
+
+def wrong_result(
+    call: CallRecord, difference: str, repeats: bool | None, confidence: Confidence = Confidence.CERTAIN
+) -> Fault:
+    """Make the failure of a later call. `repeats` says whether it was wrong again."""
+    evidence = [difference, step_and_device(call)]
+    fix = fix_for(call, repeats)
+    if repeats is not None:
+        evidence.append(WRONG_AGAIN if repeats else RIGHT_AGAIN)
+    if repeats is False:
+        fix = _HARDWARE_FIX.format(kind="machine" if call.device == "cpu" else "GPU")
+    reason = f"{call.name} gave a wrong result in step {call.step}"
+    return Fault(
+        reason, WRONG_RESULT, call.name, tuple(evidence), fix, confidence=confidence, call=call, repeats=repeats
+    )
+
+
+def report_mismatch(
+    recorder: Recorder,
+    distinct: DistinctCall,
+    call: CallRecord,
+    captured: Captured,
+    mismatch: Mismatched,
+    repeats: bool | None,
+    note: str | None = None,
+) -> None:
+    """Report a result that float64 has shown to be wrong. Calls of its kind are not checked any further."""
+    distinct.is_wrong = distinct.is_settled = True
+    recorder.report_call(distinct.number, call, mismatch)
+    fault = wrong_result(replace(call, error=measured_error(mismatch)), mismatch.describe(), repeats)
+    evidence = (*fault.evidence, note) if note else fault.evidence
+    fault = replace(fault, evidence=evidence, repro=recorder.make_repro(call, *captured.inputs()))
+    recorder.report_fault(with_workaround(fault, captured) if repeats else fault)
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,10 @@ from ...events import Fault
 from ...operators.judging import is_unusual, unobserved
 from .. import pace
 from ..recorder import Recorder
+from .blame import step_and_device
 from .held import HeldCall, is_measurable
 from .origins import NanOrigin, OriginKind, OriginTracer, has_bad_output
 from .peaks import has_memory, peak_of, peaks_of
-from .reporting import step_and_device
 
 NON_FINITE = "non-finite"
 # Its presence tells the other ranks of this host that one of them knows the origin.

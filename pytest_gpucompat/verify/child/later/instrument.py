@@ -23,11 +23,22 @@ from ..distinct import DistinctCall
 from ..operator_info import OperatorInfo
 from ..recorder import Recorder
 from ..sites import is_backward
-from . import outliers, repeats, results
+from . import products
 from .first_nan import FirstNan
-from .held import HeldCall, HeldCalls, alias, is_measurable, storage_of, without_graph
-from .peak_kernel import peak_kernel
-from .peaks import peak_of, peaks_of
+from .held import (
+    HeldCall,
+    HeldCalls,
+    alias,
+    is_measurable,
+    is_sound,
+    is_tracked,
+    main_outputs,
+    outputs_to_measure,
+    storage_of,
+    without_graph,
+    written_tensors,
+)
+from .peaks import peak_kernel, peak_of, peaks_of
 
 # A batch of held calls keeps at most about this share of a GPU's memory alive.
 _SHARE_OF_MEMORY = 1 / 64
@@ -79,7 +90,7 @@ class LaterChecks:
         # The size of a full batch, and of all batches that were sent since nothing was held
         self._most_bytes = self._sent_bytes = 0.0
         self._holds_gradients = False
-        self._spot_checks = outliers.SpotChecks()
+        self._spot_checks = products.SpotChecks()
         self._regions: dict[str, DistinctCall] = {}
         # The backward pass runs in threads of its own.
         self._lock = threading.RLock()
@@ -109,7 +120,7 @@ class LaterChecks:
         """Make a call with `run`, and return its result. A graph must not be under capture."""
         __tracebackhide__ = True
         writes_ended = self.writes_ended
-        offset = repeats.dropout_offset(operator, args, distinct.device) if operator.repeated_outputs else None
+        offset = products.dropout_offset(operator, args, distinct.device) if operator.repeated_outputs else None
         before = args
         if operator.written:
             before = self._begin_write(operator, distinct, args)
@@ -159,7 +170,7 @@ class LaterChecks:
         writes_ended: int,
         offset: int | None,
     ) -> None:
-        outputs = results.outputs_to_measure(operator, distinct, args, result)
+        outputs = outputs_to_measure(operator, distinct, args, result)
         if not (outputs or operator.written):
             return
         if operator.name == _SCALER_UPDATE:
@@ -168,17 +179,17 @@ class LaterChecks:
             return
         repeat, differences = None, []
         if operator.repeated_outputs and outputs and distinct.may_be_repeated:
-            repeat = repeats.run_again(operator, before, kwargs, distinct.device, offset)
+            repeat = products.run_again(operator, before, kwargs, distinct.device, offset)
             if repeat is not None and self.has_no_writes_since(writes_ended, own=bool(operator.written)):
-                differences = list(map(torch.sub, results.main_outputs(operator, repeat), outputs))
-        may_be_the_loss = bool(outputs) and not outputs[0].ndim and results.is_tracked(args)
+                differences = list(map(torch.sub, main_outputs(operator, repeat), outputs))
+        may_be_the_loss = bool(outputs) and not outputs[0].ndim and is_tracked(args)
 
         is_outlier = False
-        if not distinct.is_on_gpu and results.is_sound(outputs, differences):
+        if not distinct.is_on_gpu and is_sound(outputs, differences):
             if differences:
                 peak = max(map(peak_of, outputs))
-                is_outlier = outliers.has_jumped(distinct, peak)
-                is_outlier = is_outlier or outliers.fails_checksum(operator, distinct, before, outputs[0], peak)
+                is_outlier = products.has_jumped(distinct, peak)
+                is_outlier = is_outlier or products.fails_checksum(operator, distinct, before, outputs[0], peak)
             if may_be_the_loss:
                 self.first_nan.note_finite_loss()
             if not is_outlier:
@@ -199,7 +210,7 @@ class LaterChecks:
         if differences:
             held.repeat, held.differences, held.is_outlier = repeat, differences, is_outlier
         if operator.written:
-            written = results.written_tensors(operator, args, kwargs)
+            written = written_tensors(operator, args, kwargs)
             held.written, held.has_copies = list(map(storage_of, written)), before is not args
             held.updates_parameters = bool(written) and written[0].requires_grad and not torch.is_grad_enabled()
         self._hold(held)
@@ -326,12 +337,12 @@ class LaterChecks:
         distinct = held.distinct
         try:
             if held.differences and any(held.peaks[len(held.outputs) :]):
-                repeats.check_differences(self._recorder, held)
+                products.check_differences(self._recorder, held)
             elif held.differences:
                 distinct.identical_repeats += 1
-                has_jumped = held.is_outlier or outliers.has_jumped(distinct, max(held.peaks))
+                has_jumped = held.is_outlier or products.has_jumped(distinct, max(held.peaks))
                 if has_jumped or (distinct.is_on_gpu and self._spot_checks.finds_fault(held)):
-                    outliers.check_outlier(self._recorder, held)
+                    products.check_outlier(self._recorder, held)
                 if not held.may_be_the_loss:
                     return
                 # The difference was taken at once, so any NaN in the result was written there later.

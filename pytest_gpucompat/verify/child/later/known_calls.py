@@ -1,4 +1,4 @@
-"""The short way for the calls of a GPU run that have been judged already, which is nearly all of them.
+"""The calls that have been judged already: most take a short way, and a few are compared with float64 again.
 
 In a step that is bound by its launches, each microsecond that a call spends here adds 4% to the step's time.
 This way avoids `id`, which runs Python code once a library such as filelock has installed an audit hook.
@@ -6,7 +6,9 @@ This way avoids `id`, which runs Python code once a library such as filelock has
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import time
 from operator import attrgetter
 from typing import Any, Callable, Hashable, Mapping, Sequence
 
@@ -16,14 +18,25 @@ from torch._C import _len_torch_dispatch_stack as _count_modes
 from torch.nn import Parameter
 
 from ...heartbeat import CallPhase, Heartbeat
+from ...judging import capture_call, examine
 from ...operators.calls import tensors_in
+from ...operators.judgements import Matched, Mismatched
+from ...operators.judging import Captured
+from ...records.live import record_operator
 from ..cuda_state import is_on_default_stream
 from ..distinct import DistinctCall
 from ..operator_info import OperatorInfo
 from ..patches.dispatch_mode import Observer
 from ..recorder import Recorder
+from .blame import is_overflow, report_mismatch
 from .instrument import LaterChecks
-from .rechecks import Rechecks
+
+_SHARE_OF_TIME = 0.03
+_SHARE_OF_OVERHEAD = 0.2
+# A run on the CPU is short and is made for its checks, so those get this much time from the start.
+_SECONDS_IN_ADVANCE_ON_THE_CPU = 10.0
+_FEWEST_CALLS_TO_POSTPONE = 32
+_LONGEST_INTERVAL = 1 << 14
 
 _PLAIN_TYPES = frozenset(
     [type(None), bool, int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format]
@@ -37,6 +50,66 @@ _MOST_KEYS = 50_000
 _CALLS_BETWEEN_HEARTBEATS = 256
 # A larger call on the CPU may take long, which the heartbeat must show.
 _MOST_BYTES_ON_THE_CPU = 1 << 20
+
+
+class Rechecks:
+    """Ask whether a call `is_due`, and if so make the call through `run`."""
+
+    def __init__(self, recorder: Recorder, later: LaterChecks) -> None:
+        self._recorder = recorder
+        self._later = later
+        overhead = recorder.options.overhead
+        self._share = _SHARE_OF_OVERHEAD * overhead / 100 if overhead else _SHARE_OF_TIME
+        self._advance = 0.0 if overhead else _SECONDS_IN_ADVANCE_ON_THE_CPU
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        self._started_at: float | None = None
+        self._spent = 0.0
+
+    def is_due(self, distinct: DistinctCall, count: int) -> bool:
+        """Tell whether a call's occurrence is to be compared. If there is no time for that now, it is put off."""
+        if count < distinct.next_recheck:
+            return False
+        if self._can_afford(distinct):
+            return True
+        distinct.next_recheck = count + max(count // 8, _FEWEST_CALLS_TO_POSTPONE)
+        return False
+
+    def _can_afford(self, distinct: DistinctCall) -> bool:
+        now = time.perf_counter()
+        self._started_at = self._started_at or now
+        advance = 0.0 if distinct.is_on_gpu else self._advance
+        return self._spent + distinct.seconds_to_compare <= self._share * (now - self._started_at) + advance
+
+    def run(
+        self, operator: OperatorInfo, distinct: DistinctCall, args: Any, kwargs: Any, run: Callable[[], object]
+    ) -> object:
+        __tracebackhide__ = True
+        recorder, started = self._recorder, time.perf_counter()
+        distinct.next_recheck = distinct.count + min(distinct.count, _LONGEST_INTERVAL)
+        writes_ended = self._later.writes_ended
+        captured = None
+        with recorder.unobserved(), contextlib.suppress(Exception):  # No trouble of ours may reach the program.
+            call, tensors = record_operator(operator.overload, args, kwargs)
+            captured = capture_call(call, tensors)
+        result = run()
+        if isinstance(captured, Captured) and not distinct.is_wrong:
+            with recorder.unobserved(), contextlib.suppress(Exception):
+                judgement = examine(captured, result, may_try=False).judgement
+                is_undisturbed = self._later.has_no_writes_since(writes_ended, own=bool(operator.written))
+                if isinstance(judgement, Mismatched) and is_undisturbed:
+                    self._report(distinct, recorder.located(call), captured, judgement)
+        distinct.seconds_to_compare = time.perf_counter() - started
+        self._spent += distinct.seconds_to_compare
+        return result
+
+    def _report(self, distinct: DistinctCall, call: Any, captured: Captured, mismatch: Mismatched) -> None:
+        if is_overflow(captured, mismatch, is_backward=bool(call.site.backward)):
+            return
+        again = captured.repeat()
+        repeats = isinstance(again, Mismatched) if isinstance(again, (Matched, Mismatched)) else None
+        report_mismatch(self._recorder, distinct, call, captured, mismatch, repeats)
 
 
 class KnownCalls:

@@ -21,10 +21,9 @@ from ...records.calls import CallRecord
 from ..distinct import DistinctCall
 from ..recorder import Recorder
 from ..sites import is_in_optimizer
-from .blame import NanBlame, blame_operator, precision_or_model
+from .blame import NanBlame, blame_operator, precision_or_model, record_of
 from .held import HeldCall, is_measurable, storage_of
 from .peaks import are_finite, peak_of
-from .reporting import record_of
 
 # These overwrite their first argument without reading it, or take only its shape.
 _IGNORE_SELF = ("aten.copy_", "aten.fill_", "aten.full_like", "aten.new_full", "aten._foreach_copy_")

@@ -1,4 +1,4 @@
-"""Patches of `torch.distributed` that show each collective and each wait for one. For torch 2.4 and later.
+"""Patches of `torch.distributed` and DDP that show each collective, wait and model. For torch 2.4 and later.
 
 Every collective passes through an operator of the `c10d` namespace: those of DDP's C++ reducer, of the functional
 forms and of compiled code too. A kernel at the `BackendSelect` key sees them all, in any thread and with no dispatch
@@ -160,3 +160,26 @@ def _blocking_call(usual: Callable[..., Any], *args: object, **kwargs: object) -
         return usual(*args, **kwargs)
     finally:
         thread.is_in_blocking_call = False
+
+
+class WrapperListener(Protocol):
+    def wrapped(self, wrapper: Any) -> None:
+        """A wrapper has been made, and has copied the first rank's parameters to the others."""
+
+
+# The last one is told.
+wrapper_listeners: list[WrapperListener] = []
+
+
+@functools.lru_cache(maxsize=None)
+def watch_wrappers() -> None:
+    """Install the patch, once. It does nothing while no verification is under way."""
+    wrap_uncompiled(torch.nn.parallel.DistributedDataParallel, "__init__", _initialise)
+
+
+def _initialise(usual: Callable[..., None], wrapper: Any, /, *args: object, **kwargs: object) -> None:
+    __tracebackhide__ = True
+    usual(wrapper, *args, **kwargs)
+    for listener in wrapper_listeners[-1:]:
+        with contextlib.suppress(Exception):  # No trouble of ours may reach the program.
+            listener.wrapped(wrapper)

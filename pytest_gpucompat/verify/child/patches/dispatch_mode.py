@@ -1,12 +1,15 @@
-"""The dispatch mode, which shows each operator call to the observers and must otherwise change nothing.
+"""The dispatch mode, which shows each operator call of each thread to the observers and must change nothing else.
 
 It uses torch's private dispatch stack, as it is from torch 2.4 on. Before 2.8 it also patches `Tensor.as_subclass`
 and `HigherOrderOperator.dispatch`.
+
+A mode can be set only from within its thread. The patches hold for Python 3.8 and later.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import threading
 from functools import lru_cache, partial
@@ -52,6 +55,8 @@ _routed_observers: list[Observer] = []
 # By thread: its mode, and whether that is off the stack for the steps that are not watched
 _modes: dict[int, _Mode] = {}
 _set_aside: set[int] = set()
+
+_POOLS = "concurrent.futures.thread"
 
 
 class _Mode(TorchDispatchMode):  # type: ignore[misc]
@@ -287,3 +292,33 @@ def follow_the_pace() -> None:
     programs_modes = [_pop_mode() for _ in range(_count_modes())]
     for mode in (_modes[thread], *reversed(programs_modes)):
         torch._C._push_on_torch_dispatch_stack(mode)
+
+
+@functools.lru_cache(maxsize=None)
+def watch_new_threads() -> None:
+    """Install the patches, once. They do nothing while no verification is under way."""
+    _run_in_the_mode(threading.Thread, "_bootstrap_inner")
+    after_import(_POOLS, lambda pools: _run_in_the_mode(pools._WorkItem, "run"))
+
+
+def unwatched_threads() -> list[str]:
+    """Name the running threads that may compute, and that the patches cannot reach."""
+    names = []
+    for thread in threading.enumerate():
+        if thread is threading.current_thread() or thread.daemon or thread.ident in watched_threads:
+            continue
+        target = getattr(thread, "_target", None)
+        if getattr(target, "__module__", None) != _POOLS:
+            names.append(thread.name)
+    return names
+
+
+def _run_in_the_mode(owner: Any, method: str) -> None:
+    usual: Callable[..., object] = getattr(owner, method)
+
+    @functools.wraps(usual)
+    def watched(*args: object, **kwargs: object) -> object:
+        with in_this_thread() if observers else contextlib.nullcontext():
+            return usual(*args, **kwargs)
+
+    setattr(owner, method, watched)

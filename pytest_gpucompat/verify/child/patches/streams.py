@@ -1,7 +1,9 @@
-"""Patches of torch's streams and events that show how a program orders its GPU work. For torch 2.4 and later.
+"""Patches of torch's streams, events and graphs that show how a program orders its GPU work. For torch 2.4 and later.
 
 torch's CUDA sanitizer learns the same from a trace in C++, which cannot be turned off. That trace calls Python for each
 tensor that is freed, and so loses any exception that is on its way up the stack at that moment.
+
+They hold for torch 2.4 and later.
 """
 
 from __future__ import annotations
@@ -14,12 +16,12 @@ import os
 import sys
 import threading
 from types import FrameType
-from typing import Any, Callable
+from typing import Any, Callable, Mapping
 
 import torch
 
 from ..stream_order import Stream, StreamOrder
-from .hooking import with_hook
+from .hooking import Hook, with_hook
 
 _PATCHES = os.path.dirname(__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
@@ -147,3 +149,11 @@ def _is_ours() -> bool:
     while frame and frame.f_code.co_filename.startswith(_PASSED_OVER):
         frame = frame.f_back
     return bool(frame and frame.f_code.co_filename.startswith(_OURS))
+
+
+def hook_graphs(hooks: Mapping[str, Hook], undo: contextlib.ExitStack) -> None:
+    """Put hooks in the place of methods, by name. The graph is the first argument of each."""
+    for name, hook in hooks.items():
+        usual = getattr(torch.cuda.CUDAGraph, name)
+        setattr(torch.cuda.CUDAGraph, name, functools.wraps(usual)(with_hook(hook, usual)))
+        undo.callback(setattr, torch.cuda.CUDAGraph, name, usual)

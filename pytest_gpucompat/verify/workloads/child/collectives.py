@@ -7,9 +7,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ....api import Run
-from ...free_memory import free_bytes
-from ..collectives import RecordedCollective, collectives_of
-from ..workload import Workload, element_bytes
+from ....processes.capacity import free_bytes
+from ..workload import RecordedCollective, Workload, collectives_of, element_bytes
 
 # Data repeats a pattern of this prime length, so that a piece in the wrong place shows.
 _PERIOD = 8191

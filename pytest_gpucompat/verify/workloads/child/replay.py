@@ -18,17 +18,13 @@ import torch
 from ....api import CheckFailed, Run
 from ....model.causes import finding
 from ....options import spelled
-from ....processes.child.torch_settings import default_settings
-from ...free_memory import free_bytes
-from ...records.calls import CallRecord, TorchConstant
-from ...records.json_form import record_to_json
-from ..weights import step_shares
-from ..workload import Workload, call_key, tensors_of
-from .advice import measured_advice
-from .alternatives import TimedCall
-from .operators import NotReplayed
+from ....processes.capacity import free_bytes
+from ....processes.child.global_settings import default_settings
+from ...records.calls import CallRecord, TorchConstant, record_to_json
+from ..workload import Workload, call_key, step_shares, tensors_of
+from .advice import TimedCall, measured_advice
+from .allowed import NotReplayed, applied, portable_settings
 from .preparing import prepared
-from .settings import applied, portable_settings
 from .timing import CallTime, CallTimer
 from .verifying import Comparison, compare_call
 

@@ -17,7 +17,7 @@ from typing import Any, Callable, Sequence
 import torch
 
 from ...records.calls import CallRecord
-from .operators import NotReplayed
+from .allowed import NotReplayed
 from .preparing import PreparedCall, prepared
 
 # Each round makes the inputs anew, and comes long enough after the last for a passing disturbance to end.

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...operators.calls import OperatorCall, out_names, tensors_in
 from ...operators.rounding import inexact
 from ...operators.rules import is_pointwise
-from .operators import NotReplayed
+from .allowed import NotReplayed
 from .values import overwrite
 
 # Under these names, torch's own operators take whole numbers as plain data.

@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...events import Fault, Repro
-from ...judging import examine
+from ...judging import examine, wrong_result_fault
 from ...operators.calls import by_name, invoke, tensors_in
 from ...operators.judgements import NO_VALUES, RANDOM, SAME_KERNEL, Matched, Mismatched, Unverified
 from ...operators.judging import Captured, computes_nothing
@@ -19,7 +19,6 @@ from ...operators.trials import PROVED_NOTHING
 from ...records.calls import CallRecord
 from ...records.live import current_settings, record_operator, with_inputs
 from ...records.scripts import repro_script
-from ...wrong_results import wrong_result_fault
 from .preparing import PreparedCall
 
 # The error of a result with fewer values is a matter of luck, so it is not followed from run to run.

@@ -18,7 +18,7 @@ from ....ranks.divergence import AVERAGED, BYPASSED, NO_SYNC, Divergence, Replic
 from ....ranks.journal import Group
 from ... import pace
 from ...cuda_state import is_capturing
-from ...patches import data_parallel
+from ...patches import collectives
 from ...recorder import Recorder
 from .fingerprints import Download, as_integers, own_operators
 from .membership import Membership, short_name
@@ -69,9 +69,9 @@ class ReplicaWatch:
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def start(self, undo: contextlib.ExitStack) -> None:
-        data_parallel.watch_wrappers()
-        data_parallel.listeners.append(self)
-        undo.callback(data_parallel.listeners.remove, self)
+        collectives.watch_wrappers()
+        collectives.wrapper_listeners.append(self)
+        undo.callback(collectives.wrapper_listeners.remove, self)
         undo.enter_context(self._undo)
 
     def watch_steps(self) -> None:

@@ -1,22 +1,31 @@
-"""Hand every call of a region to the search for the first NaN, with a way to find the node that made it."""
+"""Hand every call of a region to the search for the first NaN, and find the node that made it by an eager run."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any, Sequence
+import math
+from dataclasses import dataclass
+from typing import Any, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from ....compiled import non_finite
+from ....compiled import twins
+from ....compiled.operator_kinds import OperatorKind
 from ....compiled.region_calls import BackwardWiring, RegionCall, backward_node
+from ....compiled.shadow import Shadow
 from ....compiled.snapshots import run_apart
+from ....operators.calls import tensors_in
+from ....operators.rounding import inexact
+from ....records.calls import Settings
 from ...later.blame import RegionNode
 from ...later.instrument import hold_region
-from ...patches.compiler import hidden_from_dynamo
+from ...patches.compilers import hidden_from_dynamo
 from ...recorder import active_recorders
 from . import checks
+
+_ATTRIBUTE = "_gpucompat_origin"
 
 
 class NanWatch:
@@ -50,7 +59,90 @@ class NanWatch:
         call = RegionCall(self._graph, inputs[:count])
         call.state, call.is_leaf = self._state, self._is_leaf
         incoming = {position: value for position, value in enumerate(inputs[count:]) if isinstance(value, Tensor)}
-        origin = run_apart(lambda: non_finite.first_non_finite(call, self._wiring, incoming))
+        origin = run_apart(lambda: first_non_finite(call, self._wiring, incoming))
         if origin is None:
             return None
-        return RegionNode(non_finite.describe(origin, call), origin.dtype, origin.float64_peak)
+        return RegionNode(describe(origin, call), origin.dtype, origin.float64_peak)
+
+
+@dataclass(frozen=True)
+class NonFiniteNode:
+    """The call that made a value which is not finite."""
+
+    operator: str
+    node: str
+    # The autograd node, in the backward pass
+    backward: str | None
+    dtype: torch.dtype
+    # The largest magnitude of its result in float64
+    float64_peak: float
+    # The program wrote the infinity on purpose, as in a mask.
+    is_deliberate: bool
+
+
+class _Tracer(Shadow):
+    """Marks each storage that holds such a value with its origin."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        # By autograd's number for a node, the graph's node that made it
+        self._makers: dict[int, str] = {}
+
+    def _compute(
+        self, overload: Any, kind: OperatorKind, args: Any, kwargs: Any, inputs: list[Tensor], written: list[Tensor]
+    ) -> Any:
+        backward = torch._C._current_autograd_node()
+        if backward is None:
+            self._makers.setdefault(torch.autograd._get_sequence_nr() - 1, self.node)
+        earlier = [origin for origin in map(_origin_of, inputs) if origin]
+        result = super()._compute(overload, kind, args, kwargs, inputs, written)
+        for tensor in [*tensors_in(result), *written]:
+            if not inexact(tensor.dtype) or tensor.isfinite().all():
+                if twins.fills_its_storage(tensor):
+                    setattr(tensor.untyped_storage(), _ATTRIBUTE, None)
+                continue
+            has_nan = bool(tensor.isnan().any())
+            accidents = [origin for origin in earlier if not origin.is_deliberate]
+            if accidents or (earlier and not has_nan):
+                origin = (accidents or earlier)[0]
+            else:
+                node = self._makers.get(backward._sequence_nr(), "") if backward else self.node
+                is_given = any(isinstance(value, float) and math.isinf(value) for value in [*args, *kwargs.values()])
+                peak = float(twins.precise(tensor).abs().max())
+                name = backward.name() if backward else None
+                origin = NonFiniteNode(
+                    str(overload.overloadpacket), node, name, tensor.dtype, peak, is_given and not has_nan
+                )
+            setattr(tensor.untyped_storage(), _ATTRIBUTE, origin)
+        return result
+
+
+def _origin_of(tensor: Tensor) -> NonFiniteNode | None:
+    return getattr(tensor.untyped_storage(), _ATTRIBUTE, None)
+
+
+def first_non_finite(
+    call: RegionCall, wiring: BackwardWiring | None = None, incoming: Mapping[int, Tensor] | None = None
+) -> NonFiniteNode | None:
+    """Return the origin of such a value in a call's outputs or, given the gradients that came in, in its gradients."""
+    tracer = _Tracer(call.state.settings)
+    tracer.borrowed = call.snapshot.borrowed
+    if wiring and incoming:
+        results = list(call.eager_gradients(tracer, wiring, incoming, list(call.is_leaf)).values())
+    else:
+        inputs, _ = call.restored_inputs()
+        with call.state.applied(), tracer.active():
+            results = tensors_in([call.graph.run(inputs, tracer), inputs])
+    for tensor in results:
+        origin = _origin_of(tensor)
+        if origin and not origin.is_deliberate and not tensor.isfinite().all():
+            return origin
+    return None
+
+
+def describe(origin: NonFiniteNode, call: RegionCall) -> str:
+    words = f"node {origin.node} ({origin.operator})" if origin.node else origin.operator
+    if origin.backward:
+        words += f", in the backward pass ({origin.backward}),"
+    site = call.graph.site_of(origin.node)
+    return f"{words} at {site.source}: {site.code}" if site.source else words.rstrip(",")

@@ -1,4 +1,4 @@
-"""Watch each region: a graph that Dynamo captured, and what a backend made of it."""
+"""Watch each region that Dynamo compiles, in its calls and in the program's own backward pass through them."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import functools
 import weakref
 from dataclasses import replace
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Dict, Iterator, Optional, Sequence
 
 import torch
 from torch import Tensor
@@ -22,9 +22,9 @@ from ....records.calls import Site
 from ....user_files import is_users
 from ...cuda_state import pending_error
 from ...errors import raised_event
+from ...patches.compilers import hidden_from_dynamo
 from ...recorder import Recorder, active_recorders
-from . import checks, explaining, faults
-from .backward import AwaitedBackward, Gradients
+from . import checks, faults
 from .checks import RegionCheck, Work, WorkByRecorder, this_thread
 from .nan_watch import NanWatch
 from .stale_guards import FreshTrace, GuardWatch
@@ -33,6 +33,11 @@ _HOMES_OF_EAGER_BACKENDS = ("torch._dynamo.backends.debugging", "torch._higher_o
 _RESUMED = "torch_dynamo_resume_in_"
 # Of the calls whose copies are larger than this, only the latest waits for its backward pass.
 _MOST_WAITING_BYTES = 16 << 20
+
+# By their place among the node's own
+Gradients = Dict[int, Optional[Tensor]]
+# Takes the check, the gradients that came in, and those that went out
+Judge = Callable[[RegionCheck, Dict[int, Tensor], Gradients], None]
 
 
 def compile_region(backend: Any, module: Any, compile_it: Callable[[], Any]) -> Any:
@@ -135,7 +140,7 @@ class Region:
         is_due = checks.is_due(works, (*checks.numbers_at(args, self._number_places), tracked))
         if is_due and self._float_places:
             floats = checks.numbers_at(args, self._float_places)
-            explaining.remember_floats(self._graph.text, dict(zip(self._float_places, floats)))
+            faults.remember_floats(self._graph.text, dict(zip(self._float_places, floats)))
         if not checks.wanted(works) or self._graph.refusal:
             return works, is_due, None
         fresh = checks.attempt(lambda: self._guards.look(self._graph, works))
@@ -190,7 +195,7 @@ class Region:
         if verdict.is_wrong:
             for graph_works in check.graph_works or [works]:
                 checks.report(graph_works, verdict)
-            is_verified = explaining.is_right_afresh(fresh.call, self._settings)
+            is_verified = faults.is_right_afresh(fresh.call, self._settings)
             cure = faults.stale_guard(fresh.change, is_verified) if fresh.change else faults.dynamic_sizes(is_verified)
             _report_fault(works, works, verdict, cure, None)
 
@@ -272,9 +277,9 @@ class Region:
             unfrozen = [place for place in call.is_leaf if place not in self._first_tracked]
             if unfrozen:
                 change = f"requires_grad of {self._graph.input_name(unfrozen[0])}"
-                is_verified = explaining.is_right_afresh(call, self._settings, is_backward)
+                is_verified = faults.is_right_afresh(call, self._settings, is_backward)
                 return faults.stale_guard(change, is_verified), None
-        return explaining.explain(call, wrong, self._settings, self._float_places, is_generated, is_backward)
+        return faults.explain(call, wrong, self._settings, self._float_places, is_generated, is_backward)
 
 
 def _judge(
@@ -335,3 +340,54 @@ def _function_name() -> str:
             return f"{type(inner).__name__}.forward"
         return str(getattr(inner, "__name__", name))
     return name
+
+
+class AwaitedBackward:
+    """One call's backward pass, which may never come. Its autograd node keeps this alive.
+
+    It is judged at most once. After that, or after `cancel`, nothing is kept of the call.
+    """
+
+    def __init__(self, region: Any, node: Any, judge: Judge) -> None:
+        self._region = region
+        self._judge: Judge | None = judge
+        self._following = [following for following, _ in node.next_functions]
+        self._check: RegionCheck | None = None
+        self._incoming: dict[int, Tensor] = {}
+        node.register_prehook(hidden_from_dynamo(self._before))
+        node.register_hook(hidden_from_dynamo(self._after))
+
+    def cancel(self) -> None:
+        self._judge = self._check = None
+        self._incoming = {}
+
+    def _before(self, gradients: Sequence[Tensor | None]) -> None:
+        if self._judge is None or not checks.is_watched():
+            return
+        self._check = this_thread.check = RegionCheck(is_backward=True)
+        this_thread.region = self._region
+        with contextlib.suppress(Exception), checks.own_work({}):  # No trouble of ours may reach the program.
+            for position, gradient in enumerate(gradients):
+                if gradient is not None:
+                    self._incoming[position] = gradient.detach().clone()
+
+    def _after(self, gradients: Sequence[Tensor | None], _: object) -> None:
+        judge, check, incoming = self._judge, self._check, self._incoming
+        if check is None:
+            return
+        self.cancel()
+        this_thread.region = this_thread.check = None
+        with contextlib.suppress(Exception):
+            given: Gradients = {}
+            for position, (gradient, following) in enumerate(zip(gradients, self._following)):
+                if following is not None and (gradient is not None or _will_run(following)):
+                    given[position] = gradient
+            if judge:
+                judge(check, incoming, given)
+
+
+def _will_run(node: Any) -> bool:
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # It is a leaf's, and `autograd.grad` is running.
+        return False

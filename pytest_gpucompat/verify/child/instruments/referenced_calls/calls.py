@@ -16,16 +16,21 @@ from ....operators.judgements import REFERENCE_FAILED, CannotVerify, Judgement, 
 from ....records.calls import CallRecord
 from ....records.live import device_of, record_call
 from ....references import Reference, registered
-from ....references.arguments import Parameters, results_by_path, tensors_by_path
-from ....references.comparing import BadReference, ReferencedCall, changed_inputs
+from ....references.comparing import (
+    BadReference,
+    Parameters,
+    ReferencedCall,
+    changed_inputs,
+    results_by_path,
+    tensors_by_path,
+)
 from ....references.gradients import CallGraph, GradientTap
 from ....references.noise import PROVED_NOTHING
 from ... import pace
 from ...cuda_state import is_capturing
-from ...patches.callables import run_backward_through
-from ...patches.hooking import is_under_compile
+from ...distinct import RepeatedWork, WorkTable, count_call, holds_plain_values, kind_of_tensor
+from ...patches.hooking import is_under_compile, run_backward_through
 from ...recorder import Recorder
-from ...repeated_work import RepeatedWork, WorkTable, count_call, holds_plain_values, kind_of_tensor
 
 FUNCTION = "function"
 BAD_REFERENCE = "bad-reference"

@@ -15,8 +15,8 @@ from typing import Any, Callable, Mapping
 
 import torch
 
-from ....references.arguments import Parameters
-from ...patches import callables
+from ....references.comparing import Parameters
+from ...patches import hooking
 from ...patches.hooking import Hook
 
 _OPERATORS = "torch.ops."
@@ -36,18 +36,18 @@ class Target:
         value = self.value
         if isinstance(value, torch._ops.OpOverloadPacket):
             overloads = [getattr(value, name) for name in value.overloads()]
-            callables.hook_operator(value, make_hook(_parameters_of_operator(overloads[0])), undo)
+            hooking.hook_operator(value, make_hook(_parameters_of_operator(overloads[0])), undo)
             for overload in overloads:
-                callables.hook_operator(overload, make_hook(_parameters_of_operator(overload)), undo)
+                hooking.hook_operator(overload, make_hook(_parameters_of_operator(overload)), undo)
         elif isinstance(value, torch._ops.OpOverload):
-            callables.hook_operator(value, make_hook(_parameters_of_operator(value)), undo)
+            hooking.hook_operator(value, make_hook(_parameters_of_operator(value)), undo)
         elif isinstance(value, torch.autograd.function.FunctionMeta):
             takes_ctx = value.setup_context is torch.autograd.Function.setup_context
-            callables.hook_autograd_function(value, make_hook(Parameters.of(value.forward, int(takes_ctx))), undo)
+            hooking.hook_autograd_function(value, make_hook(Parameters.of(value.forward, int(takes_ctx))), undo)
         elif isinstance(value, FunctionType):
-            callables.hook_function(value, make_hook(Parameters.of(value)), undo)
+            hooking.hook_function(value, make_hook(Parameters.of(value)), undo)
         elif callable(value) and not isinstance(value, (type, torch.nn.Module)) and not hasattr(value, "arg_names"):
-            callables.hook_by_name(self.owner, self.attribute, make_hook(Parameters.of(value)), undo)
+            hooking.hook_by_name(self.owner, self.attribute, make_hook(Parameters.of(value)), undo)
         else:
             kind = "Triton kernel" if hasattr(value, "arg_names") else type(value).__name__
             raise TypeError(f"it is a {kind}, and no function, method, autograd.Function or operator")

@@ -1,1 +1,0 @@
-"""Code that the commands run in a child process."""
