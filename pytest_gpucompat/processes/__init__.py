@@ -8,6 +8,6 @@ Every user of a child process builds on the same files:
 - `stacks`: where it is stuck.
 - `descendants` and `workspace`: the temporary folder and the cleaner, so that nothing outlives a run.
 
-`engine` runs checks. Its `schedule` groups `jobs` into a `batch` for each worker, which a `fork_server` starts.
+`engine` runs checks. It groups `jobs` into a `batch` for each worker, which a `fork_server` starts.
 The modules in `child` run in those children.
 """

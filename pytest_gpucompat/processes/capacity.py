@@ -1,4 +1,4 @@
-"""Work out how much room this host has: for children, and for a reference or a replay."""
+"""Work out how much room this host has: for child processes, and for the tensors of a reference or a replay."""
 
 from __future__ import annotations
 
@@ -94,6 +94,16 @@ def available_ram(root: Path = Path("/")) -> float:
     return available / 2**30
 
 
+def free_bytes(device: torch.device) -> int:
+    """Return the free bytes of a GPU, with those that torch has cached, or of the host within the job's limits."""
+    import torch
+
+    if device.type == "cpu":
+        return int(available_ram() * 2**30)
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return int(torch.cuda.mem_get_info(device)[0] + cached)
+
+
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:
     """Yield this process's control group and all above it, since any may hold the tightest limit."""
     try:
@@ -107,13 +117,3 @@ def _cgroups(controller: str, root: Path) -> Iterator[Path]:
             tree = root / "sys/fs/cgroup" / (controller if controllers else "")
             group = Path(path.lstrip("/"))
             yield from (tree / folder for folder in (group, *group.parents))
-
-
-def free_bytes(device: torch.device) -> int:
-    """Return the free bytes of a GPU, with those that torch has cached, or of the host within the job's limits."""
-    import torch
-
-    if device.type == "cpu":
-        return int(available_ram() * 2**30)
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return int(torch.cuda.mem_get_info(device)[0] + cached)

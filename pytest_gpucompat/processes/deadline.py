@@ -11,9 +11,10 @@ from typing import Callable, Iterable, Iterator
 
 from .jobs import IMPORT_ALLOWANCE
 
+# Between two turns of `polling`, in seconds.
 _SHORTEST_PAUSE = 0.0005
 _LONGEST_PAUSE = 0.01
-
+# How often a `FairDeadline` looks at its processes.
 _SAMPLE_SECONDS = 0.5
 
 
@@ -43,30 +44,12 @@ class Deadline:
         self.ends_at = max(self.ends_at, time.monotonic() + seconds)
 
 
-def polling(seconds: float = math.inf, longest_pause: float | Callable[[], float] = _LONGEST_PAUSE) -> Iterator[None]:
-    """Yield at once, and then after each short pause, until the time is up: `for _ in polling(5): ...`.
-
-    The pauses grow, so that a quick answer is seen quickly and a long wait costs little. A function as
-    `longest_pause` is asked before each pause.
-    """
-    deadline = Deadline(seconds)
-    yield
-    while not deadline.expired:
-        longest = longest_pause() if callable(longest_pause) else longest_pause
-        time.sleep(min(_SHORTEST_PAUSE + deadline.elapsed / 20, longest))
-        yield
-
-
-def wait_until(condition: Callable[[], object], seconds: float = math.inf) -> bool:
-    """Wait until `condition()` is true, for at most `seconds`. Return whether it came true."""
-    return any(condition() for _ in polling(seconds))
-
-
 class FairDeadline(Deadline):
-    """A deadline that is extended on a crowded host, where slowness says nothing about the child.
+    """A deadline that does not count the time which a child spent waiting for a core.
 
-    Call `has_run_out` regularly: each call may sample the processes, and so raise `credit`. A spinning hang waits for
-    cores too, but unlike real work it touches no new memory. Without page faults the credit is at most one deadline.
+    On a crowded host, slowness says nothing about the child. Call `has_run_out` regularly: each call may sample the
+    processes, and so raise `credit`. A spinning hang waits for cores too, but unlike real work it touches no new
+    memory. Without page faults the credit is at most one deadline.
     """
 
     def __init__(self, seconds: float) -> None:
@@ -102,6 +85,25 @@ class FairDeadline(Deadline):
         self._waits = waits
         self._faults = faults
         self._next_sample = Deadline(_SAMPLE_SECONDS)
+
+
+def polling(seconds: float = math.inf, longest_pause: float | Callable[[], float] = _LONGEST_PAUSE) -> Iterator[None]:
+    """Yield at once, and then after each short pause, until the time is up: `for _ in polling(5): ...`.
+
+    The pauses grow, so that a quick answer is seen quickly and a long wait costs little. A function as
+    `longest_pause` is asked before each pause.
+    """
+    deadline = Deadline(seconds)
+    yield
+    while not deadline.expired:
+        longest = longest_pause() if callable(longest_pause) else longest_pause
+        time.sleep(min(_SHORTEST_PAUSE + deadline.elapsed / 20, longest))
+        yield
+
+
+def wait_until(condition: Callable[[], object], seconds: float = math.inf) -> bool:
+    """Wait until `condition()` is true, for at most `seconds`. Return whether it came true."""
+    return any(condition() for _ in polling(seconds))
 
 
 def sample_scheduler(pids: Iterable[int]) -> tuple[dict[str, float], int]:

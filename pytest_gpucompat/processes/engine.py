@@ -17,26 +17,24 @@ from .fork_server import ForkServer, ForkServers
 from .jobs import IMPORT_ALLOWANCE, Failure, Job, JobResult, ProcessFacts, Root, Startup
 from .workspace import NO_ROOM, Workspace
 
-_POLL_SECONDS = 0.005
+# In seconds: between the steps of a schedule, and between looks at processes that are exiting.
+_SHORTEST_STEP_PAUSE = 0.005
+_LONGEST_STEP_PAUSE = 0.05
+_EXIT_POLL_SECONDS = 0.005
 # The pause between lines of progress doubles, so that an hour's log stays short.
 _FIRST_PROGRESS_PAUSE = 1.0
 _LONGEST_PROGRESS_PAUSE = 60.0
+
 # Early ranks may turn out not to be needed, so they must take nothing that the checks would miss.
 _LEAST_CORES_FOR_EARLY_RANKS = 6
 _LEAST_GIB_FOR_EARLY_RANKS = 16
-
 # How many waiting batches are tried for a free place in each step.
 _LOOK_AHEAD = 64
 # The driver makes contexts one by one. Started together, all are late; started in turn, the first get to work early.
 _CONTEXTS_AT_ONCE = 3
-_SHORTEST_PAUSE = 0.005
-_LONGEST_PAUSE = 0.05
+# Signs that a job failed for want of memory, which its neighbours may have taken.
 _NEARLY_FULL_MIB = 512
 _SHORT_OF_MEMORY = re.compile(r"out of memory|ALLOC_FAILED|MemoryError|SIGKILL|busy or unavailable", re.I)
-
-
-def _has_room_for_early_ranks() -> bool:
-    return usable_cores() >= _LEAST_CORES_FOR_EARLY_RANKS and available_ram() >= _LEAST_GIB_FOR_EARLY_RANKS
 
 
 class Engine:
@@ -110,7 +108,7 @@ class Engine:
 
     def _wait_for_exits(self) -> None:
         """Wait for the last run's processes, which hold their GPU memory or an exclusive GPU until they are gone."""
-        for _ in polling(longest_pause=_POLL_SECONDS):
+        for _ in polling(longest_pause=_EXIT_POLL_SECONDS):
             for batch in self._exiting:
                 batch.poll()
             self._exiting = [batch for batch in self._exiting if not batch.gone]
@@ -119,10 +117,11 @@ class Engine:
 
 
 class Schedule:
-    """The batches of one call of the engine. Call `step` for as long as it `has_work`.
+    """Decides, for one call of the engine, which batch starts when and how the jobs behind a failure go on.
 
-    A batch waits until the host has room for it, and is then among the `running`. There it starts once its fork server
-    is ready, and stays until its processes are gone. If it ends early, its other jobs wait again in new batches.
+    Call `step` for as long as it `has_work`. A batch waits until the host has room for it, and is then among the
+    `running`. There it starts once its fork server is ready, and stays until its processes are gone. If it ends early,
+    its other jobs wait again in new batches.
     """
 
     def __init__(self, jobs: Sequence[Job], capacity: Capacity, servers: ForkServers, hangs: Hangs) -> None:
@@ -144,7 +143,7 @@ class Schedule:
 
         Steps at the shortest pause take 4% of a core, which a long import or a burn can use better.
         """
-        return min(max(self._quiet.elapsed / 100, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        return min(max(self._quiet.elapsed / 100, _SHORTEST_STEP_PAUSE), _LONGEST_STEP_PAUSE)
 
     def step(self) -> Iterator[FinishedJob]:
         """Start what there is room for, and yield the results that have come. It does not wait."""
@@ -187,8 +186,6 @@ class Schedule:
                 return []
             self._confirm_head_start(batch, server)
         return self._collect(batch)
-
-    # Starting.
 
     def _start(self, batch: Batch) -> list[FinishedJob]:
         """Start the batch if its turn has come. If it cannot run at all, return that failure for each of its jobs."""
@@ -239,8 +236,6 @@ class Schedule:
         if not server.head_start_is_valid:
             batch.abandon()
             self._waiting.insert(0, Batch(batch.jobs))
-
-    # Results, and what follows from a failure.
 
     def _collect(self, batch: Batch) -> list[FinishedJob]:
         had_ended = batch.ended
@@ -309,6 +304,10 @@ class Schedule:
         # An experiment's fork server serves no later job, and holds a copy of torch in memory.
         if startup.trial and all(other.first_job.startup != startup for other in self.running + self._waiting):
             self._servers.stop(startup)
+
+
+def _has_room_for_early_ranks() -> bool:
+    return usable_cores() >= _LEAST_CORES_FOR_EARLY_RANKS and available_ram() >= _LEAST_GIB_FOR_EARLY_RANKS
 
 
 def _make_batches(jobs: Sequence[Job]) -> list[Batch]:

@@ -49,11 +49,14 @@ _FORCED_VARIABLES = {
     "JAX_ENABLE_COMPILATION_CACHE": "false",
 }
 
-_PACKAGES = ("torch", "numpy", "sympy", "mpmath")
+# Where torch has no bytecode, these are compiled on the cores that the checks can spare.
+_PACKAGES_TO_COMPILE = ("torch", "numpy", "sympy", "mpmath")
 _CORES_FOR_THE_CHECKS = 2
 _MOST_COMPILERS = 16
-_NOT_IMPORTED = ("test", "idlelib", "lib2to3", "tkinter", "turtledemo", "site-packages")
-_ROOMY = 1 << 30
+# A private bytecode cache links to the standard library's bytecode, but for these folders.
+_UNUSED_STANDARD_FOLDERS = ("test", "idlelib", "lib2to3", "tkinter", "turtledemo", "site-packages")
+# With this much room in /dev/shm, that cache goes there.
+_LEAST_FREE_SHM_BYTES = 1 << 30
 
 
 class ForkServer:
@@ -225,7 +228,7 @@ class ForkServers:
 
     @cached_property
     def _bytecode(self) -> Path | None:
-        return prepare_bytecode(self.workspace)
+        return _prepare_bytecode(self.workspace)
 
     def get(self, startup: Startup) -> ForkServer:
         """Return the startup's server, and start it if need be. Raises OSError."""
@@ -287,8 +290,11 @@ def _environ_for(startup: Startup, folder: Path, bytecode: Path | None) -> dict[
     return environ
 
 
-def prepare_bytecode(workspace: Workspace) -> Path | None:
-    """Start compiling if torch has no bytecode. Return a cache for the children if Python's own is not writable."""
+def _prepare_bytecode(workspace: Workspace) -> Path | None:
+    """Start to compile torch's Python once for the run, on images that ship it without bytecode.
+
+    Return a cache for the children if Python's own is not writable.
+    """
     origin = module_file("torch")
     if origin is None or os.path.exists(importlib.util.cache_from_source(origin)):
         return None
@@ -298,28 +304,28 @@ def prepare_bytecode(workspace: Workspace) -> Path | None:
     if environ.pop("PYTHONDONTWRITEBYTECODE", None) or sys.dont_write_bytecode or not os.access(usual, os.W_OK):
         if sys.flags.ignore_environment:  # The children could not be told of it.
             return None
-        private = _private_cache(workspace)
+        private = _private_bytecode_cache(workspace)
         environ["PYTHONPYCACHEPREFIX"] = str(private)
     spare = min(usable_cores() - _CORES_FOR_THE_CHECKS, _MOST_COMPILERS)
     if spare > 0:
-        packages = [os.path.dirname(file) for file in map(module_file, _PACKAGES) if file]
+        packages = [os.path.dirname(file) for file in map(module_file, _PACKAGES_TO_COMPILE) if file]
         arguments = ["-S", precompile.__file__, str(spare), *packages]
         workspace.start_python(arguments, workspace.new_channel(), environ, str(workspace.folder))
     return private
 
 
-def _private_cache(workspace: Workspace) -> Path:
+def _private_bytecode_cache(workspace: Workspace) -> Path:
     cache = workspace.folder / BYTECODE_FOLDER
     # Removing thousands of files from a disk takes a second, and from memory no time.
     with contextlib.suppress(OSError):
-        if shutil.disk_usage("/dev/shm").free > _ROOMY:
+        if shutil.disk_usage("/dev/shm").free > _LEAST_FREE_SHM_BYTES:
             in_memory = Path("/dev/shm", workspace.folder.name)
             in_memory.mkdir(mode=0o700)
             cache.symlink_to(in_memory)
     # A prefix also hides the bytecode that the standard library came with.
     standard = Path(sysconfig.get_path("stdlib"))
     for compiled in (standard / "__pycache__", *standard.glob("*/__pycache__")):
-        if compiled.parent.name not in _NOT_IMPORTED:
+        if compiled.parent.name not in _UNUSED_STANDARD_FOLDERS:
             mirror = cache / compiled.parent.relative_to("/")
             with contextlib.suppress(OSError):
                 mirror.mkdir(parents=True, exist_ok=True)

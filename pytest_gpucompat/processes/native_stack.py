@@ -1,7 +1,4 @@
-"""Name the native call that a child is stuck in, from outside and without a debugger.
-
-It needs the right to trace one's own children. Where the host denies that, the answer is empty.
-"""
+"""Name the call that a child is stuck in, from its native stack and its Python stack."""
 
 from __future__ import annotations
 
@@ -23,14 +20,18 @@ from ..binaries.elf import exported_function_at
 from .deadline import polling
 from .jobs import StuckCall
 
+# The lines of a Python stack dump.
 _THREAD_HEADING = "(most recent call first):"
 _PYTHON_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)', re.M)
-_SAMPLES = 3
 
+# A process must be in the same library this many times in a row.
+_SAMPLES = 3
+# How much of each stack is searched for return addresses.
+_STACK_BYTES = 2048
 # Every wait ends in one of these, so their callers say more.
 _PLUMBING = re.compile(r"ld-|lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)[.-]")
 _INTERPRETER = re.compile(r"/(lib)?python[\d.]*[a-z]?(\.so[\d.]*)?$|/lib-dynload/|/libffi")
-_STACK_BYTES = 2048
+
 # Requests of ptrace(2), and the set of registers to ask it for.
 _SEIZE = 0x4206
 _INTERRUPT = 0x4207
@@ -39,13 +40,29 @@ _DETACH = 17
 _GENERAL_REGISTERS = 1
 # Places among the registers: the stack pointer, the program counter, and the link register if there is one.
 _REGISTERS = {"x86_64": (19, 16), "aarch64": (31, 32, 30)}
+# How long a running thread may take to stop.
 _STOP_SECONDS = 0.2
+
+
+class _NativeFrame(NamedTuple):
+    library: str
+    # Only exported functions have a name.
+    function: str | None
+
+
+class _CodeMapping(NamedTuple):
+    start: int
+    end: int
+    base: int
+    path: str
 
 
 def native_call(pid: int, preloaded: Sequence[str]) -> StuckCall:
     """Return the native function that a process stays in. `preloaded` are the entries of its LD_PRELOAD.
 
-    The process does not notice. Code that it only passes through, such as an allocator's, is left out.
+    It is read from outside and without a debugger, and the process does not notice. Code that it only passes through,
+    such as an allocator's, is left out. This needs the right to trace one's own children. Where the host denies that,
+    the answer is empty.
     """
     call = _sample(pid, preloaded)
     for _ in range(_SAMPLES - 1):
@@ -53,28 +70,6 @@ def native_call(pid: int, preloaded: Sequence[str]) -> StuckCall:
         if call.library and _sample(pid, preloaded).library != call.library:
             return StuckCall()
     return call
-
-
-def _sample(pid: int, preloaded: Sequence[str]) -> StuckCall:
-    frames = innermost_frames(pid)
-    main = frames.pop(pid, None)
-    # Backward passes and collectives run in other threads. An allocator's idle threads are in no named function.
-    candidates = [frame for frame in frames.values() if frame.function]
-    if main:
-        candidates.insert(0, main)
-    for frame in candidates:
-        for entry in preloaded:
-            if _is_in_library(frame, entry):
-                return StuckCall(library=frame.library, symbol=frame.function, preloaded=entry)
-    if main:
-        return StuckCall(library=main.library, symbol=main.function)
-    return StuckCall()
-
-
-def _is_in_library(frame: NativeFrame, entry: str) -> bool:
-    if "/" in entry:
-        return frame.library == os.path.realpath(entry)
-    return os.path.basename(frame.library).startswith(entry)
 
 
 def with_python_frame(call: StuckCall, dump: str) -> StuckCall:
@@ -93,27 +88,36 @@ def _is_standard_library(file: str) -> bool:
     return file.startswith(("<frozen", sysconfig.get_path("stdlib"))) and "-packages" not in file
 
 
-class NativeFrame(NamedTuple):
-    library: str
-    # Only exported functions have a name.
-    function: str | None
+def _sample(pid: int, preloaded: Sequence[str]) -> StuckCall:
+    frames = _frames_by_thread(pid)
+    main = frames.pop(pid, None)
+    # Backward passes and collectives run in other threads. An allocator's idle threads are in no named function.
+    candidates = [frame for frame in frames.values() if frame.function]
+    if main:
+        candidates.insert(0, main)
+    for frame in candidates:
+        for entry in preloaded:
+            if _is_in_library(frame, entry):
+                return StuckCall(library=frame.library, symbol=frame.function, preloaded=entry)
+    if main:
+        return StuckCall(library=main.library, symbol=main.function)
+    return StuckCall()
 
 
-class _CodeMapping(NamedTuple):
-    start: int
-    end: int
-    base: int
-    path: str
+def _is_in_library(frame: _NativeFrame, entry: str) -> bool:
+    if "/" in entry:
+        return frame.library == os.path.realpath(entry)
+    return os.path.basename(frame.library).startswith(entry)
 
 
-def innermost_frames(pid: int) -> dict[int, NativeFrame]:
+def _frames_by_thread(pid: int) -> dict[int, _NativeFrame]:
     """Return the innermost library frame by thread id. A thread that is in Python's own code has none."""
     # A thread that ends lets go of whatever it traces, even of a child that never stopped.
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(_innermost_frames, pid).result()
+        return pool.submit(_read_frames, pid).result()
 
 
-def _innermost_frames(pid: int) -> dict[int, NativeFrame]:
+def _read_frames(pid: int) -> dict[int, _NativeFrame]:
     found = {}
     with contextlib.suppress(OSError), open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
         code = _mapped_code(pid)
@@ -165,7 +169,7 @@ def _registers(thread: int) -> list[int]:
     raise OSError(f"the registers of thread {thread} cannot be read")
 
 
-def _first_of_interest(addresses: list[int], code: list[_CodeMapping]) -> NativeFrame | None:
+def _first_of_interest(addresses: list[int], code: list[_CodeMapping]) -> _NativeFrame | None:
     """Return the innermost library, and the first function with a name before the stack leaves that library."""
     library = None
     for address, mapping in _in_code(addresses, code):
@@ -176,8 +180,8 @@ def _first_of_interest(addresses: list[int], code: list[_CodeMapping]) -> Native
         library = mapping.path
         function = exported_function_at(library, address - mapping.base)
         if function:
-            return NativeFrame(library, function)
-    return NativeFrame(library, None) if library else None
+            return _NativeFrame(library, function)
+    return _NativeFrame(library, None) if library else None
 
 
 def _in_code(addresses: list[int], code: list[_CodeMapping]) -> Iterator[tuple[int, _CodeMapping]]:

@@ -1,7 +1,6 @@
-"""In a child: put the global switches of Python and torch where the checks and their tolerances assume them.
+"""In a child: put the global settings of Python and torch where the checks and their tolerances assume them.
 
-`cudnn.benchmark` and the preferred BLAS and linear algebra libraries are left alone. They choose among kernels
-that must all work, and changing them is a remedy that the diagnosis tries and recommends.
+Any imported code may have changed them for the whole process.
 """
 
 from __future__ import annotations
@@ -17,11 +16,8 @@ from types import ModuleType
 from typing import Iterator
 
 _DEFAULT_RECURSION_LIMIT = 1000
-# A stream that a preload made may close its descriptor when it is collected.
-_replaced_streams: list[object] = []
-
 # Setters in torch._C, which differs between versions: one that is absent has no switch behind it.
-_SWITCHES = {
+_TORCH_SWITCHES = {
     "_set_grad_enabled": True,
     "_set_fwd_grad_enabled": True,
     "set_anomaly_enabled": False,
@@ -42,7 +38,10 @@ _MATMUL_SWITCHES = {
     "allow_bf16_reduced_precision_reduction": True,
 }
 # Switches in the form of variables, which their libraries read on first use. Images for Arm set the first two.
-_VARIABLES = ("DNNL_DEFAULT_FPMATH_MODE", "ONEDNN_DEFAULT_FPMATH_MODE", "TRITON_INTERPRET")
+_SWITCH_VARIABLES = ("DNNL_DEFAULT_FPMATH_MODE", "ONEDNN_DEFAULT_FPMATH_MODE", "TRITON_INTERPRET")
+
+# A stream that a preload made may close its descriptor when it is collected.
+_replaced_streams: list[object] = []
 
 
 def reset_interpreter() -> None:
@@ -80,23 +79,13 @@ def keeping_process_state() -> Iterator[None]:
     _reset_signals()
 
 
-def _unbuffered(descriptor: int) -> io.TextIOWrapper:
-    raw = io.FileIO(descriptor, "w", closefd=False)
-    return io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
-
-
-def _reset_signals() -> None:
-    signal.alarm(0)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Ignored or handled, it loses the children's exit codes.
-    signal.signal(signal.SIGPIPE, signal.SIG_IGN)
-    faulthandler.enable(2)
-
-
 @contextlib.contextmanager
 def default_settings() -> Iterator[None]:
-    """Neither a preload, a conftest nor the previous check decides what a check computes."""
+    """Reset torch's switches, so that no preload, conftest or earlier check decides what a check computes.
+
+    `cudnn.benchmark` and the preferred BLAS and linear algebra libraries are left alone. They choose among kernels that
+    must all work, and changing them is a remedy that the diagnosis tries and recommends.
+    """
     import torch
 
     # These first: the end of inference_mode puts back the dispatch keys that it found, theirs among them.
@@ -105,7 +94,7 @@ def default_settings() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(False))
-        _reset_switches(torch)
+        _reset_torch_switches(torch)
         _reset_float32_precision(torch)
         stack.callback(torch._C._set_cudnn_benchmark, torch.backends.cudnn.benchmark)
         yield
@@ -121,6 +110,20 @@ def reset_gpu_settings() -> None:
         torch.cuda.set_per_process_memory_fraction(1.0)
         if hasattr(torch.cuda.memory, "caching_allocator_enable"):
             torch.cuda.memory.caching_allocator_enable(True)
+
+
+def _unbuffered(descriptor: int) -> io.TextIOWrapper:
+    raw = io.FileIO(descriptor, "w", closefd=False)
+    return io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
+
+
+def _reset_signals() -> None:
+    signal.alarm(0)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Ignored or handled, it loses the children's exit codes.
+    signal.signal(signal.SIGPIPE, signal.SIG_IGN)
+    faulthandler.enable(2)
 
 
 def _leave_modes(torch: ModuleType) -> None:
@@ -153,10 +156,10 @@ def _leave_autocast(torch: ModuleType) -> None:
     torch.clear_autocast_cache()
 
 
-def _reset_switches(torch: ModuleType) -> None:
+def _reset_torch_switches(torch: ModuleType) -> None:
     # Undoes torch.backends.disable_global_flags(), which has no opposite.
     torch.backends.flags_frozen.__globals__["__allow_nonbracketed_mutation_flag"] = True
-    for setter, value in _SWITCHES.items():
+    for setter, value in _TORCH_SWITCHES.items():
         if hasattr(torch._C, setter):
             getattr(torch._C, setter)(value)
     for name, value in _MATMUL_SWITCHES.items():
@@ -170,7 +173,7 @@ def _reset_switches(torch: ModuleType) -> None:
     # Checks run side by side, and spconv's CPU build is wrong at random with more threads.
     torch.set_num_threads(1)
     torch.multiprocessing.set_sharing_strategy("file_descriptor")
-    for name in _VARIABLES:
+    for name in _SWITCH_VARIABLES:
         os.environ.pop(name, None)
     if "numpy" in sys.modules:
         sys.modules["numpy"].seterr(all="warn", under="ignore")

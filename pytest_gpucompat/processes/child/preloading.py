@@ -1,4 +1,4 @@
-"""In a child: the preload imports and then torch, with a record of what they did."""
+"""In a child: import the modules to preload and then torch, and record what those imports did."""
 
 from __future__ import annotations
 
@@ -27,8 +27,8 @@ from ..scripts import Block, ScriptImport
 from .global_settings import keeping_process_state, reset_interpreter
 from .script_paths import ScriptPaths
 
-# Among the thousands of installed names, a looser match is chance.
-_LIKENESS = 0.75
+# For suggesting a module in place of a misspelt one. Among thousands of installed names, a looser match is chance.
+_LEAST_LIKENESS = 0.75
 
 
 @dataclass
@@ -51,7 +51,7 @@ def make_imports(plan: ImportPlan, channel: Channel | None = None) -> None:
     before = dict(os.environ)
     if plan.preload:
         sys.path[:0] = plan.scripts.folders
-    add_working_folder(plan.preload)
+    _add_working_folder(plan.preload)
     imports = plan.scripts.imports_for(plan.preload)
     failed: set[Block] = set()
     paths = ScriptPaths(failed)
@@ -77,12 +77,32 @@ def make_imports(plan: ImportPlan, channel: Channel | None = None) -> None:
             exec(statement, {"os": os, "torch": sys.modules.get("torch")})
 
 
-def _changes_since(before: Mapping[str, str], setters: Mapping[str, tuple[str, ...]]) -> dict[str, EnvironChange]:
-    changes = {}
-    for name in {*before, *os.environ}:
-        if before.get(name) != os.environ.get(name):
-            changes[name] = EnvironChange(before.get(name), os.environ.get(name), setters.get(name, ()))
-    return changes
+@contextlib.contextmanager
+def without_collector() -> Iterator[None]:
+    """Pause the garbage collector. Big imports make no garbage, yet spend a fifth of their time looking for it."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def is_absent(name: str, error: BaseException) -> bool:
+    """Whether importing `name` failed for want of that module, and not of one that it imports."""
+    return isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}.")
+
+
+def _add_working_folder(preload: Iterable[str]) -> None:
+    """Put the working folder on `sys.path`, as `python train.py` does, if a preload needs it.
+
+    Only then, since a source tree must not hide its own wheel.
+    """
+    folder = os.getcwd()
+    for name in {name.partition(".")[0] for name in preload} - set(sys.modules):
+        if importlib.machinery.PathFinder.find_spec(name, [folder]) and not importlib.util.find_spec(name):
+            sys.path.insert(0, folder)
+            return
 
 
 def _import(wanted: ScriptImport, failed: set[Block], may_be_absent: bool) -> None:
@@ -105,12 +125,31 @@ def _import(wanted: ScriptImport, failed: set[Block], may_be_absent: bool) -> No
         elif may_be_absent and wanted.script and isinstance(error, ModuleNotFoundError):
             return
         elif isinstance(error, ModuleNotFoundError) and name.partition(".")[0] != "torch" and is_absent(name, error):
-            raise unknown_preload(error.name or name) from None
+            raise _unknown_preload(error.name or name) from None
         else:
             raise
     finally:
         if os.getpid() != process:  # The module forked, and only one of the two may serve.
             os._exit(0)
+
+
+def _unknown_preload(missing: str) -> CheckFailed:
+    """Return the failure for a preload that is not there, with a similar name if there is one."""
+    parent, dot, last = missing.rpartition(".")
+    folders = getattr(sys.modules.get(parent), "__path__", []) if parent else [os.getcwd(), *sys.path]
+    names = {module.name.lower(): module.name for module in pkgutil.iter_modules(folders) if module.name != last}
+    close = difflib.get_close_matches(last.lower(), names, n=1, cutoff=_LEAST_LIKENESS)
+    message = f"No module named {missing!r}, on sys.path or in the working folder."
+    fix = (
+        f"Correct the name in {spelled('preload')}, or in its ini key. "
+        "If it is right, install the module, or put its folder on PYTHONPATH."
+    )
+    if close:
+        hint = f"Did you mean {parent + dot + names[close[0]]!r}?"
+        message, fix = f"{message} {hint}", f"{hint} {fix}"
+    confidence = Confidence.CERTAIN if close else Confidence.LIKELY
+    found = Finding("missing-package", Severity.ERROR, confidence, Blame.PROJECT, missing, [message], fix)
+    return CheckFailed(message, [found])
 
 
 @contextlib.contextmanager
@@ -122,17 +161,6 @@ def _recording_failure(name: str) -> Iterator[None]:
             failure = failure_from(error).plain()
             message = f"import {name} failed: {failure.message}"
             record.failure = replace(failure, message=message, facts=ProcessFacts(failed_import=name))
-
-
-@contextlib.contextmanager
-def without_collector() -> Iterator[None]:
-    """Pause the garbage collector. Big imports make no garbage, yet spend a fifth of their time looking for it."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 @contextlib.contextmanager
@@ -164,6 +192,14 @@ def _imports_under_way(frame: FrameType | None) -> tuple[str, ...]:
     return tuple(chain)
 
 
+def _changes_since(before: Mapping[str, str], setters: Mapping[str, tuple[str, ...]]) -> dict[str, EnvironChange]:
+    changes = {}
+    for name in {*before, *os.environ}:
+        if before.get(name) != os.environ.get(name):
+            changes[name] = EnvironChange(before.get(name), os.environ.get(name), setters.get(name, ()))
+    return changes
+
+
 def _third_party(modules: list[str]) -> list[str]:
     """Return the top-level packages outside the standard library, in the order that their imports ended."""
     standard = sysconfig.get_path("stdlib")
@@ -175,35 +211,3 @@ def _third_party(modules: list[str]) -> list[str]:
         if "-packages" in file or not file.startswith(standard):
             found.append(name)
     return found
-
-
-def add_working_folder(preload: Iterable[str]) -> None:
-    """As `python train.py` does, but only when a preload needs it: a source tree must not hide its own wheel."""
-    folder = os.getcwd()
-    for name in {name.partition(".")[0] for name in preload} - set(sys.modules):
-        if importlib.machinery.PathFinder.find_spec(name, [folder]) and not importlib.util.find_spec(name):
-            sys.path.insert(0, folder)
-            return
-
-
-def is_absent(name: str, error: BaseException) -> bool:
-    """Whether importing `name` failed for want of that module, and not of one that it imports."""
-    return isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}.")
-
-
-def unknown_preload(missing: str) -> CheckFailed:
-    parent, dot, last = missing.rpartition(".")
-    folders = getattr(sys.modules.get(parent), "__path__", []) if parent else [os.getcwd(), *sys.path]
-    names = {module.name.lower(): module.name for module in pkgutil.iter_modules(folders) if module.name != last}
-    close = difflib.get_close_matches(last.lower(), names, n=1, cutoff=_LIKENESS)
-    message = f"No module named {missing!r}, on sys.path or in the working folder."
-    fix = (
-        f"Correct the name in {spelled('preload')}, or in its ini key. "
-        "If it is right, install the module, or put its folder on PYTHONPATH."
-    )
-    if close:
-        hint = f"Did you mean {parent + dot + names[close[0]]!r}?"
-        message, fix = f"{message} {hint}", f"{hint} {fix}"
-    confidence = Confidence.CERTAIN if close else Confidence.LIKELY
-    found = Finding("missing-package", Severity.ERROR, confidence, Blame.PROJECT, missing, [message], fix)
-    return CheckFailed(message, [found])

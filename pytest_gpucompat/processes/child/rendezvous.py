@@ -22,50 +22,6 @@ TORCH_TIMEOUT = timedelta(days=1)
 _TORCH_THAT_NEEDS_DEVICE_ID = (2, 15)
 
 
-def local_store(file: Path, world_size: int) -> Store:
-    """Return a store for ranks that are all on this host, and keep their sockets on loopback."""
-    import torch.distributed as dist
-
-    # An interface that the user named is left alone: if it is wrong, training would fail too.
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    store = dist.FileStore(str(file), world_size)
-    store.set_timeout(TORCH_TIMEOUT)
-    return store
-
-
-def start_process_group(
-    store: Store, backend: Backend, rank: int, world_size: int, device: str, shares_gpus: bool
-) -> None:
-    """Join the default group, which waits for all its ranks. `shares_gpus`: some GPU has more than one rank."""
-    import torch
-    import torch.distributed as dist
-
-    if backend == Backend.NCCL and shares_gpus:
-        pose_as_a_host(os.environ, rank)
-    options: dict[str, Any] = {}
-    if needs_device_id(backend, torch.__version__):
-        options["device_id"] = torch.device(device)
-    dist.init_process_group(
-        backend.value, store=store, rank=rank, world_size=world_size, timeout=TORCH_TIMEOUT, **options
-    )
-
-
-def needs_device_id(backend: Backend, torch_version: str) -> bool:
-    """Tell whether the group must be bound to a device. In an older torch that would change how NCCL connects."""
-    return backend == Backend.NCCL and release(torch_version) >= _TORCH_THAT_NEEDS_DEVICE_ID
-
-
-def pose_as_a_host(environ: MutableMapping[str, str], rank: int) -> None:
-    """Make NCCL take this rank for a host of its own. It refuses two ranks on one GPU of one host."""
-    environ["NCCL_HOSTID"] = f"gpucompat-{rank}"
-    # Multi-node NVLink would join the hosts into one again.
-    environ["NCCL_MNNVL_ENABLE"] = "0"
-    # A plugin would otherwise come before sockets. A network that the user named is under test, so it stays.
-    if environ.setdefault("NCCL_NET", "Socket").lower() == "socket":
-        environ.setdefault("NCCL_IB_DISABLE", "1")
-
-
 class _RankFacts(NamedTuple):
     """What each rank tells the others before they choose a back end."""
 
@@ -143,6 +99,64 @@ class Rendezvous:
         return ranks
 
 
+def local_store(file: Path, world_size: int) -> Store:
+    """Return a store for ranks that are all on this host, and keep their sockets on loopback."""
+    import torch.distributed as dist
+
+    # An interface that the user named is left alone: if it is wrong, training would fail too.
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    store = dist.FileStore(str(file), world_size)
+    store.set_timeout(TORCH_TIMEOUT)
+    return store
+
+
+def start_process_group(
+    store: Store, backend: Backend, rank: int, world_size: int, device: str, shares_gpus: bool
+) -> None:
+    """Join torch's default group, which waits for all its ranks. `shares_gpus`: some GPU has more than one rank.
+
+    The ranks of checks and of a project's tests both start their group this way.
+    """
+    import torch
+    import torch.distributed as dist
+
+    if backend == Backend.NCCL and shares_gpus:
+        pose_as_a_host(os.environ, rank)
+    options: dict[str, Any] = {}
+    if needs_device_id(backend, torch.__version__):
+        options["device_id"] = torch.device(device)
+    dist.init_process_group(
+        backend.value, store=store, rank=rank, world_size=world_size, timeout=TORCH_TIMEOUT, **options
+    )
+
+
+def needs_device_id(backend: Backend, torch_version: str) -> bool:
+    """Tell whether the group must be bound to a device. In an older torch that would change how NCCL connects."""
+    return backend == Backend.NCCL and release(torch_version) >= _TORCH_THAT_NEEDS_DEVICE_ID
+
+
+def pose_as_a_host(environ: MutableMapping[str, str], rank: int) -> None:
+    """Make NCCL take this rank for a host of its own. It refuses two ranks on one GPU of one host."""
+    environ["NCCL_HOSTID"] = f"gpucompat-{rank}"
+    # Multi-node NVLink would join the hosts into one again.
+    environ["NCCL_MNNVL_ENABLE"] = "0"
+    # A plugin would otherwise come before sockets. A network that the user named is under test, so it stays.
+    if environ.setdefault("NCCL_NET", "Socket").lower() == "socket":
+        environ.setdefault("NCCL_IB_DISABLE", "1")
+
+
+def gpu_identity(device: str) -> str:
+    """Return a text that is equal for ranks which share a GPU."""
+    import torch
+
+    if device != "cpu":
+        uuid = getattr(torch.cuda.get_device_properties(device), "uuid", None)
+        if uuid:
+            return str(uuid)
+    return str((socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES"), device))
+
+
 def _store_of_torchrun(join: Join, local_rank: int) -> Store:
     import torch.distributed as dist
 
@@ -156,13 +170,3 @@ def _store_of_torchrun(join: Join, local_rank: int) -> Store:
     # The store keeps an earlier run's addresses, so each run in this job counts itself a new prefix.
     visit = store.add(f"{join.key}/visits/{join.member}/{local_rank}", 1)
     return dist.PrefixStore(f"{join.key}/{visit}", store)
-
-
-def gpu_identity(device: str) -> str:
-    import torch
-
-    if device != "cpu":
-        uuid = getattr(torch.cuda.get_device_properties(device), "uuid", None)
-        if uuid:
-            return str(uuid)
-    return str((socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES"), device))

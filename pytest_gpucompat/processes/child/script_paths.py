@@ -22,13 +22,15 @@ Scope = Dict[str, Any]
 
 _MOST_ROUNDS_OF_A_LOOP = 200
 _DEEPEST_CALL = 5
+# The name under which the script's statements find `PathFollower._guarded`.
 _GUARD = "__harmless__"
 _SIMPLE_STATEMENTS = (ast.AnnAssign, ast.Assign, ast.AugAssign, ast.Delete, ast.Expr, ast.Import, ast.ImportFrom)
 
+# The calls that may change `sys.path`.
 _CHANGES_A_LIST = ("append", "clear", "extend", "insert", "pop", "remove", "reverse")
 # site's, and that of the package rootutils.
 _ADDS_A_FOLDER = ("addsitedir", "setup_root")
-# By module. They write no file, and run none of the script's code.
+# What a followed statement may call: functions by module, and methods of paths.
 _HARMLESS_FUNCTIONS = {
     "builtins": "all any bool enumerate globals int isinstance iter len list next range reversed set str tuple",
     "glob": "glob iglob",
@@ -45,14 +47,6 @@ _HARMLESS_FUNCTIONS = {
 }
 _HARMLESS_PATH_METHODS = """__str__ absolute as_posix cwd exists expanduser glob home is_dir is_file iterdir joinpath
     relative_to resolve rglob with_name with_suffix""".split()
-
-
-class _ScriptReturned(BaseException):
-    """Carries the result of a function of the script to its caller."""
-
-
-class _Jumped(BaseException):
-    """Carries a `break` or a `continue` to its loop."""
 
 
 class ScriptPaths:
@@ -91,7 +85,7 @@ class PathFollower:
         # True once a change could not be made, so that the script may find modules which we do not.
         self.missed_a_change = False
         self._script, self._failed = script, failed
-        self._statements = PathStatements(tree)
+        self._statements = _PathStatements(tree)
         self._depth = 0
         self._globals: Scope = {"__name__": "__main__", "__file__": script, _GUARD: self._guarded}
         self._steps = self._run(tree.body, self._globals)
@@ -210,7 +204,7 @@ class PathFollower:
             if isinstance(part, (ast.Attribute, ast.Subscript)) and not isinstance(part.ctx, ast.Load):
                 target = part.value if isinstance(part, ast.Subscript) else part
                 if not self._statements.is_sys_path(target):
-                    raise NotFollowed
+                    raise _NotFollowed
 
     def _evaluate(self, node: ast.expr, scope: Scope) -> Any:
         expression = ast.fix_missing_locations(ast.Expression(_GuardCalls().visit(copy.deepcopy(node))))
@@ -226,20 +220,20 @@ class PathFollower:
             sys.argv = arguments
 
     def _guarded(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Gives what to call in place of `function`. Raises NotFollowed if that may do harm."""
+        """Gives what to call in place of `function`. Raises _NotFollowed if that may do harm."""
         if isinstance(function, _ScriptFunction):
             return function
         if function is map:
             return lambda applied, *lists: map(self._guarded(applied), *lists)
         if function is sorted:
             return lambda values, key=str, reverse=False: sorted(values, key=self._guarded(key), reverse=reverse)
-        if not is_harmless(function):
-            raise NotFollowed
+        if not _is_harmless(function):
+            raise _NotFollowed
         return function
 
     def _call(self, node: ast.FunctionDef, arguments: tuple[Any, ...], keywords: Scope) -> Any:
         if self._depth >= _DEEPEST_CALL:
-            raise NotFollowed
+            raise _NotFollowed
         # A lambda with the function's parameters lets Python match the arguments to them.
         parameters = copy.deepcopy(node.args)
         for parameter in ast.walk(parameters):
@@ -257,6 +251,18 @@ class PathFollower:
         finally:
             self._depth -= 1
         return None
+
+
+class _NotFollowed(Exception):
+    """Only running the script would tell."""
+
+
+class _ScriptReturned(BaseException):
+    """Carries the result of a function of the script to its caller."""
+
+
+class _Jumped(BaseException):
+    """Carries a `break` or a `continue` to its loop."""
 
 
 class _ScriptFunction:
@@ -282,18 +288,8 @@ class _GuardCalls(ast.NodeTransformer):
         return self.generic_visit(node)
 
 
-def _forget_names_in(node: ast.AST, scope: Scope) -> None:
-    """Drops the variables that a statement would have set, since their old values would be wrong."""
-    for part in ast.walk(node):
-        if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store):
-            scope.pop(part.id, None)
-
-
-class NotFollowed(Exception):
-    """Only running the script would tell."""
-
-
-def is_harmless(function: Callable[..., Any]) -> bool:
+def _is_harmless(function: Callable[..., Any]) -> bool:
+    """Whether a function is known to write no file and to run none of the script's code."""
     owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
     if type(owner) in (str, list, tuple, dict):
         return name != "sort"  # Its key could be any function.
@@ -302,12 +298,19 @@ def is_harmless(function: Callable[..., Any]) -> bool:
     if owner is os.environ:
         return name == "get"
     for module, names in _HARMLESS_FUNCTIONS.items():
-        if any(function is getattr(sys.modules.get(module), known, NotFollowed) for known in names.split()):
+        if any(function is getattr(sys.modules.get(module), known, _NotFollowed) for known in names.split()):
             return True
     return False
 
 
-class PathStatements:
+def _forget_names_in(node: ast.AST, scope: Scope) -> None:
+    """Drops the variables that a statement would have set, since their old values would be wrong."""
+    for part in ast.walk(node):
+        if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store):
+            scope.pop(part.id, None)
+
+
+class _PathStatements:
     """The statements that change `sys.path`, and those that give a value to a name which these use."""
 
     def __init__(self, tree: ast.Module) -> None:
