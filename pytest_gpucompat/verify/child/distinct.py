@@ -1,7 +1,4 @@
-"""Tell which calls of an operator, launches of a kernel or calls of a function are new enough to be compared.
-
-This runs for every call, so it makes a cheap key and no record.
-"""
+"""Tell which calls of an operator, launches of a kernel or calls of a function are new enough to be compared."""
 
 from __future__ import annotations
 
@@ -22,24 +19,29 @@ from .recorder import Recorder
 
 # Kernels have paths of their own for these factors and exponents.
 _SPECIAL = frozenset([0, 1, -1, 2, -2, 3, 0.5, -0.5, math.inf, -math.inf])
+_OPTION_TYPES = frozenset([type(None), bool, str, torch.dtype, torch.device, torch.layout, torch.memory_format])
+
 # A learning rate or an offset may differ in every step, so each kind of call gets only so many values of them.
 _MOST_SCALARS, _MOST_INTEGERS = 3, 32
+# Sizes and offsets may differ in every step, so only so many forms of each kind of `RepeatedWork` are compared.
+_MOST_FORMS = 8
+# Shapes that follow the data never run out, and each one takes memory here and room in the run's folder.
+_MOST_DISTINCT_CALLS = 50_000
+
 # A call that gave only zeros or overflows is judged again at its 2nd, 4th, ... occurrence, up to this one.
 _LAST_RETRY = 1024
 # A call that has matched is compared again at this occurrence, and then at twice the distance each time.
 _FIRST_RECHECK = 8
-# Shapes that follow the data never run out, and each one takes memory here and room in the run's folder.
-_MOST_DISTINCT_CALLS = 50_000
 # After this many errors in our own checks of a call, it is no longer repeated.
 _MOST_TROUBLES = 3
-_OPTION_TYPES = frozenset([type(None), bool, str, torch.dtype, torch.device, torch.layout, torch.memory_format])
-
-# Sizes and offsets may differ in every step, so only so many forms of each kind of work are compared.
-_MOST_FORMS = 8
 
 
 class CallKey:
-    """One call, with the numbers that may drift from step to step set apart."""
+    """What makes a call of an operator new: its shapes, dtypes, strides, options and settings.
+
+    The numbers that may drift from step to step are set apart. One is made for every call, so it is a cheap key and no
+    record.
+    """
 
     __slots__ = ("integers", "kind", "scalars", "tensors")
 
@@ -140,7 +142,7 @@ class DistinctCall:
 
 
 class DistinctCalls:
-    """The distinct calls of one process. `count` every call; it says which of them are to be judged."""
+    """The distinct operator calls of one process. `count` every call; it says which of them are to be judged."""
 
     def __init__(self, new_number: Callable[[], int]) -> None:
         self._new_number = new_number
@@ -212,7 +214,10 @@ class DistinctCalls:
 
 @dataclass
 class RepeatedWork:
-    """One distinct piece of work. Ask `is_due` once for each run, and set `is_settled` when it has been judged."""
+    """One distinct piece of work that is no operator call, such as a kernel's launch or a call of a function.
+
+    Ask `is_due` once for each run, and set `is_settled` when it has been judged.
+    """
 
     number: int
     timer: WorkTimer

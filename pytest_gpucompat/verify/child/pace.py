@@ -12,8 +12,9 @@ import torch
 
 from .recorder import Recorder
 
-FIRST_WATCHED_STEPS = 3
-# The rest pays for counting the steps, and for looking at the parameters between the watched ones.
+# Under `--overhead`, this many steps at the start are watched whatever that costs.
+_FIRST_WATCHED_STEPS = 3
+# The rest of the overhead pays for counting the steps, and for looking at the parameters between the watched ones.
 _SHARE_FOR_WATCHED_STEPS = 0.6
 # Until both kinds of step have been timed, watching is taken to add this many steps' time.
 _ASSUMED_COST = 2.0
@@ -78,14 +79,15 @@ def take_request() -> bool:
 
 
 class StepBudget:
-    """Plans the next watched step, so that the unwatched steps before it have paid for the last one.
+    """Chooses the steps that are watched under `--overhead`.
 
-    Call `step_ended` once for each step, in order. `agree` turns this rank's plan into that of all ranks.
+    It plans the next watched step so that the unwatched steps before it have paid for the last one. Call `step_ended`
+    once for each step, in order. `agree` turns this rank's plan into that of all ranks.
     """
 
     def __init__(self, percent: float, agree: Callable[[int, int], int] | None = None) -> None:
         self._share = _SHARE_FOR_WATCHED_STEPS * percent / 100
-        self._agree = agree or agree_with_other_ranks
+        self._agree = agree or _agree_with_other_ranks
         self.next_watched = 1
         self.watched = 0
         # When the last watched step ended, and when the current one began
@@ -97,7 +99,7 @@ class StepBudget:
         """Return whether the next step is to be watched."""
         if step >= self.next_watched:
             self.watched += 1
-            if step < FIRST_WATCHED_STEPS:
+            if step < _FIRST_WATCHED_STEPS:
                 self.next_watched = step + 1
             else:
                 self.next_watched = self._agree(step, step + 1 + self._steps_to_pay(now))
@@ -120,7 +122,7 @@ def has_other_ranks() -> bool:
     return bool(distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1)
 
 
-def agree_with_other_ranks(step: int, planned: int) -> int:
+def _agree_with_other_ranks(step: int, planned: int) -> int:
     """Return the plan of the first rank that ended this step. One watched rank would slow all the others.
 
     They use the job's store, in which nobody waits, since a collective could be taken for one of the program's.

@@ -1,6 +1,6 @@
-"""Find the line and the module that made a call, from the stack. Hooks on modules would change their code paths.
+"""Find out from the stack who has called an operator or a collective: which line, and which module.
 
-Nearly every call is marked and hardly any mark is read, so a mark only notes things down, and reading it does the work.
+Hooks on modules would tell that too, but would change their code paths.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 # The code of an FX graph, and Inductor's, which is named after its hash
 _GENERATED = re.compile(r"^<eval_with_key|/\w\w/c\w{51}\.py$")
-# The files through which a call passes on its way from the caller to our kernel
+# The files through which a call passes on its way from the caller of a collective to our kernel
 _PLUMBING = (_OURS, *(_TORCH + name for name in ("_ops.py", "_dynamo", "_compile.py", "utils/_python_dispatch.py")))
 
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
@@ -47,7 +47,7 @@ KeptStack = Tuple[Tuple[Any, ...], Optional["weakref.ref[Any]"], Any]
 CallMark = Tuple[Optional[KeptStack], Optional[str], int, int, bool]
 
 
-class CodeOwner(IntEnum):
+class _CodeOwner(IntEnum):
     """Whose code a source file holds. Of the lines on a stack, one with the highest owner is shown."""
 
     # Python, torch or gpucompat. Their lines are never shown.
@@ -56,89 +56,12 @@ class CodeOwner(IntEnum):
     USER = 2
 
 
-def _callers() -> list[FrameType]:
-    """Return the frames from the caller of the collective outwards."""
-    frames = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame:
-        if not frame.f_code.co_filename.startswith(_PLUMBING):
-            frames.append(frame)
-        frame = frame.f_back
-    return frames
-
-
-def is_called_by_the_reducer() -> bool:
-    """Tell whether DDP's reducer calls, or its communication hook, in the outermost backward pass.
-
-    The reducer then waits for the collective at the end of that pass.
-    """
-    node = torch._C._current_autograd_node()
-    if node is None or "AccumulateGrad" not in node.name():
-        return False
-    frames = _callers()
-    names = [frame.f_code.co_name for frame in frames]
-    # A reentrant checkpoint makes a backward pass of its own, which ends before the reducer waits.
-    if names.count("_engine_run_backward") > 1 or "apply" in names:
-        return False
-    # On a GPU, autograd has a thread of its own, with no frames.
-    hook_frames = frames[: names.index("_engine_run_backward")] if "_engine_run_backward" in names else frames
-    return not hook_frames or "bucket" in hook_frames[-1].f_code.co_varnames[:2]
-
-
-def has_asked_for_a_handle() -> bool:
-    """Tell whether the program has called one of torch's collectives with `async_op=True`."""
-    frames = _callers()
-    if not frames or not frames[0].f_code.co_filename.endswith("distributed_c10d.py"):
-        return False
-    return bool(frames[0].f_locals.get("async_op"))
-
-
-def calling_line() -> str:
-    """Return the program's line that has led to this call."""
-    # A GPU's backward pass runs in a thread that has none of the program's frames.
-    found = _line_in(sys._getframe(1)) or _line_in(sys._current_frames().get(threading.main_thread().ident or 0))
-    return found or "an unknown line"
-
-
-def _line_in(frame: FrameType | None) -> str | None:
-    """Return the innermost line of the user's own code, or else of a library other than torch."""
-    library_line = None
-    while frame:
-        owner = owner_of(frame.f_code.co_filename)
-        if owner == CodeOwner.USER:
-            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-        if owner == CodeOwner.LIBRARY and library_line is None:
-            library_line = f"{frame.f_code.co_filename}:{frame.f_lineno}"
-        frame = frame.f_back
-    return library_line
-
-
-@functools.lru_cache(maxsize=None)
-def owner_of(file: str) -> CodeOwner:
-    if file.startswith((_TORCH, _OURS)) or _GENERATED.search(file):
-        return CodeOwner.FRAMEWORK
-    if is_users(file):
-        return CodeOwner.USER
-    return CodeOwner.LIBRARY if "-packages/" in file else CodeOwner.FRAMEWORK
-
-
-@dataclass
-class _ThreadNodes:
-    """Where one thread made its latest autograd nodes. Each thread counts its nodes by itself."""
-
-    # The number after the last node of each call, and that call's stack
-    ends: list[int] = field(default_factory=lambda: [0])
-    stacks: list[KeptStack | None] = field(default_factory=lambda: [None])
-
-    def stack_of(self, number: int) -> KeptStack | None:
-        place = bisect.bisect_right(self.ends, number)
-        if place == len(self.ends) or number < self.ends[place] - _MOST_NODES_OF_A_CALL:
-            return None
-        return self.stacks[place]
-
-
 class SiteFinder:
-    """Call `note_new_nodes` or `mark` at every operator, so that a backward call can be traced to its forward line."""
+    """Finds the line and the module that made an operator call.
+
+    Call `note_new_nodes` or `mark` at every operator, so that a backward call can be traced to its forward line. Nearly
+    every call is marked and hardly any mark is read, so a mark only notes things down, and reading it does the work.
+    """
 
     def __init__(self) -> None:
         self._threads: dict[int, _ThreadNodes] = {}
@@ -219,6 +142,54 @@ def is_in_optimizer(mark: CallMark) -> bool:
     return any(code is _OPTIMIZER_STEP for code, _ in _frames_of(stack))
 
 
+def calling_line() -> str:
+    """Return the program's line that has led to this call."""
+    # A GPU's backward pass runs in a thread that has none of the program's frames.
+    found = _line_in(sys._getframe(1)) or _line_in(sys._current_frames().get(threading.main_thread().ident or 0))
+    return found or "an unknown line"
+
+
+def is_called_by_the_reducer() -> bool:
+    """Tell whether DDP's reducer or its communication hook calls this collective, in the outermost backward pass.
+
+    The reducer then waits for the collective at the end of that pass.
+    """
+    node = torch._C._current_autograd_node()
+    if node is None or "AccumulateGrad" not in node.name():
+        return False
+    frames = _callers_of_collective()
+    names = [frame.f_code.co_name for frame in frames]
+    # A reentrant checkpoint makes a backward pass of its own, which ends before the reducer waits.
+    if names.count("_engine_run_backward") > 1 or "apply" in names:
+        return False
+    # On a GPU, autograd has a thread of its own, with no frames.
+    hook_frames = frames[: names.index("_engine_run_backward")] if "_engine_run_backward" in names else frames
+    return not hook_frames or "bucket" in hook_frames[-1].f_code.co_varnames[:2]
+
+
+def has_asked_for_a_handle() -> bool:
+    """Tell whether the program has called one of torch's collectives with `async_op=True`."""
+    frames = _callers_of_collective()
+    if not frames or not frames[0].f_code.co_filename.endswith("distributed_c10d.py"):
+        return False
+    return bool(frames[0].f_locals.get("async_op"))
+
+
+@dataclass
+class _ThreadNodes:
+    """Where one thread made its latest autograd nodes. Each thread counts its nodes by itself."""
+
+    # The number after the last node of each call, and that call's stack
+    ends: list[int] = field(default_factory=lambda: [0])
+    stacks: list[KeptStack | None] = field(default_factory=lambda: [None])
+
+    def stack_of(self, number: int) -> KeptStack | None:
+        place = bisect.bisect_right(self.ends, number)
+        if place == len(self.ends) or number < self.ends[place] - _MOST_NODES_OF_A_CALL:
+            return None
+        return self.stacks[place]
+
+
 def _keep(frame: FrameType | None) -> KeptStack:
     """Note down the stack from a frame outwards."""
     lines: tuple[Any, ...] = ()
@@ -255,10 +226,10 @@ def _modules_of(stack: KeptStack | None) -> list[weakref.ref[Any]]:
 def _best_line(stack: KeptStack | None) -> tuple[CodeType | None, int]:
     """Find the innermost line of the user's own code, or else of a library."""
     best: tuple[CodeType | None, int] = None, 0
-    best_owner = CodeOwner.FRAMEWORK
+    best_owner = _CodeOwner.FRAMEWORK
     for code, offset in _frames_of(stack):
-        if owner_of(code.co_filename) > best_owner:
-            best, best_owner = (code, offset), owner_of(code.co_filename)
+        if _owner_of(code.co_filename) > best_owner:
+            best, best_owner = (code, offset), _owner_of(code.co_filename)
     return best
 
 
@@ -280,3 +251,36 @@ def _module_name(stack: KeptStack | None) -> str | None:
     named = outermost.named_modules() if outermost is not None else ()
     path = next((name for name, module in named if module is innermost), None)
     return f"{type(outermost).__name__}.{path} ({kind})" if path else kind
+
+
+def _line_in(frame: FrameType | None) -> str | None:
+    """Return the innermost line of the user's own code, or else of a library other than torch."""
+    library_line = None
+    while frame:
+        owner = _owner_of(frame.f_code.co_filename)
+        if owner == _CodeOwner.USER:
+            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        if owner == _CodeOwner.LIBRARY and library_line is None:
+            library_line = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        frame = frame.f_back
+    return library_line
+
+
+@functools.lru_cache(maxsize=None)
+def _owner_of(file: str) -> _CodeOwner:
+    if file.startswith((_TORCH, _OURS)) or _GENERATED.search(file):
+        return _CodeOwner.FRAMEWORK
+    if is_users(file):
+        return _CodeOwner.USER
+    return _CodeOwner.LIBRARY if "-packages/" in file else _CodeOwner.FRAMEWORK
+
+
+def _callers_of_collective() -> list[FrameType]:
+    """Return the frames from the caller of the collective outwards."""
+    frames = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if not frame.f_code.co_filename.startswith(_PLUMBING):
+            frames.append(frame)
+        frame = frame.f_back
+    return frames

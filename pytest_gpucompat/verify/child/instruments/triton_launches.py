@@ -48,8 +48,8 @@ class TritonInstrument(Instrument):
     def start(self, undo: contextlib.ExitStack) -> None:
         compilers.watch_launches()
         observe = self.observe
-        compilers.observers.append(observe)
-        undo.callback(compilers.observers.remove, observe)
+        compilers.launch_observers.append(observe)
+        undo.callback(compilers.launch_observers.remove, observe)
 
     def after_fork(self) -> None:
         self._table = WorkTable(self.recorder)

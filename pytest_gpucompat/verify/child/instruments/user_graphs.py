@@ -72,13 +72,13 @@ class UserGraphInstrument(Instrument):
         self._stop_taping()
         self._capturing = tape
         dispatch_mode.observers.append(self._observe_operator)
-        compilers.observers.append(self._observe_launch)
+        compilers.launch_observers.append(self._observe_launch)
 
     def _stop_taping(self) -> Tape | None:
         tape, self._capturing = self._capturing, None
         if tape:
             dispatch_mode.observers.remove(self._observe_operator)
-            compilers.observers.remove(self._observe_launch)
+            compilers.launch_observers.remove(self._observe_launch)
         return tape
 
     def _observe_operator(self, operator: OperatorInfo, args: Any, kwargs: Any, run: Callable[[], object]) -> object:

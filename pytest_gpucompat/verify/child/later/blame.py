@@ -1,4 +1,4 @@
-"""Report a later call that was wrong, and decide whose fault a NaN is: the kernel's, the precision's or the model's."""
+"""Find out what is at fault when a later call is wrong or makes a NaN, and put that into words."""
 
 from __future__ import annotations
 
@@ -25,23 +25,44 @@ from ..recorder import Recorder
 from .held import FLOATS, HeldCall, is_measurable
 from .peaks import are_finite, peak_of
 
-WRONG_AGAIN = "it is wrong again when repeated"
-RIGHT_AGAIN = "it was right when repeated: the fault does not repeat, which points at the hardware"
-_HARDWARE_FIX = (
-    "Do not trust what was trained from this step on. Run the job on another {kind}: if the fault is gone, "
-    "replace this one; if not, look for a replaced library in LD_PRELOAD."
-)
-
 # Kernels square their operands and add up the squares in float32, which overflows from about here on.
 _HUGE = 1e15
 # Scaled by this, a gradient that only overflowed float16 on the way no longer does.
 _SHRINK = 2.0**-10
 _MOST_ELEMENTS_FOR_THE_CPU = 1 << 22
 _WIDER_TYPES = (torch.bfloat16, torch.float32, torch.float64)
+
+_WRONG_AGAIN = "it is wrong again when repeated"
+_RIGHT_AGAIN = "it was right when repeated: the fault does not repeat, which points at the hardware"
+_HARDWARE_FIX = (
+    "Do not trust what was trained from this step on. Run the job on another {kind}: if the fault is gone, "
+    "replace this one; if not, look for a replaced library in LD_PRELOAD."
+)
 _UNDERFLOW = (
     "if an input is a zero that should not be, float16 may have lost it: it ends at 6e-08, and bfloat16 does not"
 )
 _UNSEEN_WRITE = "a kernel that bypasses the dispatcher could also have written to its result"
+
+
+@dataclass(frozen=True)
+class RegionNode:
+    """The first node of a compiled graph that is not finite when the graph is run eagerly."""
+
+    description: str
+    dtype: torch.dtype
+    # The largest magnitude of its result in float64
+    float64_peak: float
+
+
+@dataclass(frozen=True)
+class NanBlame:
+    """What is known of a call that made a NaN or an infinity."""
+
+    evidence: tuple[str, ...]
+    fix: str | None = None
+    confidence: Confidence = Confidence.CERTAIN
+    # In place of a `non-finite` failure, if the value reaches the parameters
+    kernels_fault: Fault | None = None
 
 
 def record_of(recorder: Recorder, held: HeldCall) -> CallRecord:
@@ -70,7 +91,7 @@ def wrong_result(
     evidence = [difference, step_and_device(call)]
     fix = fix_for(call, repeats)
     if repeats is not None:
-        evidence.append(WRONG_AGAIN if repeats else RIGHT_AGAIN)
+        evidence.append(_WRONG_AGAIN if repeats else _RIGHT_AGAIN)
     if repeats is False:
         fix = _HARDWARE_FIX.format(kind="machine" if call.device == "cpu" else "GPU")
     reason = f"{call.name} gave a wrong result in step {call.step}"
@@ -97,29 +118,11 @@ def report_mismatch(
     recorder.report_fault(with_workaround(fault, captured) if repeats else fault)
 
 
-@dataclass(frozen=True)
-class RegionNode:
-    """The first node of a compiled graph that is not finite when the graph is run eagerly."""
-
-    description: str
-    dtype: torch.dtype
-    # The largest magnitude of its result in float64
-    float64_peak: float
-
-
-@dataclass(frozen=True)
-class NanBlame:
-    """What is known of a call that made a NaN or an infinity."""
-
-    evidence: tuple[str, ...]
-    fix: str | None = None
-    confidence: Confidence = Confidence.CERTAIN
-    # In place of a `non-finite` failure, if the value reaches the parameters
-    kernels_fault: Fault | None = None
-
-
 def blame_operator(recorder: Recorder, held: HeldCall, call: CallRecord) -> NanBlame:
-    """Find out whose fault it is. A kernel that is proved wrong is reported at once, wherever its result goes."""
+    """Decide whose fault a NaN from finite inputs is: the kernel's, the precision's or the model's.
+
+    A kernel that is proved wrong is reported at once, wherever its result goes.
+    """
     assert held.operator is not None
     dtype = next(output.dtype for output, peak in zip(held.outputs, held.peaks) if not math.isfinite(peak))
     if not held.has_its_inputs():
@@ -147,17 +150,6 @@ def blame_operator(recorder: Recorder, held: HeldCall, call: CallRecord) -> NanB
     return precision_or_model(dtype, _peak_in_float64(held))
 
 
-def _blame_without_all_inputs(held: HeldCall, dtype: torch.dtype) -> NanBlame:
-    """A call that works in place has lost its first input. If it overflows on ones too, the others are to blame."""
-    ones = map_tensors(torch.ones_like, held.args[0])
-    stand_in = held.changed(args=[ones, *held.args[1:]])
-    if held.written and len(tensors_in(held.args[1:])) and stand_in.has_its_inputs():
-        peak = _peak_in_float64(stand_in)
-        if peak is not None and not peak <= torch.finfo(dtype).max:
-            return replace(precision_or_model(dtype, peak), confidence=Confidence.LIKELY)
-    return NanBlame(("its inputs had been overwritten, so float64 could not be tried",), None, Confidence.LIKELY)
-
-
 def precision_or_model(dtype: torch.dtype, float64_peak: float | None) -> NanBlame:
     """Blame the precision if float64 is finite, and name the types that would hold the result."""
     if float64_peak is None:
@@ -168,10 +160,10 @@ def precision_or_model(dtype: torch.dtype, float64_peak: float | None) -> NanBla
         if dtype == torch.float16:
             evidence.append(_UNDERFLOW)
         return NanBlame(tuple(evidence))
-    name, largest = _name(dtype), torch.finfo(dtype).max
+    name, largest = _dtype_name(dtype), torch.finfo(dtype).max
     wider = [other for other in _WIDER_TYPES if torch.finfo(other).max > 2 * largest]
     holding = [other for other in wider if torch.finfo(other).max > float64_peak] or [torch.float64]
-    names = " or ".join(map(_name, holding[:2]))
+    names = " or ".join(map(_dtype_name, holding[:2]))
     if float64_peak > largest:
         why = f"in float64 the result is finite, up to {float64_peak:.3g}, but {name} ends at {largest:.3g}"
     else:
@@ -197,6 +189,17 @@ def is_overflow(captured: Captured, mismatch: Mismatched, is_backward: bool) -> 
     output = outputs_of(call.op, shrunk, invoke(call.op, shrunk))
     main = [tensor for label, tensor in output.items() if is_measurable(tensor) and "logsumexp" not in label]
     return are_finite(map(peak_of, main))
+
+
+def _blame_without_all_inputs(held: HeldCall, dtype: torch.dtype) -> NanBlame:
+    """A call that works in place has lost its first input. If it overflows on ones too, the others are to blame."""
+    ones = map_tensors(torch.ones_like, held.args[0])
+    stand_in = held.changed(args=[ones, *held.args[1:]])
+    if held.written and len(tensors_in(held.args[1:])) and stand_in.has_its_inputs():
+        peak = _peak_in_float64(stand_in)
+        if peak is not None and not peak <= torch.finfo(dtype).max:
+            return replace(precision_or_model(dtype, peak), confidence=Confidence.LIKELY)
+    return NanBlame(("its inputs had been overwritten, so float64 could not be tried",), None, Confidence.LIKELY)
 
 
 def _largest_finite(tensor: Tensor) -> float:
@@ -241,5 +244,5 @@ def _wide_option(name: str, value: object) -> object:
     return False if name == "half_to_float" else value
 
 
-def _name(dtype: torch.dtype) -> str:
+def _dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).replace("torch.", "")

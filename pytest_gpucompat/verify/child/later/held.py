@@ -1,6 +1,8 @@
 """Keep the latest GPU calls for a short while, and measure their results many at a time.
 
 Waiting for each kernel would leave the GPU idle, and a kernel of ours for each result would double the launches.
+
+The functions here tell which of a call's tensors are kept and measured.
 """
 
 from __future__ import annotations

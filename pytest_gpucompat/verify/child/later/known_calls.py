@@ -1,8 +1,4 @@
-"""The calls that have been judged already: most take a short way, and a few are compared with float64 again.
-
-In a step that is bound by its launches, each microsecond that a call spends here adds 4% to the step's time.
-This way avoids `id`, which runs Python code once a library such as filelock has installed an audit hook.
-"""
+"""The calls that have been judged already: nearly all take a short way, and a few are compared with float64 again."""
 
 from __future__ import annotations
 
@@ -31,13 +27,6 @@ from ..recorder import Recorder
 from .blame import is_overflow, report_mismatch
 from .instrument import LaterChecks
 
-_SHARE_OF_TIME = 0.03
-_SHARE_OF_OVERHEAD = 0.2
-# A run on the CPU is short and is made for its checks, so those get this much time from the start.
-_SECONDS_IN_ADVANCE_ON_THE_CPU = 10.0
-_FEWEST_CALLS_TO_POSTPONE = 32
-_LONGEST_INTERVAL = 1 << 14
-
 _PLAIN_TYPES = frozenset(
     [type(None), bool, int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format]
 )
@@ -51,69 +40,23 @@ _CALLS_BETWEEN_HEARTBEATS = 256
 # A larger call on the CPU may take long, which the heartbeat must show.
 _MOST_BYTES_ON_THE_CPU = 1 << 20
 
-
-class Rechecks:
-    """Ask whether a call `is_due`, and if so make the call through `run`."""
-
-    def __init__(self, recorder: Recorder, later: LaterChecks) -> None:
-        self._recorder = recorder
-        self._later = later
-        overhead = recorder.options.overhead
-        self._share = _SHARE_OF_OVERHEAD * overhead / 100 if overhead else _SHARE_OF_TIME
-        self._advance = 0.0 if overhead else _SECONDS_IN_ADVANCE_ON_THE_CPU
-        self.after_fork()
-
-    def after_fork(self) -> None:
-        self._started_at: float | None = None
-        self._spent = 0.0
-
-    def is_due(self, distinct: DistinctCall, count: int) -> bool:
-        """Tell whether a call's occurrence is to be compared. If there is no time for that now, it is put off."""
-        if count < distinct.next_recheck:
-            return False
-        if self._can_afford(distinct):
-            return True
-        distinct.next_recheck = count + max(count // 8, _FEWEST_CALLS_TO_POSTPONE)
-        return False
-
-    def _can_afford(self, distinct: DistinctCall) -> bool:
-        now = time.perf_counter()
-        self._started_at = self._started_at or now
-        advance = 0.0 if distinct.is_on_gpu else self._advance
-        return self._spent + distinct.seconds_to_compare <= self._share * (now - self._started_at) + advance
-
-    def run(
-        self, operator: OperatorInfo, distinct: DistinctCall, args: Any, kwargs: Any, run: Callable[[], object]
-    ) -> object:
-        __tracebackhide__ = True
-        recorder, started = self._recorder, time.perf_counter()
-        distinct.next_recheck = distinct.count + min(distinct.count, _LONGEST_INTERVAL)
-        writes_ended = self._later.writes_ended
-        captured = None
-        with recorder.unobserved(), contextlib.suppress(Exception):  # No trouble of ours may reach the program.
-            call, tensors = record_operator(operator.overload, args, kwargs)
-            captured = capture_call(call, tensors)
-        result = run()
-        if isinstance(captured, Captured) and not distinct.is_wrong:
-            with recorder.unobserved(), contextlib.suppress(Exception):
-                judgement = examine(captured, result, may_try=False).judgement
-                is_undisturbed = self._later.has_no_writes_since(writes_ended, own=bool(operator.written))
-                if isinstance(judgement, Mismatched) and is_undisturbed:
-                    self._report(distinct, recorder.located(call), captured, judgement)
-        distinct.seconds_to_compare = time.perf_counter() - started
-        self._spent += distinct.seconds_to_compare
-        return result
-
-    def _report(self, distinct: DistinctCall, call: Any, captured: Captured, mismatch: Mismatched) -> None:
-        if is_overflow(captured, mismatch, is_backward=bool(call.site.backward)):
-            return
-        again = captured.repeat()
-        repeats = isinstance(again, Mismatched) if isinstance(again, (Matched, Mismatched)) else None
-        report_mismatch(self._recorder, distinct, call, captured, mismatch, repeats)
+# What rechecks may take: this share of the program's time, or under `--overhead` this share of what that allows.
+_SHARE_OF_TIME = 0.03
+_SHARE_OF_OVERHEAD = 0.2
+# A run on the CPU is short and is made for its checks, so those get this much time from the start.
+_SECONDS_IN_ADVANCE_ON_THE_CPU = 10.0
+_FEWEST_CALLS_TO_POSTPONE = 32
+_LONGEST_INTERVAL = 1 << 14
 
 
 class KnownCalls:
-    """An observer that passes each call on to `observe_fully`, until that has given it to `add`."""
+    """The short way for the calls of a GPU run that have been judged already, which is nearly all of them.
+
+    It is an observer that passes each call on to `observe_fully`, until that has given it to `add`.
+
+    In a step that is bound by its launches, each microsecond that a call spends here adds 4% to the step's time. This
+    way avoids `id`, which runs Python code once a library such as filelock has installed an audit hook.
+    """
 
     def __init__(
         self,
@@ -184,6 +127,69 @@ class KnownCalls:
             raise
 
 
+class Rechecks:
+    """Compares a call with float64 again, at growing intervals, as far as a share of the program's time pays for it.
+
+    Ask whether a call `is_due`, and if so make the call through `run`.
+    """
+
+    def __init__(self, recorder: Recorder, later: LaterChecks) -> None:
+        self._recorder = recorder
+        self._later = later
+        overhead = recorder.options.overhead
+        self._share = _SHARE_OF_OVERHEAD * overhead / 100 if overhead else _SHARE_OF_TIME
+        self._advance = 0.0 if overhead else _SECONDS_IN_ADVANCE_ON_THE_CPU
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        self._started_at: float | None = None
+        self._spent = 0.0
+
+    def is_due(self, distinct: DistinctCall, count: int) -> bool:
+        """Tell whether a call's occurrence is to be compared. If there is no time for that now, it is put off."""
+        if count < distinct.next_recheck:
+            return False
+        if self._can_afford(distinct):
+            return True
+        distinct.next_recheck = count + max(count // 8, _FEWEST_CALLS_TO_POSTPONE)
+        return False
+
+    def _can_afford(self, distinct: DistinctCall) -> bool:
+        now = time.perf_counter()
+        self._started_at = self._started_at or now
+        advance = 0.0 if distinct.is_on_gpu else self._advance
+        return self._spent + distinct.seconds_to_compare <= self._share * (now - self._started_at) + advance
+
+    def run(
+        self, operator: OperatorInfo, distinct: DistinctCall, args: Any, kwargs: Any, run: Callable[[], object]
+    ) -> object:
+        __tracebackhide__ = True
+        recorder, started = self._recorder, time.perf_counter()
+        distinct.next_recheck = distinct.count + min(distinct.count, _LONGEST_INTERVAL)
+        writes_ended = self._later.writes_ended
+        captured = None
+        with recorder.unobserved(), contextlib.suppress(Exception):  # No trouble of ours may reach the program.
+            call, tensors = record_operator(operator.overload, args, kwargs)
+            captured = capture_call(call, tensors)
+        result = run()
+        if isinstance(captured, Captured) and not distinct.is_wrong:
+            with recorder.unobserved(), contextlib.suppress(Exception):
+                judgement = examine(captured, result, may_try=False).judgement
+                is_undisturbed = self._later.has_no_writes_since(writes_ended, own=bool(operator.written))
+                if isinstance(judgement, Mismatched) and is_undisturbed:
+                    self._report(distinct, recorder.located(call), captured, judgement)
+        distinct.seconds_to_compare = time.perf_counter() - started
+        self._spent += distinct.seconds_to_compare
+        return result
+
+    def _report(self, distinct: DistinctCall, call: Any, captured: Captured, mismatch: Mismatched) -> None:
+        if is_overflow(captured, mismatch, is_backward=bool(call.site.backward)):
+            return
+        again = captured.repeat()
+        repeats = isinstance(again, Mismatched) if isinstance(again, (Matched, Mismatched)) else None
+        report_mismatch(self._recorder, distinct, call, captured, mismatch, repeats)
+
+
 def _stays_on_its_gpu(operator: OperatorInfo, distinct: DistinctCall, args: Any, kwargs: Any) -> bool:
     """Tell whether a copy is only a conversion, for which the host does not wait."""
     if operator.name not in ("aten._to_copy", "aten.copy_") or kwargs.get("device") not in (None, distinct.device):
@@ -205,7 +211,7 @@ def _exact_key(operator: OperatorInfo, args: Sequence[Any], kwargs: Mapping[str,
         return None
     parts: list[Any] = [operator]
     try:
-        _describe(_shortened(args, parts) if operator.is_foreach else args, parts, aliases)
+        _add_to_key(_shortened(args, parts) if operator.is_foreach else args, parts, aliases)
     except (TypeError, RuntimeError):  # It has another type, or is nested or sparse.
         return None
     if kwargs:
@@ -218,7 +224,7 @@ def _exact_key(operator: OperatorInfo, args: Sequence[Any], kwargs: Mapping[str,
     return tuple(parts)
 
 
-def _describe(values: Sequence[Any], parts: list[Any], aliases: list[Any]) -> None:
+def _add_to_key(values: Sequence[Any], parts: list[Any], aliases: list[Any]) -> None:
     for value in values:
         kind = type(value)
         if kind is Tensor or kind is Parameter:
@@ -234,7 +240,7 @@ def _describe(values: Sequence[Any], parts: list[Any], aliases: list[Any]) -> No
         else:
             parts += (list, len(value))
             members, value = value, []
-            _describe(members, parts, value)
+            _add_to_key(members, parts, value)
         aliases.append(value)
 
 

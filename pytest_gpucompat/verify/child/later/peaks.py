@@ -1,7 +1,4 @@
-"""Find the peak of a tensor: its largest magnitude, or NaN if it holds one.
-
-torch's norms make a new tensor for each peak, which costs the host nearly as much as the call that gave the result.
-"""
+"""Find the peak of a tensor: its largest magnitude, or NaN if it holds one."""
 
 from __future__ import annotations
 
@@ -18,19 +15,19 @@ from torch import Tensor
 
 from ..cuda_state import default_stream
 
+# A tensor whose memory was freed has an address near zero.
+_LOWEST_USUAL_ADDRESS = 1 << 40
+
 # For fewer tensors, our own kernel is not worth compiling.
 _FEWEST_FOR_OUR_KERNEL = 8
-
-# A tensor whose memory was freed has an address near zero.
-LOWEST_USUAL_ADDRESS = 1 << 40
 # This many threads, or lanes, share a tensor. For a larger tensor, that would leave most of the GPU idle.
 _LANES = 8192
-_MOST_BYTES = 64 << 20
+_MOST_BYTES_FOR_OUR_KERNEL = 64 << 20
 _FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 # Without their signs, the bits of floats are in the order of their magnitudes, with NaN last. So each number is moved
 # to the top of a 32-bit word, and the words are compared. A lane reads 16 bytes at a time where it can, and then single
 # numbers. It returns the bits of a float64.
-_SOURCE = """
+_KERNEL_SOURCE = """
 template <typename T> T gpucompat_peak(T address, T bytes, T format, T lane) {
   const unsigned no_sign = 0x7fffffff;
   const int width = format == 0 ? 4 : 2;
@@ -57,6 +54,29 @@ template <typename T> T gpucompat_peak(T address, T bytes, T format, T lane) {
   return __double_as_longlong(peak) & 0x7fffffffffffffff;
 }
 """.replace("LANES", str(_LANES))
+
+
+def peak_of(tensor: Tensor) -> float:
+    """Return a tensor's peak. This waits for the GPU."""
+    return max(-float(tensor.amin()), float(tensor.amax()))
+
+
+def peaks_of(tensors: Sequence[Tensor]) -> list[float]:
+    """Like `peak_of`, for many tensors with few launches, on the current streams."""
+    if not any(tensor.is_cuda for tensor in tensors):
+        return list(map(peak_of, tensors))
+    pending = PendingPeaks(on_stream=contextlib.nullcontext)
+    pending.launch(tensors)
+    return pending.wait()
+
+
+def are_finite(peaks: Iterable[float]) -> bool:
+    return all(map(math.isfinite, peaks))
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """FSDP frees the memory under its tensors, and reading one of those would crash."""
+    return bool(tensor.untyped_storage().nbytes()) or not tensor.numel()
 
 
 class PendingPeaks:
@@ -125,47 +145,26 @@ class PendingPeaks:
         return peaks
 
 
-def _joined(vectors: list[Tensor]) -> Tensor:
-    return torch.cat(vectors) if len(vectors) > 1 else vectors[0]
-
-
-def _readable(tensor: Tensor) -> Tensor:
-    """Return the tensor, or a zero if it has no values."""
-    if tensor.data_ptr() >= LOWEST_USUAL_ADDRESS or (tensor.numel() and has_memory(tensor)):
-        return tensor
-    return tensor.new_zeros(1)
-
-
-def has_memory(tensor: Tensor) -> bool:
-    """FSDP frees the memory under its tensors, and reading one of those would crash."""
-    return bool(tensor.untyped_storage().nbytes()) or not tensor.numel()
-
-
-def peak_of(tensor: Tensor) -> float:
-    """Return a tensor's peak. This waits for the GPU."""
-    return max(-float(tensor.amin()), float(tensor.amax()))
-
-
-def peaks_of(tensors: Sequence[Tensor]) -> list[float]:
-    """Like `peak_of`, for many tensors with few launches, on the current streams."""
-    if not any(tensor.is_cuda for tensor in tensors):
-        return list(map(peak_of, tensors))
-    pending = PendingPeaks(on_stream=contextlib.nullcontext)
-    pending.launch(tensors)
-    return pending.wait()
-
-
-def are_finite(peaks: Iterable[float]) -> bool:
-    return all(map(math.isfinite, peaks))
+@functools.lru_cache(maxsize=None)
+def peak_kernel(device: Any) -> PeakKernel | None:
+    """Return our kernel for a device. None where there is none, as on the CPU or without NVRTC."""
+    try:
+        return PeakKernel(device) if device.type == "cuda" else None
+    except RuntimeError:
+        return None
 
 
 class PeakKernel:
-    """The kernel on one GPU. Making it raises RuntimeError if it cannot be compiled."""
+    """Our kernel on one GPU, which finds the peaks of many small tensors in one launch.
+
+    torch's norms make a new tensor for each peak, which costs the host nearly as much as the call that gave the result.
+    Making the kernel raises RuntimeError if it cannot be compiled.
+    """
 
     def __init__(self, device: Any) -> None:
         self._device = device
         self._lanes = torch.arange(_LANES, device=device)
-        self._function = torch.cuda.jiterator._create_jit_fn(_SOURCE)
+        self._function = torch.cuda.jiterator._create_jit_fn(_KERNEL_SOURCE)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch warns if it has no folder for compiled kernels.
             self.launch([0, 0, 0] * 2).tolist()  # After this wait, any stream may read the lanes.
@@ -181,8 +180,8 @@ class PeakKernel:
             number_format = _FORMATS.get(tensor.dtype)
             if (
                 number_format is not None
-                and size <= _MOST_BYTES
-                and address >= LOWEST_USUAL_ADDRESS
+                and size <= _MOST_BYTES_FOR_OUR_KERNEL
+                and address >= _LOWEST_USUAL_ADDRESS
                 and tensor.get_device() == gpu
                 and (tensor.is_contiguous() or _fills_its_storage(tensor))
             ):
@@ -199,14 +198,16 @@ class PeakKernel:
         return self._function(*columns, self._lanes).amax(1).view(torch.float64)
 
 
+def _joined(vectors: list[Tensor]) -> Tensor:
+    return torch.cat(vectors) if len(vectors) > 1 else vectors[0]
+
+
+def _readable(tensor: Tensor) -> Tensor:
+    """Return the tensor, or a zero if it has no values."""
+    if tensor.data_ptr() >= _LOWEST_USUAL_ADDRESS or (tensor.numel() and has_memory(tensor)):
+        return tensor
+    return tensor.new_zeros(1)
+
+
 def _fills_its_storage(tensor: Tensor) -> bool:
     return not tensor.storage_offset() and tensor.nbytes == tensor.untyped_storage().nbytes()
-
-
-@functools.lru_cache(maxsize=None)
-def peak_kernel(device: Any) -> PeakKernel | None:
-    """Return the kernel for a device. None where there is none, as on the CPU or without NVRTC."""
-    try:
-        return PeakKernel(device) if device.type == "cuda" else None
-    except RuntimeError:
-        return None

@@ -1,9 +1,6 @@
-"""Patches of `torch.distributed` and DDP that show each collective, wait and model. For torch 2.4 and later.
+"""Patches of `torch.distributed` and DDP that show each collective, each wait for one, and each wrapped model.
 
-Every collective passes through an operator of the `c10d` namespace: those of DDP's C++ reducer, of the functional
-forms and of compiled code too. A kernel at the `BackendSelect` key sees them all, in any thread and with no dispatch
-mode. Also wrapped are the methods of `Work`, the coalescing and `shutdown` of `ProcessGroup`, `_update_default_pg` and
-four functions that DDP calls. All of them only pass the call on while no verification is under way.
+They hold for torch 2.4 and later. All of them only pass the call on while no verification is under way.
 """
 
 from __future__ import annotations
@@ -41,6 +38,13 @@ class CollectiveListener(Protocol):
         """Return the future that the program gets for this work."""
 
 
+class WrapperListener(Protocol):
+    """Is told of each `DistributedDataParallel`."""
+
+    def wrapped(self, wrapper: Any) -> None:
+        """A wrapper has been made, and has copied the first rank's parameters to the others."""
+
+
 class _CollectiveState(threading.local):
     # Collectives are only gathered, and start later.
     is_coalescing = False
@@ -48,8 +52,9 @@ class _CollectiveState(threading.local):
     is_in_blocking_call = False
 
 
-# The last one is told.
+# In each list, only the last one is told.
 listeners: list[CollectiveListener] = []
+wrapper_listeners: list[WrapperListener] = []
 thread = _CollectiveState()
 # A library's kernels last as long as it does.
 _libraries: list[Any] = []
@@ -57,7 +62,7 @@ _libraries: list[Any] = []
 
 @functools.lru_cache(maxsize=None)
 def watch_process_groups(operators: tuple[str, ...]) -> None:
-    """Watch these `c10d` operators from the time that the program has a process group."""
+    """Wrap `_update_default_pg`, to watch these `c10d` operators from the time that the program has a process group."""
 
     def update_default_group(usual: Callable[..., None], group: object) -> None:
         if not listeners:
@@ -74,7 +79,13 @@ def watch_process_groups(operators: tuple[str, ...]) -> None:
 
 @functools.lru_cache(maxsize=None)
 def add_kernels(operators: tuple[str, ...]) -> None:
-    """Install the other patches, once. A program with no process group is spared them."""
+    """Install the patches for collectives and waits, once. A program with no process group is spared them.
+
+    Every collective passes through an operator of the `c10d` namespace: those of DDP's C++ reducer, of the functional
+    forms and of compiled code too. A kernel at the `BackendSelect` key sees them all, in any thread and with no
+    dispatch mode. Also wrapped are the methods of `Work`, the coalescing and `shutdown` of `ProcessGroup`, and four
+    functions that DDP calls.
+    """
     for name in operators:
         if hasattr(torch.ops.c10d, name):
             _add_kernel("c10d", name, _launch)
@@ -91,6 +102,12 @@ def add_kernels(operators: tuple[str, ...]) -> None:
     wrap_uncompiled(dist, "_verify_params_across_processes", _blocking_call)
     wrap_uncompiled(dist.Reducer, "_rebuild_buckets", _blocking_call)
     wrap_uncompiled(dist.Reducer, "_delay_all_reduce", _blocking_call)
+
+
+@functools.lru_cache(maxsize=None)
+def watch_wrappers() -> None:
+    """Patch `DistributedDataParallel.__init__`, once, to show each model that is wrapped."""
+    wrap_uncompiled(torch.nn.parallel.DistributedDataParallel, "__init__", _initialise_wrapper)
 
 
 def _add_kernel(namespace: str, name: str, around: Callable[..., Any]) -> None:
@@ -162,22 +179,7 @@ def _blocking_call(usual: Callable[..., Any], *args: object, **kwargs: object) -
         thread.is_in_blocking_call = False
 
 
-class WrapperListener(Protocol):
-    def wrapped(self, wrapper: Any) -> None:
-        """A wrapper has been made, and has copied the first rank's parameters to the others."""
-
-
-# The last one is told.
-wrapper_listeners: list[WrapperListener] = []
-
-
-@functools.lru_cache(maxsize=None)
-def watch_wrappers() -> None:
-    """Install the patch, once. It does nothing while no verification is under way."""
-    wrap_uncompiled(torch.nn.parallel.DistributedDataParallel, "__init__", _initialise)
-
-
-def _initialise(usual: Callable[..., None], wrapper: Any, /, *args: object, **kwargs: object) -> None:
+def _initialise_wrapper(usual: Callable[..., None], wrapper: Any, /, *args: object, **kwargs: object) -> None:
     __tracebackhide__ = True
     usual(wrapper, *args, **kwargs)
     for listener in wrapper_listeners[-1:]:

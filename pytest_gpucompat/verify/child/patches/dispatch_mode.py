@@ -1,18 +1,15 @@
 """The dispatch mode, which shows each operator call of each thread to the observers and must change nothing else.
 
-It uses torch's private dispatch stack, as it is from torch 2.4 on. Before 2.8 it also patches `Tensor.as_subclass`
-and `HigherOrderOperator.dispatch`.
-
-A mode can be set only from within its thread. The patches hold for Python 3.8 and later.
+It uses torch's private dispatch stack, as it is from torch 2.4 on. Before 2.8 it also patches `Tensor.as_subclass` and
+`HigherOrderOperator.dispatch`. Its patches of `threading` and `concurrent.futures` hold for Python 3.8 and later.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import threading
-from functools import lru_cache, partial
+from functools import lru_cache, partial, wraps
 from types import ModuleType
 from typing import Any, Callable, Iterator, Sequence
 
@@ -30,16 +27,6 @@ from ..recorder import active_recorders
 from .imports import after_import
 from .unseen_work import UnseenWork, run_unseen
 
-# Each is called with an operator, its arguments, its keyword arguments and a function that makes the call.
-Observer = Callable[[OperatorInfo, Any, Any, Callable[[], object]], object]
-observers: list[Observer] = []
-# An observer that is listed here sees only the operators that its filter accepts. That is asked once for each.
-observer_filters: dict[Observer, Callable[[OperatorInfo], bool]] = {}
-# Each lets go of the GPU memory that it holds, and returns whether there was any.
-memory_holders: list[Callable[[], bool]] = []
-# The ids of the threads that have the mode
-watched_threads: set[int] = set()
-
 _OUR_PACKAGE = str(__package__).rpartition(".")[0]
 # torch switches off all dispatch keys above a mode's. Kernels that conjugate or negate lazily go wrong without these.
 _LAZY_KEYS = [getattr(DispatchKey, name) for name in ("Conjugate", "Negative", "ZeroTensor")]
@@ -48,15 +35,91 @@ _WHOLE_LAYERS = ("aten._transformer_encoder_layer_fwd", "aten._native_multi_head
 _PLAIN = torch.Tensor.__torch_dispatch__
 # Later on, a view's backward calls get the line of the next call that computes, which saves a walk up the stack.
 _STEPS_WITH_LINES_FOR_VIEWS = 2
+# The module of `ThreadPoolExecutor`
+_THREAD_POOLS = "concurrent.futures.thread"
+
+# Each is called with an operator, its arguments, its keyword arguments and a function that makes the call.
+Observer = Callable[[OperatorInfo, Any, Any, Callable[[], object]], object]
+observers: list[Observer] = []
+# An observer that is listed here sees only the operators that its filter accepts. That is asked once for each.
+observer_filters: dict[Observer, Callable[[OperatorInfo], bool]] = {}
+# Each lets go of the GPU memory that it holds, and returns whether there was any.
+memory_holders: list[Callable[[], bool]] = []
 
 # By the name of an overload: its route. That holds while `observers` equals the copy.
 _routes: dict[str, _Route] = {}
 _routed_observers: list[Observer] = []
+# The ids of the threads that have the mode
+_watched_threads: set[int] = set()
 # By thread: its mode, and whether that is off the stack for the steps that are not watched
 _modes: dict[int, _Mode] = {}
 _set_aside: set[int] = set()
 
-_POOLS = "concurrent.futures.thread"
+
+@lru_cache(maxsize=None)
+def prepare_torch() -> None:
+    """Install the patches of torch, once. They do nothing while no verification is under way."""
+    after_import("torch._dynamo", _hide_from_compiler)
+    _step_aside_on_older_torch()
+    os.register_at_fork(after_in_child=lambda: _watched_threads.intersection_update([threading.get_ident()]))
+
+
+@contextlib.contextmanager
+def in_this_thread() -> Iterator[None]:
+    """Set the mode in this thread. Autograd's threads take it over from the one that calls backward."""
+    thread = threading.get_ident()
+    if thread in _watched_threads:
+        yield
+        return
+    _watched_threads.add(thread)
+    _modes[thread] = _Mode()
+    try:
+        with _pushed(_modes[thread]):
+            follow_the_pace()
+            yield
+    finally:
+        _watched_threads.discard(thread)
+        _set_aside.discard(thread)
+        del _modes[thread]
+
+
+def follow_the_pace() -> None:
+    """Take this thread's mode off the stack if the step is not watched, or put it back beneath the program's own."""
+    thread = threading.get_ident()
+    is_in_place = pace.is_watching() != (thread in _set_aside)
+    # Autograd restores the stack when a backward pass ends.
+    if is_in_place or thread not in _modes or torch._C._current_autograd_node() is not None:
+        return
+    if thread not in _set_aside:
+        _set_aside.add(thread)
+        _remove(_modes[thread])
+        return
+    _set_aside.remove(thread)
+    programs_modes = [_pop_mode() for _ in range(_count_modes())]
+    for mode in (_modes[thread], *reversed(programs_modes)):
+        torch._C._push_on_torch_dispatch_stack(mode)
+
+
+@lru_cache(maxsize=None)
+def watch_new_threads() -> None:
+    """Patch `threading` and `concurrent.futures`, once, to set the mode in other threads.
+
+    A mode can be set only from within its thread. The patches do nothing while no verification is under way.
+    """
+    _run_in_the_mode(threading.Thread, "_bootstrap_inner")
+    after_import(_THREAD_POOLS, lambda pools: _run_in_the_mode(pools._WorkItem, "run"))
+
+
+def unwatched_threads() -> list[str]:
+    """Name the running threads that may compute, and that `watch_new_threads` cannot reach."""
+    names = []
+    for thread in threading.enumerate():
+        if thread is threading.current_thread() or thread.daemon or thread.ident in _watched_threads:
+            continue
+        target = getattr(thread, "_target", None)
+        if getattr(target, "__module__", None) != _THREAD_POOLS:
+            names.append(thread.name)
+    return names
 
 
 class _Mode(TorchDispatchMode):  # type: ignore[misc]
@@ -150,49 +213,6 @@ def _dispatch(mode: _Mode, overload: Any, types: Sequence[Any], args: Any = (), 
 _Mode.__torch_dispatch__ = _dispatch
 
 
-@lru_cache(maxsize=None)
-def prepare_torch() -> None:
-    """Install the patches, once. They do nothing while no verification is under way."""
-    after_import("torch._dynamo", _hide_from_compiler)
-    _step_aside_on_older_torch()
-    os.register_at_fork(after_in_child=lambda: watched_threads.intersection_update([threading.get_ident()]))
-
-
-def _hide_from_compiler(dynamo: ModuleType) -> None:
-    frames = torch._C._dynamo.eval_frame
-    if not hasattr(frames, "_FrameExecStrategy"):  # Before torch 2.7
-        _Mode.__torch_dispatch__ = dynamo.disable(_dispatch)
-        return
-    # Marking the code does the same as that wrapper, which costs as much as a kernel's launch.
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(_dispatch.__code__, frames._FrameExecStrategy(skip, skip))
-
-
-def _step_aside_on_older_torch() -> None:
-    """Before 2.8, a subclass such as MONAI's, torch.cond and flex attention can raise under any mode."""
-    if hasattr(TorchDispatchMode, "supports_higher_order_operators"):
-        return
-
-    def without_the_mode(usual: Callable[..., object]) -> Callable[..., object]:
-        def wrapper(first: Any, /, *args: object, **kwargs: object) -> object:
-            if not isinstance(_get_current_dispatch_mode(), _Mode):
-                return usual(first, *args, **kwargs)
-            if isinstance(first, torch._ops.HigherOrderOperator):
-                _name_higher_order(first)
-            with _pop_mode_temporarily():
-                return usual(first, *args, **kwargs)
-
-        return wrapper
-
-    torch.Tensor.as_subclass = without_the_mode(torch.Tensor.as_subclass)
-    torch._ops.HigherOrderOperator.dispatch = without_the_mode(torch._ops.HigherOrderOperator.dispatch)
-
-
-def _name_higher_order(operator: Any) -> None:
-    for recorder in active_recorders:
-        recorder.report_unseen(f"higher_order.{operator.name()}", COMPILED)
-
-
 def _run_kernel(operator: OperatorInfo, args: Any, kwargs: Any) -> object:
     __tracebackhide__ = True
     try:
@@ -258,65 +278,45 @@ def _remove(mode: _Mode) -> None:
             torch._C._push_on_torch_dispatch_stack(other)
 
 
-@contextlib.contextmanager
-def in_this_thread() -> Iterator[None]:
-    """Set the mode in this thread. Autograd's threads take it over from the one that calls backward."""
-    thread = threading.get_ident()
-    if thread in watched_threads:
-        yield
+def _hide_from_compiler(dynamo: ModuleType) -> None:
+    frames = torch._C._dynamo.eval_frame
+    if not hasattr(frames, "_FrameExecStrategy"):  # Before torch 2.7
+        _Mode.__torch_dispatch__ = dynamo.disable(_dispatch)
         return
-    watched_threads.add(thread)
-    _modes[thread] = _Mode()
-    try:
-        with _pushed(_modes[thread]):
-            follow_the_pace()
-            yield
-    finally:
-        watched_threads.discard(thread)
-        _set_aside.discard(thread)
-        del _modes[thread]
+    # Marking the code does the same as that wrapper, which costs as much as a kernel's launch.
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(_dispatch.__code__, frames._FrameExecStrategy(skip, skip))
 
 
-def follow_the_pace() -> None:
-    """Take this thread's mode off the stack if the step is not watched, or put it back beneath the program's own."""
-    thread = threading.get_ident()
-    is_in_place = pace.is_watching() != (thread in _set_aside)
-    # Autograd restores the stack when a backward pass ends.
-    if is_in_place or thread not in _modes or torch._C._current_autograd_node() is not None:
+def _step_aside_on_older_torch() -> None:
+    """Before 2.8, a subclass such as MONAI's, torch.cond and flex attention can raise under any mode."""
+    if hasattr(TorchDispatchMode, "supports_higher_order_operators"):
         return
-    if thread not in _set_aside:
-        _set_aside.add(thread)
-        _remove(_modes[thread])
-        return
-    _set_aside.remove(thread)
-    programs_modes = [_pop_mode() for _ in range(_count_modes())]
-    for mode in (_modes[thread], *reversed(programs_modes)):
-        torch._C._push_on_torch_dispatch_stack(mode)
+
+    def without_the_mode(usual: Callable[..., object]) -> Callable[..., object]:
+        def wrapper(first: Any, /, *args: object, **kwargs: object) -> object:
+            if not isinstance(_get_current_dispatch_mode(), _Mode):
+                return usual(first, *args, **kwargs)
+            if isinstance(first, torch._ops.HigherOrderOperator):
+                _name_higher_order(first)
+            with _pop_mode_temporarily():
+                return usual(first, *args, **kwargs)
+
+        return wrapper
+
+    torch.Tensor.as_subclass = without_the_mode(torch.Tensor.as_subclass)
+    torch._ops.HigherOrderOperator.dispatch = without_the_mode(torch._ops.HigherOrderOperator.dispatch)
 
 
-@functools.lru_cache(maxsize=None)
-def watch_new_threads() -> None:
-    """Install the patches, once. They do nothing while no verification is under way."""
-    _run_in_the_mode(threading.Thread, "_bootstrap_inner")
-    after_import(_POOLS, lambda pools: _run_in_the_mode(pools._WorkItem, "run"))
-
-
-def unwatched_threads() -> list[str]:
-    """Name the running threads that may compute, and that the patches cannot reach."""
-    names = []
-    for thread in threading.enumerate():
-        if thread is threading.current_thread() or thread.daemon or thread.ident in watched_threads:
-            continue
-        target = getattr(thread, "_target", None)
-        if getattr(target, "__module__", None) != _POOLS:
-            names.append(thread.name)
-    return names
+def _name_higher_order(operator: Any) -> None:
+    for recorder in active_recorders:
+        recorder.report_unseen(f"higher_order.{operator.name()}", COMPILED)
 
 
 def _run_in_the_mode(owner: Any, method: str) -> None:
     usual: Callable[..., object] = getattr(owner, method)
 
-    @functools.wraps(usual)
+    @wraps(usual)
     def watched(*args: object, **kwargs: object) -> object:
         with in_this_thread() if observers else contextlib.nullcontext():
             return usual(*args, **kwargs)

@@ -1,7 +1,7 @@
-"""Put a hook in front of a function, an `autograd.Function` or an operator, unseen by torch.compile. For torch 2.4 on.
+"""Put a hook in front of a function, an `autograd.Function` or an operator, however the program reaches it.
 
-A Python function gets new code and stays the same object, so every alias of it is covered. The patches use torch's
-`_SingleLevelFunction`, `OpOverload._op` and `_OpNamespace`, as they are from torch 2.4 on.
+torch.compile does not see the hooks. They use torch's `_SingleLevelFunction`, `OpOverload._op` and `_OpNamespace`, and
+all of this holds for torch 2.4 and later.
 """
 
 from __future__ import annotations
@@ -19,14 +19,13 @@ import torch
 
 from .imports import after_import
 
-# Older torch does not let it be imported.
-set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
-
 # Called with a call's arguments, its keyword arguments, and the function that takes those and makes the call
 Hook = Callable[[Any, Any, Callable[..., Any]], Any]
 
-_numbers = itertools.count()
+# Older torch does not let it be imported.
+_set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
 
+# The code that `hook_function` gives a function
 _REDIRECTION = """
 def enclosing({cells}):
     def redirected{signature}:
@@ -37,6 +36,7 @@ def enclosing({cells}):
         return {prefix}hooked({arguments})
     return redirected
 """
+_redirection_numbers = itertools.count()
 
 
 def with_hook(hook: Hook, usual: Callable[..., Any]) -> Callable[..., Any]:
@@ -47,13 +47,13 @@ def with_hook(hook: Hook, usual: Callable[..., Any]) -> Callable[..., Any]:
 
     def hooked(*args: object, **kwargs: object) -> Any:
         __tracebackhide__ = True
-        compiler = set_eval_frame(None)
+        compiler = _set_eval_frame(None)
         try:
             return hook(args, kwargs, functools.partial(_resume, compiler, usual))
         finally:
-            set_eval_frame(compiler)
+            _set_eval_frame(compiler)
 
-    skip_frames(hooked.__code__)
+    _skip_frames(hooked.__code__)
     return hooked
 
 
@@ -71,27 +71,11 @@ def is_under_compile(usual: Callable[..., Any]) -> bool:
     return isinstance(usual, functools.partial) and usual.func is _resume and bool(usual.args[0])
 
 
-def _resume(compiler: object, usual: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
-    __tracebackhide__ = True
-    set_eval_frame(compiler)
-    try:
-        return usual(*args, **kwargs)
-    finally:
-        set_eval_frame(None)
-
-
-@functools.lru_cache(maxsize=None)
-def skip_frames(code: Any) -> None:
-    """Have the compiler pass over a function's own frames, and go on to what it calls."""
-
-    def skip(dynamo: ModuleType) -> None:
-        dynamo.eval_frame.skip_code(code)
-
-    after_import("torch._dynamo", skip)
-
-
 def hook_function(function: Any, hook: Hook, undo: contextlib.ExitStack) -> None:
-    """Give a Python function code with the same parameters that calls the hook. torch.compile traces the old code."""
+    """Give a Python function code with the same parameters that calls the hook. torch.compile traces the old code.
+
+    The function stays the same object, so every alias of it is covered.
+    """
     code = function.__code__
     usual = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, function.__closure__)
     usual.__kwdefaults__ = function.__kwdefaults__
@@ -100,7 +84,7 @@ def hook_function(function: Any, hook: Hook, undo: contextlib.ExitStack) -> None
         parameters.append(inspect.Parameter(parameter.name, parameter.kind))
         is_keyword = parameter.kind == parameter.KEYWORD_ONLY
         arguments.append(f"{parameter.name}={parameter.name}" if is_keyword else str(parameters[-1]))
-    prefix = f"_gpucompat_{next(_numbers)}_"
+    prefix = f"_gpucompat_{next(_redirection_numbers)}_"
     cells = [f"{prefix}cell{place}" for place in range(len(code.co_freevars))]  # The count must stay the same.
     source = _REDIRECTION.format(
         cells=", ".join(cells), signature=inspect.Signature(parameters), prefix=prefix, arguments=", ".join(arguments)
@@ -110,7 +94,7 @@ def hook_function(function: Any, hook: Hook, undo: contextlib.ExitStack) -> None
     helpers = {"is_compiling": torch.compiler.is_dynamo_compiling, "usual": usual, "hooked": with_hook(hook, usual)}
     # These stay, since code that was compiled meanwhile refers to them.
     function.__globals__.update({prefix + name: helper for name, helper in helpers.items()})
-    _set(function, "__code__", made["enclosing"](*cells).__code__.replace(co_name=code.co_name), undo)
+    _set_until_undone(function, "__code__", made["enclosing"](*cells).__code__.replace(co_name=code.co_name), undo)
     if "__wrapped__" not in vars(function):  # Where `inspect` and TorchScript look for the source
         usual.__annotations__ = function.__annotations__
         function.__wrapped__ = usual
@@ -129,26 +113,26 @@ def hook_autograd_function(function_class: Any, hook: Hook, undo: contextlib.Exi
             return apply(*args, **kwargs)
         return hook(args[1:], kwargs, functools.partial(apply, args[0]))
 
-    skip_frames(usual.__code__)
+    _skip_frames(usual.__code__)
     base = torch.autograd.function._SingleLevelFunction
     behind: Any = type(base)("Referenced", (base,), {"apply": classmethod(with_hook(hook_if_ours, usual))})
-    _set(function_class, "__bases__", (*function_class.__bases__, behind), undo)
+    _set_until_undone(function_class, "__bases__", (*function_class.__bases__, behind), undo)
 
 
 def hook_operator(operator: Any, hook: Hook, undo: contextlib.ExitStack) -> None:
     """Hook one overload, or a packet. The call is seen above autograd, unless it comes from C++ or TorchScript."""
-    _set(operator, "_op", functools.wraps(operator._op)(with_hook(hook, operator._op)), undo)
+    _set_until_undone(operator, "_op", functools.wraps(operator._op)(with_hook(hook, operator._op)), undo)
 
 
 def hook_by_name(owner: Any, name: str, hook: Hook, undo: contextlib.ExitStack) -> None:
     """Replace any other callable, such as a compiled extension's, in its owner and in the modules that imported it."""
     usual = getattr(owner, name)
     hooked = functools.wraps(usual)(with_hook(hook, usual))
-    _set(owner, name, hooked, undo)
+    _set_until_undone(owner, name, hooked, undo)
     for module in list(sys.modules.values()):
         if type(module) is ModuleType:
             for alias in [alias for alias, value in list(vars(module).items()) if value is usual]:
-                _set(module, alias, hooked, undo)
+                _set_until_undone(module, alias, hooked, undo)
 
 
 def after_each_new_operator(action: Callable[[], None], undo: contextlib.ExitStack) -> None:
@@ -160,7 +144,7 @@ def after_each_new_operator(action: Callable[[], None], undo: contextlib.ExitSta
         return packet
 
     namespace = torch._ops._OpNamespace
-    _set(namespace, "__getattr__", with_hook(hook, namespace.__getattr__), undo)
+    _set_until_undone(namespace, "__getattr__", with_hook(hook, namespace.__getattr__), undo)
 
 
 def run_backward_through(node: Any, run: Callable[[Callable[[], Any]], Any]) -> None:
@@ -175,6 +159,25 @@ def run_backward_through(node: Any, run: Callable[[Callable[[], Any]], Any]) -> 
     node.apply = with_hook(hook, earlier or usual)
 
 
-def _set(owner: Any, name: str, value: object, undo: contextlib.ExitStack) -> None:
+def _resume(compiler: object, usual: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
+    __tracebackhide__ = True
+    _set_eval_frame(compiler)
+    try:
+        return usual(*args, **kwargs)
+    finally:
+        _set_eval_frame(None)
+
+
+@functools.lru_cache(maxsize=None)
+def _skip_frames(code: Any) -> None:
+    """Have the compiler pass over a function's own frames, and go on to what it calls."""
+
+    def skip(dynamo: ModuleType) -> None:
+        dynamo.eval_frame.skip_code(code)
+
+    after_import("torch._dynamo", skip)
+
+
+def _set_until_undone(owner: Any, name: str, value: object, undo: contextlib.ExitStack) -> None:
     undo.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)

@@ -1,9 +1,7 @@
-"""Patches of the standard library that keep a process's children watched, and that report how it ends.
+"""Patches of the standard library that follow a process: its children, its environment and how it ends.
 
-They keep a child watched when the program gives it a PYTHONPATH of its own, and report what imports set. They hold for
-Python 3.8 and later. A shell that sets PYTHONPATH is out of their reach: see supervising/unwatched.py.
-
-Its parent may never look. The patches hold for Python 3.8 and later.
+They patch `os`, `subprocess`, `multiprocessing` and the exception hooks, and hold for Python 3.8 and later. A process
+reports its own end, since its parent may never look.
 """
 
 from __future__ import annotations
@@ -38,56 +36,15 @@ _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGKILL)
 
 @functools.lru_cache(maxsize=None)
 def keep_children_watched() -> None:
-    """Install the patches, once. They do nothing while this process is not being verified."""
+    """Patch `os` and `subprocess`, once, to keep a child watched if the program gives it a PYTHONPATH of its own.
+
+    The patches do nothing while this process is not being verified. A shell that sets PYTHONPATH is out of their reach:
+    see supervising/unwatched.py.
+    """
     _patch_own_environment()
     for name in ("execve", "posix_spawn", "posix_spawnp"):
         setattr(os, name, _with_watched_environment(getattr(os, name), position=2))
     after_import("subprocess", _patch_popen)
-
-
-def _patch_popen(subprocess: ModuleType) -> None:
-    popen = subprocess.Popen
-    popen._execute_child = _with_watched_environment(popen._execute_child, _POPEN_ENV)
-
-
-def _with_watched_environment(start: Callable[..., object], position: int) -> Callable[..., object]:
-    """Wrap a function that starts a process, and that takes the process's environment at `position`."""
-
-    @functools.wraps(start)
-    def wrapper(*args: Any, **kwargs: object) -> object:
-        if len(args) > position and args[position] is not None:
-            args = (*args[:position], _watched(args[position]), *args[position + 1 :])
-        return start(*args, **kwargs)
-
-    return wrapper
-
-
-def _watched(environ: Mapping[Any, Any]) -> Mapping[Any, Any]:
-    """Return `environ` with the variables that have a Python process watched."""
-    if VARIABLE not in os.environ:
-        return environ
-    as_text = {os.fsdecode(name): os.fsdecode(value) for name, value in environ.items()}
-    # A verification inside this one has named a folder of its own.
-    directory = RunDirectory(as_text.get(VARIABLE, os.environ[VARIABLE]))
-    return {**as_text, **directory.variables(as_text)}
-
-
-def _patch_own_environment() -> None:
-    """Keep the folder on the PYTHONPATH that children inherit. `os.environ` shows what the program wrote."""
-    putenv, unsetenv = os.putenv, os.unsetenv
-
-    def put(name: Any, value: Any, /) -> None:
-        if os.fsencode(name) == _PYTHONPATH:
-            value = _watched({"PYTHONPATH": value})["PYTHONPATH"]
-        putenv(name, value)
-
-    def unset(name: Any, /) -> None:
-        if os.fsencode(name) == _PYTHONPATH and VARIABLE in os.environ:
-            put(name, "")
-        else:
-            unsetenv(name)
-
-    os.putenv, os.unsetenv = put, unset
 
 
 def report_variables(directory: RunDirectory) -> None:
@@ -103,13 +60,6 @@ def report_variables(directory: RunDirectory) -> None:
             directory.send(VariableSet(os.getpid(), variable, change))
 
     os.putenv = putenv  # type: ignore[assignment]
-
-
-def _imports_under_way() -> tuple[str, ...]:
-    """Name the modules that are being imported, outermost first."""
-    frames = [frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "<module>"]
-    names = [str(frame.f_globals.get("__name__", "__")) for frame in reversed(frames)]
-    return tuple(dict.fromkeys(name for name in names if not name.startswith("__")))
 
 
 def report_start_and_exit(directory: RunDirectory) -> None:
@@ -166,6 +116,58 @@ def after_each_worker(action: Callable[[str, int], None]) -> None:
         process.BaseProcess._bootstrap = bootstrap
 
     after_import("multiprocessing.process", patch)
+
+
+def _patch_popen(subprocess: ModuleType) -> None:
+    popen = subprocess.Popen
+    popen._execute_child = _with_watched_environment(popen._execute_child, _POPEN_ENV)
+
+
+def _with_watched_environment(start: Callable[..., object], position: int) -> Callable[..., object]:
+    """Wrap a function that starts a process, and that takes the process's environment at `position`."""
+
+    @functools.wraps(start)
+    def wrapper(*args: Any, **kwargs: object) -> object:
+        if len(args) > position and args[position] is not None:
+            args = (*args[:position], _watched_environment(args[position]), *args[position + 1 :])
+        return start(*args, **kwargs)
+
+    return wrapper
+
+
+def _watched_environment(environ: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    """Return `environ` with the variables that have a Python process watched."""
+    if VARIABLE not in os.environ:
+        return environ
+    as_text = {os.fsdecode(name): os.fsdecode(value) for name, value in environ.items()}
+    # A verification inside this one has named a folder of its own.
+    directory = RunDirectory(as_text.get(VARIABLE, os.environ[VARIABLE]))
+    return {**as_text, **directory.variables(as_text)}
+
+
+def _patch_own_environment() -> None:
+    """Keep the folder on the PYTHONPATH that children inherit. `os.environ` shows what the program wrote."""
+    putenv, unsetenv = os.putenv, os.unsetenv
+
+    def put(name: Any, value: Any, /) -> None:
+        if os.fsencode(name) == _PYTHONPATH:
+            value = _watched_environment({"PYTHONPATH": value})["PYTHONPATH"]
+        putenv(name, value)
+
+    def unset(name: Any, /) -> None:
+        if os.fsencode(name) == _PYTHONPATH and VARIABLE in os.environ:
+            put(name, "")
+        else:
+            unsetenv(name)
+
+    os.putenv, os.unsetenv = put, unset
+
+
+def _imports_under_way() -> tuple[str, ...]:
+    """Name the modules that are being imported, outermost first."""
+    frames = [frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "<module>"]
+    names = [str(frame.f_globals.get("__name__", "__")) for frame in reversed(frames)]
+    return tuple(dict.fromkeys(name for name in names if not name.startswith("__")))
 
 
 def _report_start(directory: RunDirectory) -> None:

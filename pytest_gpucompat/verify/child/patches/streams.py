@@ -1,10 +1,4 @@
-"""Patches of torch's streams, events and graphs that show how a program orders its GPU work. For torch 2.4 and later.
-
-torch's CUDA sanitizer learns the same from a trace in C++, which cannot be turned off. That trace calls Python for each
-tensor that is freed, and so loses any exception that is on its way up the stack at that moment.
-
-They hold for torch 2.4 and later.
-"""
+"""Patches of streams, events and CUDA graphs that show how a program orders its GPU work. For torch 2.4 and later."""
 
 from __future__ import annotations
 
@@ -35,15 +29,13 @@ listeners: list[Callable[[], None]] = []
 selected: dict[tuple[int, int], Stream] = {}
 
 
-def current_stream(device: int | None = None) -> Stream:
-    if device is None:
-        device = torch._C._cuda_getDevice()
-    return Stream(device, torch._C._cuda_getCurrentStream(device)[0])
-
-
 @functools.lru_cache(maxsize=None)
 def watch_streams() -> None:
-    """Install the patches, once. They do nothing while no verification is under way."""
+    """Patch torch's streams and events, once. The patches do nothing while no verification is under way.
+
+    torch's CUDA sanitizer learns the same from a trace in C++, which cannot be turned off. That trace calls Python for
+    each tensor that is freed, and so loses any exception that is on its way up the stack at that moment.
+    """
     for kind in (torch.cuda.Event, torch.Event):
         _after(kind, "record", orders, _recorded)
         _after(kind, "wait", orders, _awaited)
@@ -63,6 +55,23 @@ def watch_streams() -> None:
         _after(torch._C, name, listeners, _selected)
     for name in ("__enter__", "__exit__"):
         _after(torch.Stream, name, listeners, _selected)
+
+
+def hook_graphs(hooks: Mapping[str, Hook], undo: contextlib.ExitStack) -> None:
+    """Put hooks in the place of methods of `torch.cuda.CUDAGraph`, by name. The graph is the first argument of each.
+
+    `torch.cuda.graph` and `make_graphed_callables` work through those methods too.
+    """
+    for name, hook in hooks.items():
+        usual = getattr(torch.cuda.CUDAGraph, name)
+        setattr(torch.cuda.CUDAGraph, name, functools.wraps(usual)(with_hook(hook, usual)))
+        undo.callback(setattr, torch.cuda.CUDAGraph, name, usual)
+
+
+def current_stream(device: int | None = None) -> Stream:
+    if device is None:
+        device = torch._C._cuda_getDevice()
+    return Stream(device, torch._C._cuda_getCurrentStream(device)[0])
 
 
 def _after(owner: Any, name: str, audience: list[Any], tell: Callable[..., None]) -> None:
@@ -149,11 +158,3 @@ def _is_ours() -> bool:
     while frame and frame.f_code.co_filename.startswith(_PASSED_OVER):
         frame = frame.f_back
     return bool(frame and frame.f_code.co_filename.startswith(_OURS))
-
-
-def hook_graphs(hooks: Mapping[str, Hook], undo: contextlib.ExitStack) -> None:
-    """Put hooks in the place of methods, by name. The graph is the first argument of each."""
-    for name, hook in hooks.items():
-        usual = getattr(torch.cuda.CUDAGraph, name)
-        setattr(torch.cuda.CUDAGraph, name, functools.wraps(usual)(with_hook(hook, usual)))
-        undo.callback(setattr, torch.cuda.CUDAGraph, name, usual)

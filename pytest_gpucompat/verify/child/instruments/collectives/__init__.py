@@ -1,4 +1,7 @@
-"""The instrument for ranks: it watches each collective from its launch to the program's own wait for it."""
+"""The instrument for ranks: it keeps the journal of collectives, verifies their results and compares replicas.
+
+It watches each collective from its launch to the program's own wait for it.
+"""
 
 from __future__ import annotations
 
@@ -30,8 +33,6 @@ from .replicas import ReplicaWatch
 # A wait in C++ cannot be seen. The collectives that may have had one are given up, once finished, beyond these limits.
 _MOST_HELD, _MOST_HELD_BYTES = 256, 256 << 20
 _SECONDS_TO_FINISH = 5.0
-
-__all__ = ["CollectiveInstrument"]
 
 
 @dataclass(eq=False)

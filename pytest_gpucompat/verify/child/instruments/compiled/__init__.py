@@ -1,4 +1,7 @@
-"""The instrument for torch.compile, with its watch on each generated graph. `verify.compiled` has the references."""
+"""The instrument for torch.compile, which watches each graph of Inductor's generated code, forward and backward.
+
+`regions` watches the regions that those graphs belong to. `verify.compiled` has the references that both use.
+"""
 
 from __future__ import annotations
 
@@ -25,22 +28,23 @@ _UNKNOWN_REGION = "torch.compile"
 _COMPILED_EARLIER = "compiled before the verification began, so only its generated code was compared"
 
 # By the id of torch's `CompiledFxGraph`, which cannot be hashed, and which must not be changed since it is pickled
-_graphs: dict[int, WatchedGraph] = {}
+_graphs: dict[int, _WatchedGraph] = {}
 
 
 class CompiledCodeInstrument(Instrument):
     """Installs the patches. Regions outlive a verification, so they keep their own state for each recorder."""
 
     def start(self, undo: contextlib.ExitStack) -> None:
-        compilers.install(compile_region, run_graph)
+        compilers.watch_torch_compile(compile_region, _run_graph)
 
 
-def run_graph(compiled: Any, inputs: Any, run: Callable[[], Any]) -> Any:
+def _run_graph(compiled: Any, inputs: Any, run: Callable[[], Any]) -> Any:
+    """Stand in for each call of a graph of generated code."""
     __tracebackhide__ = True
     if not checks.is_watched():
         return run()
     if id(compiled) not in _graphs:
-        watched = checks.attempt(lambda: WatchedGraph(compiled, inputs))
+        watched = checks.attempt(lambda: _WatchedGraph(compiled, inputs))
         if isinstance(watched, RegionVerdict):
             return run()
         _graphs[id(compiled)] = watched
@@ -48,17 +52,7 @@ def run_graph(compiled: Any, inputs: Any, run: Callable[[], Any]) -> Any:
     return _graphs[id(compiled)].run(inputs, run)
 
 
-def _run_in_graph_pool(run: Callable[[], Any]) -> Any:
-    """Run code that Inductor puts into a CUDA graph. That fails if we keep any tensor of its pool alive."""
-    __tracebackhide__ = True
-    for release in dispatch_mode.memory_holders:
-        release()
-    checks.collect_garbage()
-    with pace.paused():
-        return run()
-
-
-class WatchedGraph:
+class _WatchedGraph:
     """One graph of generated code, from its first call until torch drops it.
 
     It is compared whenever its region is. One without a known region follows a schedule of its own.
@@ -153,3 +147,13 @@ class WatchedGraph:
                 recorder.report_fault(faults.wrong_result(record, verdict, faults.in_generated_code()))
             elif checks.reason_of(verdict) == PROVED_NOTHING:
                 work.schedule.try_again()
+
+
+def _run_in_graph_pool(run: Callable[[], Any]) -> Any:
+    """Run code that Inductor puts into a CUDA graph. That fails if we keep any tensor of its pool alive."""
+    __tracebackhide__ = True
+    for release in dispatch_mode.memory_holders:
+        release()
+    checks.collect_garbage()
+    with pace.paused():
+        return run()

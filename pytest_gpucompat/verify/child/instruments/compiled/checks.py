@@ -1,4 +1,4 @@
-"""What regions and their generated code share: which calls are compared, and the reporting of each verdict."""
+"""What regions and their generated code share: which calls are compared, the check under way, and its reporting."""
 
 from __future__ import annotations
 
@@ -26,6 +26,17 @@ from ...cuda_state import is_capturing
 from ...recorder import Recorder, active_recorders
 from ..workload_calls import compiled_graph
 
+T = TypeVar("T")
+
+# The kind of a compiled call's record
+_COMPILED = "compiled"
+# A record lists only this many of a region's inputs, of which there may be thousands.
+_MOST_RECORDED_INPUTS = 6
+# If a reference has made torch's cache of GPU memory grow by more, that is given back for NCCL and cuDNN to use.
+_MOST_KEPT_BYTES = 1 << 30
+
+# A region with no more inputs than this is small.
+_FEW_TENSORS, _FEW_ELEMENTS = 16, 1 << 24
 # A region is compared at each of its first calls, until that has taken this long. For a small one, most of that time
 # goes into loading float64 kernels, once.
 _QUICK_SECONDS = 1.0
@@ -42,19 +53,12 @@ _MOST_REMEMBERED = 1000
 # The first call warms a CUDA graph up, and the second records it.
 _FIRST_REPLAY = 3
 
-T = TypeVar("T")
-
-COMPILED = "compiled"
-# A record lists only this many of a region's inputs, of which there may be thousands.
-_MOST_RECORDED_INPUTS = 6
-# A region with no more inputs than this is small.
-_FEW_TENSORS, _FEW_ELEMENTS = 16, 1 << 24
-# If a reference has made torch's cache of GPU memory grow by more, that is given back for NCCL and cuDNN to use.
-_MOST_KEPT_BYTES = 1 << 30
-
 
 class RegionSchedule:
-    """Ask `is_due` at every call of one region, and tell it what each comparison has cost."""
+    """Decides which calls of one region are compared.
+
+    Ask `is_due` at every call, and tell it what each comparison has cost.
+    """
 
     def __init__(self, now: float, uses_cuda_graphs: bool = False, is_small: bool = False) -> None:
         self.seconds_spent = 0.0
@@ -74,18 +78,18 @@ class RegionSchedule:
         if self._is_over:
             return False
         is_new = numbers not in self._compared and len(self._compared) < _MOST_REMEMBERED
-        is_due = (
+        is_chosen = (
             (is_new and len(self._compared) <= _FREE_CHANGES)
             or self._wants_retry
             or (self._uses_cuda_graphs and self._calls == _FIRST_REPLAY)
             or (self._calls <= _QUICK_CALLS and self.seconds_spent < self._quick_seconds)
             or ((is_new or self._calls >= self._next_call) and self.has_time(now))
         )
-        if is_due:
+        if is_chosen:
             self._compared.add(numbers)
             self._wants_retry = False
             self._next_call = max(self._next_call, 4 * self._calls)
-        return is_due
+        return is_chosen
 
     def has_time(self, now: float) -> bool:
         return self.seconds_spent < _FREE_SECONDS + _SHARE_OF_TIME * (now - self._started)
@@ -111,7 +115,7 @@ class Work:
             tensors = tensors_in(list(args))
             is_small = len(tensors) <= _FEW_TENSORS and sum(tensor.numel() for tensor in tensors) <= _FEW_ELEMENTS
             shown = [value for value in args if not isinstance(value, torch.nn.Parameter)]
-            record = record_call(COMPILED, name, shown[:_MOST_RECORDED_INPUTS], {})[0]
+            record = record_call(_COMPILED, name, shown[:_MOST_RECORDED_INPUTS], {})[0]
             self.record = recorder.located(replace(record, device=str(device_of(tensors, {}) or "cpu")))
         self.schedule = RegionSchedule(time.monotonic(), uses_cuda_graphs, is_small)
         self.device = torch.device(self.record.device)

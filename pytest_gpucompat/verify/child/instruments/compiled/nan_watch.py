@@ -1,4 +1,7 @@
-"""Hand every call of a region to the search for the first NaN, and find the node that made it by an eager run."""
+"""Hand every call of a region to the search for the first NaN, with a way to find the node that made it.
+
+The node at which a region made a NaN or an infinity is found by running its graph eagerly.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,8 @@ from ...patches.compilers import hidden_from_dynamo
 from ...recorder import active_recorders
 from . import checks
 
-_ATTRIBUTE = "_gpucompat_origin"
+# On a storage: the `_NonFiniteNode` that its NaN or infinity comes from
+_ORIGIN_ATTRIBUTE = "_gpucompat_origin"
 
 
 class NanWatch:
@@ -59,14 +63,14 @@ class NanWatch:
         call = RegionCall(self._graph, inputs[:count])
         call.state, call.is_leaf = self._state, self._is_leaf
         incoming = {position: value for position, value in enumerate(inputs[count:]) if isinstance(value, Tensor)}
-        origin = run_apart(lambda: first_non_finite(call, self._wiring, incoming))
+        origin = run_apart(lambda: _first_non_finite(call, self._wiring, incoming))
         if origin is None:
             return None
-        return RegionNode(describe(origin, call), origin.dtype, origin.float64_peak)
+        return RegionNode(_describe_origin(origin, call), origin.dtype, origin.float64_peak)
 
 
 @dataclass(frozen=True)
-class NonFiniteNode:
+class _NonFiniteNode:
     """The call that made a value which is not finite."""
 
     operator: str
@@ -80,8 +84,38 @@ class NonFiniteNode:
     is_deliberate: bool
 
 
+def _first_non_finite(
+    call: RegionCall, wiring: BackwardWiring | None = None, incoming: Mapping[int, Tensor] | None = None
+) -> _NonFiniteNode | None:
+    """Return the origin of a NaN or an infinity in a call's outputs.
+
+    Given the gradients that came in, look in the call's gradients instead.
+    """
+    tracer = _Tracer(call.state.settings)
+    tracer.borrowed = call.snapshot.borrowed
+    if wiring and incoming:
+        results = list(call.eager_gradients(tracer, wiring, incoming, list(call.is_leaf)).values())
+    else:
+        inputs, _ = call.restored_inputs()
+        with call.state.applied(), tracer.active():
+            results = tensors_in([call.graph.run(inputs, tracer), inputs])
+    for tensor in results:
+        origin = _origin_of(tensor)
+        if origin and not origin.is_deliberate and not tensor.isfinite().all():
+            return origin
+    return None
+
+
+def _describe_origin(origin: _NonFiniteNode, call: RegionCall) -> str:
+    words = f"node {origin.node} ({origin.operator})" if origin.node else origin.operator
+    if origin.backward:
+        words += f", in the backward pass ({origin.backward}),"
+    site = call.graph.site_of(origin.node)
+    return f"{words} at {site.source}: {site.code}" if site.source else words.rstrip(",")
+
+
 class _Tracer(Shadow):
-    """Marks each storage that holds such a value with its origin."""
+    """Marks each storage that holds a NaN or an infinity with its origin."""
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -99,7 +133,7 @@ class _Tracer(Shadow):
         for tensor in [*tensors_in(result), *written]:
             if not inexact(tensor.dtype) or tensor.isfinite().all():
                 if twins.fills_its_storage(tensor):
-                    setattr(tensor.untyped_storage(), _ATTRIBUTE, None)
+                    setattr(tensor.untyped_storage(), _ORIGIN_ATTRIBUTE, None)
                 continue
             has_nan = bool(tensor.isnan().any())
             accidents = [origin for origin in earlier if not origin.is_deliberate]
@@ -110,39 +144,12 @@ class _Tracer(Shadow):
                 is_given = any(isinstance(value, float) and math.isinf(value) for value in [*args, *kwargs.values()])
                 peak = float(twins.precise(tensor).abs().max())
                 name = backward.name() if backward else None
-                origin = NonFiniteNode(
+                origin = _NonFiniteNode(
                     str(overload.overloadpacket), node, name, tensor.dtype, peak, is_given and not has_nan
                 )
-            setattr(tensor.untyped_storage(), _ATTRIBUTE, origin)
+            setattr(tensor.untyped_storage(), _ORIGIN_ATTRIBUTE, origin)
         return result
 
 
-def _origin_of(tensor: Tensor) -> NonFiniteNode | None:
-    return getattr(tensor.untyped_storage(), _ATTRIBUTE, None)
-
-
-def first_non_finite(
-    call: RegionCall, wiring: BackwardWiring | None = None, incoming: Mapping[int, Tensor] | None = None
-) -> NonFiniteNode | None:
-    """Return the origin of such a value in a call's outputs or, given the gradients that came in, in its gradients."""
-    tracer = _Tracer(call.state.settings)
-    tracer.borrowed = call.snapshot.borrowed
-    if wiring and incoming:
-        results = list(call.eager_gradients(tracer, wiring, incoming, list(call.is_leaf)).values())
-    else:
-        inputs, _ = call.restored_inputs()
-        with call.state.applied(), tracer.active():
-            results = tensors_in([call.graph.run(inputs, tracer), inputs])
-    for tensor in results:
-        origin = _origin_of(tensor)
-        if origin and not origin.is_deliberate and not tensor.isfinite().all():
-            return origin
-    return None
-
-
-def describe(origin: NonFiniteNode, call: RegionCall) -> str:
-    words = f"node {origin.node} ({origin.operator})" if origin.node else origin.operator
-    if origin.backward:
-        words += f", in the backward pass ({origin.backward}),"
-    site = call.graph.site_of(origin.node)
-    return f"{words} at {site.source}: {site.code}" if site.source else words.rstrip(",")
+def _origin_of(tensor: Tensor) -> _NonFiniteNode | None:
+    return getattr(tensor.untyped_storage(), _ORIGIN_ATTRIBUTE, None)

@@ -1,4 +1,7 @@
-"""Watch each region that Dynamo compiles, in its calls and in the program's own backward pass through them."""
+"""Watch each region that Dynamo compiles, in its calls and in the program's own backward pass through them.
+
+A region is a graph that Dynamo captured, and what a backend made of it.
+"""
 
 from __future__ import annotations
 
@@ -34,10 +37,10 @@ _RESUMED = "torch_dynamo_resume_in_"
 # Of the calls whose copies are larger than this, only the latest waits for its backward pass.
 _MOST_WAITING_BYTES = 16 << 20
 
-# By their place among the node's own
-Gradients = Dict[int, Optional[Tensor]]
+# An autograd node's gradients, by their place among its own
+_Gradients = Dict[int, Optional[Tensor]]
 # Takes the check, the gradients that came in, and those that went out
-Judge = Callable[[RegionCheck, Dict[int, Tensor], Gradients], None]
+_BackwardJudge = Callable[[RegionCheck, Dict[int, Tensor], _Gradients], None]
 
 
 def compile_region(backend: Any, module: Any, compile_it: Callable[[], Any]) -> Any:
@@ -61,30 +64,6 @@ def compile_region(backend: Any, module: Any, compile_it: Callable[[], Any]) -> 
     return run_region
 
 
-def _cache_hits() -> int:
-    counters = torch._dynamo.utils.counters
-    # Indexing would add to them.
-    autograd, inductor = counters.get("aot_autograd", {}), counters.get("inductor", {})
-    return int(autograd.get("autograd_cache_hit", 0) + inductor.get("fxgraph_cache_hit", 0))
-
-
-def _new_region(backend: Any, module: Any) -> Region | None:
-    # Code that is to be saved must stay an object of torch's.
-    if getattr(torch._dynamo.config, "caching_precompile", False) or backend.compiler_name == "aotinductor":
-        return None
-    if getattr(torch._functorch.config, "bundled_autograd_cache", False):
-        return None
-    if getattr(torch.compiler, "is_exporting", bool)():
-        return None
-    graph = DynamoGraph(module, is_users)
-    home = getattr(getattr(backend, "compiler_fn", None), "__module__", "") or ""
-    is_eager = home.startswith(_HOMES_OF_EAGER_BACKENDS) and not backend.compiler_name.startswith("aot")
-    # That is how torch runs flex attention and cond without compiling them.
-    if is_eager and graph.has_subgraphs:
-        return None
-    return Region(backend, module, graph)
-
-
 class Region:
     """One region, from its compilation until Dynamo drops it. `run` stands in for each of its calls."""
 
@@ -101,7 +80,7 @@ class Region:
         # The places of the inputs that needed gradients in its first call
         self._first_tracked: tuple[int, ...] = ()
         self._nan_watch: NanWatch | None = None
-        self._large_backward: weakref.ref[AwaitedBackward] | None = None
+        self._large_backward: weakref.ref[_AwaitedBackward] | None = None
 
     def note_cache_hit(self, compiled: Callable[..., Any]) -> None:
         # Code that holds tensors of its own, such as an optimizer's state, would change the program's.
@@ -202,7 +181,7 @@ class Region:
     def _await_backward(
         self, call: RegionCall | RegionVerdict, node: Any, wiring: BackwardWiring, works: dict[Recorder, Work]
     ) -> None:
-        awaited = AwaitedBackward(self, node, functools.partial(self._judge_backward, call, wiring, works))
+        awaited = _AwaitedBackward(self, node, functools.partial(self._judge_backward, call, wiring, works))
         if isinstance(call, RegionCall) and call.snapshot.nbytes > _MOST_WAITING_BYTES:
             earlier = self._large_backward and self._large_backward()
             if earlier:
@@ -216,7 +195,7 @@ class Region:
         forward_works: dict[Recorder, Work],
         check: RegionCheck,
         incoming: dict[int, Tensor],
-        gradients: Gradients,
+        gradients: _Gradients,
     ) -> None:
         # The verification in which the forward pass ran may be over.
         forward_works = {recorder: work for recorder, work in forward_works.items() if recorder in active_recorders}
@@ -282,6 +261,100 @@ class Region:
         return faults.explain(call, wrong, self._settings, self._float_places, is_generated, is_backward)
 
 
+class _AwaitedBackward:
+    """Looks on while the program's own backward pass goes through a compiled call. The hooks change no gradient.
+
+    That pass may never come. The call's autograd node keeps this alive. It is judged at most once. After that, or after
+    `cancel`, nothing is kept of the call.
+    """
+
+    def __init__(self, region: Any, node: Any, judge: _BackwardJudge) -> None:
+        self._region = region
+        self._judge: _BackwardJudge | None = judge
+        self._following = [following for following, _ in node.next_functions]
+        self._check: RegionCheck | None = None
+        self._incoming: dict[int, Tensor] = {}
+        node.register_prehook(hidden_from_dynamo(self._before))
+        node.register_hook(hidden_from_dynamo(self._after))
+
+    def cancel(self) -> None:
+        self._judge = self._check = None
+        self._incoming = {}
+
+    def _before(self, gradients: Sequence[Tensor | None]) -> None:
+        if self._judge is None or not checks.is_watched():
+            return
+        self._check = this_thread.check = RegionCheck(is_backward=True)
+        this_thread.region = self._region
+        with contextlib.suppress(Exception), checks.own_work({}):  # No trouble of ours may reach the program.
+            for position, gradient in enumerate(gradients):
+                if gradient is not None:
+                    self._incoming[position] = gradient.detach().clone()
+
+    def _after(self, gradients: Sequence[Tensor | None], _: object) -> None:
+        judge, check, incoming = self._judge, self._check, self._incoming
+        if check is None:
+            return
+        self.cancel()
+        this_thread.region = this_thread.check = None
+        with contextlib.suppress(Exception):
+            given: _Gradients = {}
+            for position, (gradient, following) in enumerate(zip(gradients, self._following)):
+                if following is not None and (gradient is not None or _will_run(following)):
+                    given[position] = gradient
+            if judge:
+                judge(check, incoming, given)
+
+
+def _will_run(node: Any) -> bool:
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # It is a leaf's, and `autograd.grad` is running.
+        return False
+
+
+def _new_region(backend: Any, module: Any) -> Region | None:
+    # Code that is to be saved must stay an object of torch's.
+    if getattr(torch._dynamo.config, "caching_precompile", False) or backend.compiler_name == "aotinductor":
+        return None
+    if getattr(torch._functorch.config, "bundled_autograd_cache", False):
+        return None
+    if getattr(torch.compiler, "is_exporting", bool)():
+        return None
+    graph = DynamoGraph(module, is_users)
+    home = getattr(getattr(backend, "compiler_fn", None), "__module__", "") or ""
+    is_eager = home.startswith(_HOMES_OF_EAGER_BACKENDS) and not backend.compiler_name.startswith("aot")
+    # That is how torch runs flex attention and cond without compiling them.
+    if is_eager and graph.has_subgraphs:
+        return None
+    return Region(backend, module, graph)
+
+
+def _cache_hits() -> int:
+    counters = torch._dynamo.utils.counters
+    # Indexing would add to them.
+    autograd, inductor = counters.get("aot_autograd", {}), counters.get("inductor", {})
+    return int(autograd.get("autograd_cache_hit", 0) + inductor.get("fxgraph_cache_hit", 0))
+
+
+def _function_name() -> str:
+    """Name the program's function or module that Dynamo is compiling, through wrappers and graph breaks."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    if this_thread.trial_verdicts is not None:
+        return "a trial"
+    tracer = InstructionTranslator.current_tx()
+    name = getattr(tracer.f_code, "co_qualname", tracer.f_code.co_name).rpartition("<locals>.")[2]
+    while name.startswith(_RESUMED):
+        name = name[len(_RESUMED) :].rpartition("_at_")[0]
+    if name in ("inner", "wrapper", "forward"):
+        inner = tracer.f_locals.get("self", tracer.f_locals.get("fn"))
+        if isinstance(inner, torch.nn.Module):
+            return f"{type(inner).__name__}.forward"
+        return str(getattr(inner, "__name__", name))
+    return name
+
+
 def _judge(
     call: RegionCall | RegionVerdict, check: RegionCheck, judge: Callable[[RegionCall], RegionVerdict]
 ) -> RegionVerdict:
@@ -322,72 +395,3 @@ def _report_fault(
         work.schedule.stop()
     for recorder, work in checks.wanted(works).items():
         recorder.report_fault(faults.wrong_result(recorder.located(work.record), verdict, cure, repro))
-
-
-def _function_name() -> str:
-    """Name the program's function or module that Dynamo is compiling, through wrappers and graph breaks."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    if this_thread.trial_verdicts is not None:
-        return "a trial"
-    tracer = InstructionTranslator.current_tx()
-    name = getattr(tracer.f_code, "co_qualname", tracer.f_code.co_name).rpartition("<locals>.")[2]
-    while name.startswith(_RESUMED):
-        name = name[len(_RESUMED) :].rpartition("_at_")[0]
-    if name in ("inner", "wrapper", "forward"):
-        inner = tracer.f_locals.get("self", tracer.f_locals.get("fn"))
-        if isinstance(inner, torch.nn.Module):
-            return f"{type(inner).__name__}.forward"
-        return str(getattr(inner, "__name__", name))
-    return name
-
-
-class AwaitedBackward:
-    """One call's backward pass, which may never come. Its autograd node keeps this alive.
-
-    It is judged at most once. After that, or after `cancel`, nothing is kept of the call.
-    """
-
-    def __init__(self, region: Any, node: Any, judge: Judge) -> None:
-        self._region = region
-        self._judge: Judge | None = judge
-        self._following = [following for following, _ in node.next_functions]
-        self._check: RegionCheck | None = None
-        self._incoming: dict[int, Tensor] = {}
-        node.register_prehook(hidden_from_dynamo(self._before))
-        node.register_hook(hidden_from_dynamo(self._after))
-
-    def cancel(self) -> None:
-        self._judge = self._check = None
-        self._incoming = {}
-
-    def _before(self, gradients: Sequence[Tensor | None]) -> None:
-        if self._judge is None or not checks.is_watched():
-            return
-        self._check = this_thread.check = RegionCheck(is_backward=True)
-        this_thread.region = self._region
-        with contextlib.suppress(Exception), checks.own_work({}):  # No trouble of ours may reach the program.
-            for position, gradient in enumerate(gradients):
-                if gradient is not None:
-                    self._incoming[position] = gradient.detach().clone()
-
-    def _after(self, gradients: Sequence[Tensor | None], _: object) -> None:
-        judge, check, incoming = self._judge, self._check, self._incoming
-        if check is None:
-            return
-        self.cancel()
-        this_thread.region = this_thread.check = None
-        with contextlib.suppress(Exception):
-            given: Gradients = {}
-            for position, (gradient, following) in enumerate(zip(gradients, self._following)):
-                if following is not None and (gradient is not None or _will_run(following)):
-                    given[position] = gradient
-            if judge:
-                judge(check, incoming, given)
-
-
-def _will_run(node: Any) -> bool:
-    try:
-        return bool(torch._C._will_engine_execute_node(node))
-    except RuntimeError:  # It is a leaf's, and `autograd.grad` is running.
-        return False

@@ -1,7 +1,8 @@
 """Find stale guards: Dynamo goes on using a graph although a Python value that went into it has changed.
 
 Only the Python function shows that, and running it would repeat its side effects. So Dynamo is asked to trace it
-afresh, which runs none of it, and the new graph is the reference. This uses Dynamo's private `convert_frame_assert`.
+afresh, which runs none of it, and the new graph is the reference. A region with dynamic sizes is traced again too, for
+just the sizes of a call.
 """
 
 from __future__ import annotations
@@ -38,9 +39,9 @@ _MOST_TRACINGS = 32
 _MOST_NODES_FOR_STATIC_TRACING = 500
 _STATIC_TRACINGS = 3
 
-CANNOT_RETRACE = "a Python value changed, and the function could not be traced again"
+_CANNOT_RETRACE = "a Python value changed, and the function could not be traced again"
 
-_PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, enum.Enum)
+_PLAIN_VALUES = (type(None), bool, int, float, complex, str, torch.dtype, enum.Enum)
 # Classes, and functions that have no Python code
 _KNOWN_BY_NAME = (
     type,
@@ -50,9 +51,11 @@ _KNOWN_BY_NAME = (
     torch._ops.OpOverload,
     torch._ops.OpOverloadPacket,
 )
+# How far the search for Python values goes: in all, and in one object
 _MOST_VALUES = 20_000
 _MOST_MEMBERS = 200
-_names = itertools.count()
+
+_trace_numbers = itertools.count()
 
 
 @dataclass
@@ -74,7 +77,7 @@ class GuardWatch:
     """The Python values with which one region was last known to be right. Call `look` at each of its calls."""
 
     def __init__(self, module: Any) -> None:
-        self._graph_break = break_of(module)
+        self._graph_break = _break_of(module)
         self._values: dict[str, object] | None = None
         self._calls = 0
         self._tracings = 0
@@ -91,7 +94,7 @@ class GuardWatch:
         if not isinstance(fresh, RegionVerdict):
             return fresh
         for recorder, work in works.items():
-            recorder.report_unseen(f"the guards of {work.record.name}", CANNOT_RETRACE)
+            recorder.report_unseen(f"the guards of {work.record.name}", _CANNOT_RETRACE)
         return None
 
     def look_at_sizes(self, old: DynamoGraph, sizes: tuple[int, ...], works: dict[Recorder, Work]) -> FreshTrace | None:
@@ -100,18 +103,18 @@ class GuardWatch:
         if not sizes or has_had_enough or len(old.nodes) > _MOST_NODES_FOR_STATIC_TRACING:
             return None
         self._traced_sizes.add(sizes)
-        frame = calling_frame()
+        frame = _calling_frame()
         fresh = self._attempt(None, frame, old, works) if frame else None
         return fresh if isinstance(fresh, FreshTrace) else None
 
     def _attempt(
-        self, change: str | None, frame: UsersFrame, old: DynamoGraph, works: dict[Recorder, Work]
+        self, change: str | None, frame: _UsersFrame, old: DynamoGraph, works: dict[Recorder, Work]
     ) -> FreshTrace | RegionVerdict | None:
         # Dynamo traces the program's torch function modes, such as a default device, only while they are enabled.
         with checks.own_work(works), torch._C._EnableTorchFunction():
             return checks.attempt(lambda: self._trace(change, frame, old))
 
-    def _change(self, has_time: bool) -> tuple[str, UsersFrame] | None:
+    def _change(self, has_time: bool) -> tuple[str, _UsersFrame] | None:
         """If the function is to be traced again now, say what has changed, and return its frame."""
         self._calls += 1
         started = time.monotonic()
@@ -119,29 +122,29 @@ class GuardWatch:
             return None
         if self._tracings >= (_MOST_TRACINGS if has_time else _FREE_TRACINGS):
             return None
-        frame = calling_frame()
+        frame = _calling_frame()
         if frame is None:
             self._tracings = _MOST_TRACINGS
             return None
-        before, self._values = self._values, python_values(frame)
+        before, self._values = self._values, _python_values(frame)
         self._next_look = started + (time.monotonic() - started) / _SHARE_OF_TIME
-        change = None if before is None else describe_change(before, self._values)
+        change = None if before is None else _describe_change(before, self._values)
         if change is None:
             return None
         self._tracings += 1
         return change, frame
 
-    def _trace(self, change: str | None, frame: UsersFrame, old: DynamoGraph) -> FreshTrace | None:
-        module, inputs = trace_afresh(frame)
+    def _trace(self, change: str | None, frame: _UsersFrame, old: DynamoGraph) -> FreshTrace | None:
+        module, inputs = _trace_afresh(frame)
         graph = DynamoGraph(module, is_users)
         inputs = [*inputs, *graph.attributes]
-        if break_of(module) != self._graph_break:
-            raise CannotVerify(CANNOT_RETRACE)
+        if _break_of(module) != self._graph_break:
+            raise CannotVerify(_CANNOT_RETRACE)
         return None if graph.text == old.text else FreshTrace(change, RegionCall(graph, inputs), inputs)
 
 
 @dataclass
-class UsersFrame:
+class _UsersFrame:
     """The call of the program's function, or of the part of it after a graph break, that a region belongs to."""
 
     code: types.CodeType
@@ -149,11 +152,7 @@ class UsersFrame:
     arguments: dict[str, Any]
 
 
-class _Traced(BaseException):
-    """Carries the graph out of Dynamo, which would wrap or swallow an ordinary exception."""
-
-
-def calling_frame() -> UsersFrame | None:
+def _calling_frame() -> _UsersFrame | None:
     """Return the frame that is calling a region. There is none if DDP has cut the function's graph into several."""
     from torch._dynamo.utils import orig_code_map
 
@@ -173,17 +172,17 @@ def calling_frame() -> UsersFrame | None:
     # A debugger writes it back, so it stays whole for one.
     if isinstance(values, dict) and sys.gettrace() is None and sys.getprofile() is None:
         values.clear()
-    return UsersFrame(code, frame.f_globals, arguments)
+    return _UsersFrame(code, frame.f_globals, arguments)
 
 
-def python_values(frame: UsersFrame) -> dict[str, object]:
+def _python_values(frame: _UsersFrame) -> dict[str, object]:
     """Collect, by their paths, the numbers, strings and functions that a frame can reach. No code of theirs is run."""
     found: dict[str, object] = {}
     seen = set()
     waiting = [*frame.arguments.items(), *_globals_of(frame.code, frame.globals)]
     for path, value in waiting:
         kind = type(value)
-        if issubclass(kind, _PLAIN):
+        if issubclass(kind, _PLAIN_VALUES):
             found[path] = value if value == value else "nan"
         elif id(value) not in seen and len(waiting) < _MOST_VALUES and not issubclass(kind, torch.Tensor):
             seen.add(id(value))
@@ -206,9 +205,9 @@ def _members(value: Any) -> Iterator[tuple[str, Any]]:
         iterate = list.__iter__ if issubclass(kind, list) else tuple.__iter__
         yield from ((f"[{place}]", member) for place, member in enumerate(iterate(value)))
     elif issubclass(kind, dict):
-        yield from ((f"[{key!r}]", member) for key, member in list(dict.items(value)) if isinstance(key, _PLAIN))
+        yield from ((f"[{key!r}]", member) for key, member in list(dict.items(value)) if isinstance(key, _PLAIN_VALUES))
     elif kind in (set, frozenset):
-        yield from ((f"{{{member!r}}}", True) for member in value if isinstance(member, _PLAIN))
+        yield from ((f"{{{member!r}}}", True) for member in value if isinstance(member, _PLAIN_VALUES))
     elif kind is functools.partial:
         yield from [(".func", value.func), (".args", value.args), (".keywords", value.keywords)]
     elif kind is types.MethodType:
@@ -244,7 +243,7 @@ def _is_torchs_class(value: Any) -> bool:
     return issubclass(type(value), type) and str(value.__module__).partition(".")[0] in ("torch", "builtins")
 
 
-def describe_change(before: dict[str, object], now: dict[str, object]) -> str | None:
+def _describe_change(before: dict[str, object], now: dict[str, object]) -> str | None:
     """Name the first few values that differ. Their texts are left out, since they may be private."""
     changes = []
     for path in [*now, *(path for path in before if path not in now)]:
@@ -255,7 +254,7 @@ def describe_change(before: dict[str, object], now: dict[str, object]) -> str | 
     return ", ".join(changes[:3]) or None
 
 
-def break_of(module: Any) -> object:
+def _break_of(module: Any) -> object:
     """Return where a graph ends. Two graphs of a function can be compared only if that is the same."""
     reason = getattr(module, "compile_subgraph_reason", None)
     if reason is None or not reason.graph_break:
@@ -263,8 +262,15 @@ def break_of(module: Any) -> object:
     return [(frame.filename, frame.lineno) for frame in reason.user_stack]
 
 
-def trace_afresh(frame: UsersFrame) -> tuple[Any, list[Any]]:
-    """Return the graph that Dynamo captures from a frame now, and its inputs. Dynamo's caches stay as they were."""
+class _Traced(BaseException):
+    """Carries the graph out of Dynamo, which would wrap or swallow an ordinary exception."""
+
+
+def _trace_afresh(frame: _UsersFrame) -> tuple[Any, list[Any]]:
+    """Return the graph that Dynamo captures from a frame now, and its inputs. Dynamo's caches stay as they were.
+
+    This uses Dynamo's private `convert_frame_assert`.
+    """
     from torch._dynamo import config, convert_frame
     from torch._dynamo.hooks import Hooks
 
@@ -275,7 +281,7 @@ def trace_afresh(frame: UsersFrame) -> tuple[Any, list[Any]]:
         raise _Traced((module, list(inputs)))
 
     # Under another name, Dynamo learns nothing about the program's function, such as which sizes to make dynamic.
-    code = frame.code.replace(co_name=f"{frame.code.co_name}_again_{next(_names)}")
+    code = frame.code.replace(co_name=f"{frame.code.co_name}_again_{next(_trace_numbers)}")
     builtins = frame.globals.get("__builtins__", {})
     stand_in = types.SimpleNamespace(
         f_code=code,
@@ -297,4 +303,4 @@ def trace_afresh(frame: UsersFrame) -> tuple[Any, list[Any]]:
             return module, [value.node.hint if isinstance(value, torch.SymInt) else value for value in inputs]
     finally:
         logging.disable(before)
-    raise CannotVerify(CANNOT_RETRACE)
+    raise CannotVerify(_CANNOT_RETRACE)

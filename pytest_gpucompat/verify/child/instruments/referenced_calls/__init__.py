@@ -1,4 +1,7 @@
-"""The instrument for `@reference_for`: it loads the references, and hooks what each describes once that is defined."""
+"""The instrument for `@reference_for`: it loads the references, and hooks what each describes once that is defined.
+
+`names` finds what a reference describes, and `calls` compares its calls.
+"""
 
 from __future__ import annotations
 
@@ -25,8 +28,6 @@ from .names import find_target, running_modules, why_missing
 
 # In the run's directory: the files, such as a conftest, from which a verified test's process has its references
 _INHERITED = "references"
-
-__all__ = ["ReferenceInstrument"]
 
 
 class ReferenceInstrument(Instrument):
