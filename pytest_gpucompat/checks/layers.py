@@ -120,7 +120,7 @@ def attention(run: Run, backend: str) -> None:
     """Verify one back end's causal attention and its gradients."""
     dtype = "float16" if run.on_gpu else "float32"
     inputs = {name: run.randn(2, 2, 128, 64, dtype=dtype) for name in ("query", "key", "value")}
-    run.verify_with_gradients(functools.partial(attend, run, backend), inputs, dtype, _by_definition)
+    run.verify_with_gradients(functools.partial(attend, run, backend), inputs, dtype, _attention_by_definition)
 
 
 @check("attention", params=[{"id": "cudnn"}], requires=["torch>=2.5", "sm>=8.0"], devices=["cuda"], group="cudnn")
