@@ -1,9 +1,4 @@
-"""The part of `Run` with which a check reports how fast something was, and whether it had the GPU to itself.
-
-NVML cannot say: in a container its process ids are not ours, a process that it lists may be idle, and its utilisation
-includes our own last second. But a GPU serves processes in turns of about 2 ms, so a neighbour at work shows as pauses
-in a queue of short kernels.
-"""
+"""The part of `Run` with which a check reports how fast something was, and whether it had the GPU to itself."""
 
 from __future__ import annotations
 
@@ -19,8 +14,9 @@ from ..model.reports import Measurement
 if TYPE_CHECKING:
     from ..matrix.sensors import Sensors
 
-_KERNELS = 80
-_CYCLES = 200_000
+# The queue of short kernels in which another process on the GPU shows as pauses.
+_QUEUED_KERNELS = 80
+_CYCLES_PER_KERNEL = 200_000
 _SHORTEST_PAUSE_MS = 0.15
 # A desktop takes less than this, and so does a monitoring agent.
 _BUSY_SHARE = 0.08
@@ -29,66 +25,6 @@ _SECONDS_BETWEEN_LOOKS = (0.03, 0.06, 0.12)
 
 # Takes whether the whole host is wanted, and returns a block in which no other check of the run is at work.
 Alone = Callable[[bool], ContextManager[None]]
-
-
-def share_lost_to_others(world_size: int) -> float:
-    """Measure the share of the current GPU's time that other processes take, or 0 if it is small.
-
-    All ranks get the same answer.
-    """
-    import torch
-
-    if world_size == 1:
-        return _lasting_loss()
-    if world_size > torch.cuda.device_count() and torch.cuda.device_count() == 1:
-        return 0.0  # The ranks may be each other's neighbours.
-    torch.cuda.synchronize()
-    worst = torch.tensor(_lasting_loss(), device="cuda")
-    torch.distributed.all_reduce(worst, torch.distributed.ReduceOp.MAX)
-    return float(worst)
-
-
-def _lasting_loss() -> float:
-    """Measure the loss several times. Return the median, or 0 as soon as one measurement finds the GPU free."""
-    import statistics  # Late, since every run loads this module before it begins to import torch.
-
-    losses = []
-    for seconds in (0, *_SECONDS_BETWEEN_LOOKS):
-        time.sleep(seconds)
-        losses.append(paused_share(_intervals()))
-        if losses[-1] < _BUSY_SHARE:
-            return 0.0
-    return statistics.median(losses)
-
-
-def paused_share(intervals: Sequence[float]) -> float:
-    """Return the share of time that was spent in pauses, given the milliseconds that each run of one kernel took."""
-    if len(intervals) < _KERNELS // 2:
-        return 0.0
-    fastest = min(intervals)
-    delays = [interval - fastest for interval in intervals]
-    paused = sum(delay for delay in delays if delay > _SHORTEST_PAUSE_MS)
-    return paused / sum(intervals)
-
-
-def _intervals() -> list[float]:
-    """Time a queue of equal kernels, in milliseconds.
-
-    Only those count that were queued before they could start. For the others, the GPU may have waited for this process.
-    """
-    import torch
-
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(_KERNELS + 1)]
-    torch.cuda._sleep(_CYCLES * 4)
-    events[0].record()
-    queued = []
-    for start, end in zip(events, events[1:]):
-        torch.cuda._sleep(_CYCLES)
-        end.record()
-        if not start.query():
-            queued.append((start, end))
-    events[-1].synchronize()
-    return [start.elapsed_time(end) for start, end in queued]
 
 
 class Measuring:
@@ -155,7 +91,7 @@ class Measuring:
         self.details["conditions"] = {**now, "variables": debugging_variables()}
 
     def _look_for_neighbours(self) -> None:
-        lost = share_lost_to_others(self.world_size)
+        lost = _share_lost_to_others(self.world_size)
         self.details["busy"] = self.details.get("busy", False) or lost > 0
         if lost:
             self.details["lost_to_others"] = round(lost, 2)
@@ -171,3 +107,67 @@ def _checked_number(value: object, what: str) -> float:
     if not 0 <= float(number) < math.inf:
         raise ValueError(f"measure(): {what} must be finite and not negative, since higher is better, not {number}")
     return float(number)
+
+
+def _share_lost_to_others(world_size: int) -> float:
+    """Measure the share of the current GPU's time that other processes take, or 0 if it is small.
+
+    All ranks get the same answer.
+
+    NVML cannot say: in a container its process ids are not ours, a process that it lists may be idle, and its
+    utilisation includes our own last second. But a GPU serves processes in turns of about 2 ms, so a neighbour at work
+    shows as pauses in a queue of short kernels.
+    """
+    import torch
+
+    if world_size == 1:
+        return _lasting_loss()
+    if world_size > torch.cuda.device_count() and torch.cuda.device_count() == 1:
+        return 0.0  # The ranks may be each other's neighbours.
+    torch.cuda.synchronize()
+    worst = torch.tensor(_lasting_loss(), device="cuda")
+    torch.distributed.all_reduce(worst, torch.distributed.ReduceOp.MAX)
+    return float(worst)
+
+
+def _lasting_loss() -> float:
+    """Measure the loss several times. Return the median, or 0 as soon as one measurement finds the GPU free."""
+    import statistics  # Late, since every run loads this module before it begins to import torch.
+
+    losses = []
+    for seconds in (0, *_SECONDS_BETWEEN_LOOKS):
+        time.sleep(seconds)
+        losses.append(paused_share(_intervals()))
+        if losses[-1] < _BUSY_SHARE:
+            return 0.0
+    return statistics.median(losses)
+
+
+def paused_share(intervals: Sequence[float]) -> float:
+    """Return the share of time that was spent in pauses, given the milliseconds that each run of one kernel took."""
+    if len(intervals) < _QUEUED_KERNELS // 2:
+        return 0.0
+    fastest = min(intervals)
+    delays = [interval - fastest for interval in intervals]
+    paused = sum(delay for delay in delays if delay > _SHORTEST_PAUSE_MS)
+    return paused / sum(intervals)
+
+
+def _intervals() -> list[float]:
+    """Time a queue of equal kernels, in milliseconds.
+
+    Only those count that were queued before they could start. For the others, the GPU may have waited for this process.
+    """
+    import torch
+
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(_QUEUED_KERNELS + 1)]
+    torch.cuda._sleep(_CYCLES_PER_KERNEL * 4)
+    events[0].record()
+    queued = []
+    for start, end in zip(events, events[1:]):
+        torch.cuda._sleep(_CYCLES_PER_KERNEL)
+        end.record()
+        if not start.query():
+            queued.append((start, end))
+    events[-1].synchronize()
+    return [start.elapsed_time(end) for start, end in queued]

@@ -1,4 +1,7 @@
-"""A binary's device code, and NVIDIA's rules for the GPUs and drivers that run it. docs/audit.md has the sources."""
+"""Tell which GPUs and drivers can run a binary's device code, by NVIDIA's rules.
+
+docs/audit.md has the sources of the rules, and describes the format in which a binary holds that code.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from .elf import BadBinary, Elf
 
 Version = Tuple[int, ...]
 
-_NAMED = {
+_CAPABILITIES_BY_NAME = {
     "maxwell": "5.0 5.2",
     "pascal": "6.0 6.1",
     "volta": "7.0",
@@ -58,13 +61,6 @@ _CUDA_OF_ISA = {
     (8, 8): (12, 9),
 }
 
-_MAGIC = 0xBA55ED50
-_KINDS = {1: "ptx", 2: "machine"}
-_SUFFIXES = {0x100000: "a", 0x200000: "f"}
-_CONTAINER = struct.Struct("<I2xHQ")
-_ENTRY = struct.Struct("<H2xIQ8xHHI8xQ")
-_MOST_PADDING = 4096
-
 # The first Linux driver of each CUDA. 495 to 520 and their like are short-lived branches.
 _CUDA_OF_DRIVER = {
     384: "9.0",
@@ -100,9 +96,17 @@ _CUDA_OF_DRIVER = {
     620: "13.5",
 }
 # A branch's Windows drivers, which WSL2 shows, take the next numbers: 621.01 is of branch 620.
-_NEWEST = max(_CUDA_OF_DRIVER) + 4
+_NEWEST_DRIVER = max(_CUDA_OF_DRIVER) + 4
 # From this CUDA on, a program runs on any driver of its major version.
 _MINOR_COMPATIBILITY = 11
+
+# A section of device code is a row of containers (fatbins), each with an entry for every architecture.
+_CONTAINER_MAGIC = 0xBA55ED50
+_ENTRY_KINDS = {1: "ptx", 2: "machine"}
+_SUFFIX_OF_FLAG = {0x100000: "a", 0x200000: "f"}
+_CONTAINER = struct.Struct("<I2xHQ")
+_ENTRY = struct.Struct("<H2xIQ8xHHI8xQ")
+_MOST_PADDING = 4096
 
 
 class Code(NamedTuple):
@@ -149,8 +153,8 @@ def parse_targets(text: str) -> tuple[str, ...]:
     targets = []
     for word in re.findall(r"""[^,;\s'"]+""", text.lower().replace("+ptx", "")) or [text]:
         number = re.fullmatch(r"(?:sm|compute)?[_-]?(\d{1,2}?)\.?(\d)[af]?", word)
-        if word in _NAMED:
-            targets += _NAMED[word].split()
+        if word in _CAPABILITIES_BY_NAME:
+            targets += _CAPABILITIES_BY_NAME[word].split()
         elif number and int(number[1]) >= 3:
             targets.append(f"{int(number[1])}.{number[2]}")
         else:
@@ -174,6 +178,38 @@ def cuda_that_dropped(capability: str, cuda: str | None) -> str | None:
     return None
 
 
+def parse_driver(text: str) -> str:
+    """Parse a driver's version or branch, such as 535.104.05, 535 or R535. Raises ValueError."""
+    number = re.fullmatch(r"[rv]?([1-9]\d\d(\.\d+){0,2})", text.strip("'\" ").lower())
+    if number and release(number[1])[0] >= min(_CUDA_OF_DRIVER):
+        return number[1]
+    hint = ", not CUDA's" if re.fullmatch(r"\d\d?(\.\d+)*", text) else ""
+    raise ValueError(f"{text!r} is not a driver for CUDA 9 or later; write the driver's version{hint}, such as 535")
+
+
+def cuda_of_driver(driver: str) -> str | None:
+    """Return the CUDA version that nvidia-smi shows for a driver, or None if the table does not cover it."""
+    branch = release(driver)[0]
+    earlier_branches = [first for first in _CUDA_OF_DRIVER if first <= branch]
+    if not earlier_branches or branch > _NEWEST_DRIVER:
+        return None
+    return _CUDA_OF_DRIVER[earlier_branches[-1]]
+
+
+def runs_on_driver(cuda: str, driver_cuda: str) -> bool:
+    """Whether the machine code of a build for this CUDA runs. Its PTX is another question."""
+    wanted = release(cuda)[:2]
+    return release(driver_cuda) >= (wanted[:1] if wanted[0] >= _MINOR_COMPATIBILITY else wanted)
+
+
+def first_driver(cuda: str) -> int | None:
+    """Return the oldest driver branch that runs a build for this CUDA."""
+    for branch, driver_cuda in _CUDA_OF_DRIVER.items():
+        if runs_on_driver(cuda, driver_cuda):
+            return branch
+    return None
+
+
 def read_device_code(elf: Elf) -> Counter[frozenset[Code]]:
     """Count the containers that hold each set of architectures. Each compiled source file has one container."""
     found: Counter[frozenset[Code]] = Counter()
@@ -190,7 +226,7 @@ def containers(read: Callable[[int, int], bytes], offset: int, size: int) -> Ite
     end = offset + size
     while offset + _CONTAINER.size <= end:
         magic, header, length = _CONTAINER.unpack(read(offset, _CONTAINER.size))
-        if magic != _MAGIC:
+        if magic != _CONTAINER_MAGIC:
             gap = read(offset, min(_MOST_PADDING, end - offset))
             padding = len(gap) - len(gap.lstrip(b"\0"))
             if not padding:
@@ -210,40 +246,8 @@ def _entries(read: Callable[[int, int], bytes], offset: int, end: int) -> Iterat
         kind, header, payload, minor, major, architecture, flags = _ENTRY.unpack(read(offset, _ENTRY.size))
         if header < _ENTRY.size or offset + header + payload > end:
             raise BadBinary(f"has malformed device code at byte {offset}")
-        if kind in _KINDS:
-            suffix = next((letter for bit, letter in _SUFFIXES.items() if flags & bit), "")
-            isa = (major, minor) if _KINDS[kind] == "ptx" else None
+        if kind in _ENTRY_KINDS:
+            suffix = next((letter for bit, letter in _SUFFIX_OF_FLAG.items() if flags & bit), "")
+            isa = (major, minor) if _ENTRY_KINDS[kind] == "ptx" else None
             yield Code(divmod(architecture, 10), suffix, isa)
         offset += header + payload
-
-
-def parse_driver(text: str) -> str:
-    """Parse a driver's version or branch, such as 535.104.05, 535 or R535. Raises ValueError."""
-    number = re.fullmatch(r"[rv]?([1-9]\d\d(\.\d+){0,2})", text.strip("'\" ").lower())
-    if number and release(number[1])[0] >= min(_CUDA_OF_DRIVER):
-        return number[1]
-    hint = ", not CUDA's" if re.fullmatch(r"\d\d?(\.\d+)*", text) else ""
-    raise ValueError(f"{text!r} is not a driver for CUDA 9 or later; write the driver's version{hint}, such as 535")
-
-
-def cuda_of_driver(driver: str) -> str | None:
-    """Return the CUDA version that nvidia-smi shows for a driver, or None if the table does not cover it."""
-    branch = release(driver)[0]
-    earlier_branches = [first for first in _CUDA_OF_DRIVER if first <= branch]
-    if not earlier_branches or branch > _NEWEST:
-        return None
-    return _CUDA_OF_DRIVER[earlier_branches[-1]]
-
-
-def runs_on_driver(cuda: str, driver_cuda: str) -> bool:
-    """Whether the machine code of a build for this CUDA runs. Its PTX is another question."""
-    wanted = release(cuda)[:2]
-    return release(driver_cuda) >= (wanted[:1] if wanted[0] >= _MINOR_COMPATIBILITY else wanted)
-
-
-def first_driver(cuda: str) -> int | None:
-    """Return the oldest driver branch that runs a build for this CUDA."""
-    for branch, driver_cuda in _CUDA_OF_DRIVER.items():
-        if runs_on_driver(cuda, driver_cuda):
-            return branch
-    return None

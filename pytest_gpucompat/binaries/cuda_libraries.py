@@ -1,8 +1,6 @@
 """The CUDA libraries that a package needs only later: are they there, new enough, and whose are they?
 
 Runs in a check's child, which has imported torch.
-
-Runs in a check's child, which has imported torch.
 """
 
 from __future__ import annotations
@@ -41,13 +39,14 @@ _WHEEL_LIBRARY = re.compile(
 )
 # From CUDA 13 on, only these wheels have the CUDA in their names.
 _ALWAYS_SUFFIXED = ("cudnn", "nccl", "cusparselt")
+# The major CUDA in a package's name, as in cupy-cuda12x.
+_BUILT_FOR = re.compile(r"-cu(?:da)?(\d\d)")
 # From this release on, bitsandbytes takes another binary of the same major CUDA.
 _TAKES_THE_NEAREST = (0, 50)
 
-# Only those that no GPU code does without. cuFFT, NCCL and the like are opened for single features.
-_NAME = re.compile(rb"(lib(?:cublas|cudart))\.so(?:\.\d+){0,2}(?=\0)")
-_LINKED = ("libcublas.so", "libcudart")
-_BUILT_FOR = re.compile(r"-cu(?:da)?(\d\d)")
+# In a binary's strings, the libraries that no GPU code does without. cuFFT, NCCL and the like serve single features.
+_OPENED_BY_NAME = re.compile(rb"(lib(?:cublas|cudart))\.so(?:\.\d+){0,2}(?=\0)")
+_SAME_BUT_LINKED = ("libcublas.so", "libcudart")
 _FINDS_WHEELS = re.compile(rb"""pathfinder|nvidia[./]cu|["']nvidia["']""")
 
 
@@ -58,20 +57,14 @@ def lacking(missing: Iterable[str], links: Iterable[str], provided: Collection[s
     """
     computes = any(map(_ESSENTIAL.match, links))
     needed = [name for name in missing if _ESSENTIAL.match(name) or (computes and name.startswith("libcudnn.so"))]
-    return [name for name in needed if name not in provided and not in_a_toolkit(name)]
-
-
-def in_a_toolkit(name: str) -> bool:
-    """Whether a CUDA toolkit has this library. Packages search those folders themselves, unlike the loader."""
-    roots = filter(None, [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"])
-    return any(glob.glob(os.path.join(glob.escape(root), "lib*", name)) for root in roots)
+    return [name for name in needed if name not in provided and not _in_a_toolkit(name)]
 
 
 def absent_wheel(package: Package, missing: Iterable[str]) -> str | None:
     """Name the wheel that has the first of these libraries, unless they belong to another CUDA than torch's."""
     missing = list(missing)
     cuda = sys.modules["torch"].version.cuda
-    built_for = re.search(r"-cu(?:da)?(\d\d)", package.name)
+    built_for = _BUILT_FOR.search(package.name)
     major = int(built_for[1]) if built_for else release(cuda or "0")[0]
     if missing and all(map(_TENSORRT.match, missing)):
         return f"tensorrt-cu{major}-libs" if major else "tensorrt-libs"
@@ -146,20 +139,25 @@ def chosen_binary_findings(package: Package) -> Iterator[Finding]:
 
 
 def opened_by_name_findings(package: Package, library_path: str, scratch: Path) -> Iterator[Finding]:
-    """Yield an error if the package's GPU code will open a cuBLAS or a CUDA runtime that it cannot find."""
+    """Yield an error if the package's GPU code will open a cuBLAS or a CUDA runtime that it cannot find.
+
+    It opens them by name at its first computation, so no link table shows them.
+    """
     if package.name == "torch" or not package.modules or _is_for_the_cuda_of_torch(package):
         return
     for elf in readable(package):
         if not elf.device_code or NVIDIA.match(os.path.basename(elf.path)):
             continue
-        missing = _missing(elf, Loader(loaded_libraries(), library_path))
+        missing = _named_but_missing(elf, Loader(loaded_libraries(), library_path))
         if not missing:
             continue
         # The import may load it from a wheel, and the loader then finds it by name.
-        missing = _missing(elf, Loader(try_import(package, [], [], scratch).loaded or loaded_libraries(), library_path))
+        missing = _named_but_missing(
+            elf, Loader(try_import(package, [], [], scratch).loaded or loaded_libraries(), library_path)
+        )
         folder = _folder_in_a_wheel(missing) if missing else None
         if missing and not (folder and _looks_in_wheels(package)):
-            yield _describe(package, elf, missing, folder)
+            yield _opened_by_name_finding(package, elf, missing, folder)
             return
 
 
@@ -169,17 +167,19 @@ def _is_for_the_cuda_of_torch(package: Package) -> bool:
     return built_for is not None and (int(built_for[1]),) == release(sys.modules["torch"].version.cuda or "")[:1]
 
 
-def _missing(elf: Elf, loader: Loader) -> str | None:
+def _named_but_missing(elf: Elf, loader: Loader) -> str | None:
     """Return a library that the file names and cannot find in any of the versions that it names."""
     spellings: dict[bytes, list[str]] = {}
     with contextlib.suppress(BadBinary):
-        if not any(name.startswith(_LINKED) for name in elf.needed):
-            for match in _NAME.finditer(elf.section(b".rodata")):
+        if not any(name.startswith(_SAME_BUT_LINKED) for name in elf.needed):
+            for match in _OPENED_BY_NAME.finditer(elf.section(b".rodata")):
                 spellings.setdefault(match[1], []).append(match[0].decode())
         for alternatives in spellings.values():
             numbered = [name for name in alternatives if name[-1].isdigit()]
             # A bare name is often completed with a version as the program runs.
-            if numbered == alternatives and not any(loader.finds(name, elf) or in_a_toolkit(name) for name in numbered):
+            if numbered == alternatives and not any(
+                loader.finds(name, elf) or _in_a_toolkit(name) for name in numbered
+            ):
                 return max(numbered)
     return None
 
@@ -201,7 +201,7 @@ def _looks_in_wheels(package: Package) -> bool:
     return False
 
 
-def _describe(package: Package, elf: Elf, library: str, folder: str | None) -> Finding:
+def _opened_by_name_finding(package: Package, elf: Elf, library: str, folder: str | None) -> Finding:
     evidence = [f"{elf.path} opens {library} by name when it first computes, and the loader cannot find it"]
     if folder:
         evidence.append(f"it is in {folder}, which is not on the loader's path")
@@ -213,3 +213,9 @@ def _describe(package: Package, elf: Elf, library: str, folder: str | None) -> F
             f"folder on LD_LIBRARY_PATH wherever {package.name} is started, or use a torch for CUDA {cuda}."
         )
     return finding("missing-library", package.name, evidence, fix)
+
+
+def _in_a_toolkit(name: str) -> bool:
+    """Whether a CUDA toolkit has this library. Packages search those folders themselves, unlike the loader."""
+    roots = filter(None, [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"])
+    return any(glob.glob(os.path.join(glob.escape(root), "lib*", name)) for root in roots)

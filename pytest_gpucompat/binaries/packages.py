@@ -1,4 +1,7 @@
-"""Installed packages and their shared objects: wheels, editable and develop installs, conda, --target."""
+"""Find the installed packages and their shared objects: wheels, editable and develop installs, conda, --target.
+
+For a package that is meant for a GPU but was built without CUDA, it also knows the signs and the advice.
+"""
 
 from __future__ import annotations
 
@@ -23,9 +26,10 @@ _NOT_THE_PACKAGE = re.compile(r"\..*|__pycache__|build|dist|site-packages|node_m
 _NOT_TO_IMPORT = frozenset("test tests testing benchmark benchmarks example examples docs scripts setup tools".split())
 _PYTHON_TAG = re.compile(r"\.(cpython|pypy)[^./]*\.so$")
 
-_REBUILD = "Rebuild it with {switch} and TORCH_CUDA_ARCH_LIST set, using pip's --no-cache-dir{why}"
-_WHY = ": a build that sees no GPU, as in docker build, drops CUDA without a word."
-GENERAL_FIX = _REBUILD.format(switch="FORCE_CUDA=1", why=_WHY)
+# The advice for a build without CUDA.
+_REBUILD_WITH_CUDA = "Rebuild it with {switch} and TORCH_CUDA_ARCH_LIST set, using pip's --no-cache-dir{why}"
+_WHY_CUDA_IS_LOST = ": a build that sees no GPU, as in docker build, drops CUDA without a word."
+GENERAL_FIX = _REBUILD_WITH_CUDA.format(switch="FORCE_CUDA=1", why=_WHY_CUDA_IS_LOST)
 # How an extension that is not in the table of libraries tells that its CUDA half was left out.
 CPU_BUILD_WORDS = (
     "Not compiled with GPU support",
@@ -71,6 +75,37 @@ def installed_packages(libraries: Libraries, unrecorded: Iterable[str] = ()) -> 
     return packages
 
 
+def installed_by_conda(distribution: metadata.Distribution) -> bool:
+    """Whether conda installed this distribution, and not pip."""
+    return _metadata_file(distribution, "INSTALLER").strip() == "conda"
+
+
+def recorded_files(package: Package) -> dict[str, tuple[str, str]]:
+    """Return the hash and the size that each file had when this package was installed, by its path."""
+    if package.distribution is None:
+        return {}
+    root = os.path.abspath(str(package.distribution.locate_file("")))
+    files = {}
+    for row in csv.reader(_metadata_file(package.distribution, "RECORD").splitlines()):
+        if len(row) == 3 and row[2]:
+            path, digest, size = row
+            files[os.path.normpath(os.path.join(root, path))] = (digest, size)
+    return files
+
+
+def cuda_build_fix(distribution: str) -> str | None:
+    """Say how to get a CUDA build of a library that is known to be meant for a GPU. None for any other."""
+    library = known_library(distribution)
+    if library is None or not library.cuda_switch:
+        return None
+    return (library.cuda_fix or _REBUILD_WITH_CUDA).format(switch=library.cuda_switch, why=_WHY_CUDA_IS_LOST)
+
+
+def has_optional_kernels(distribution: str) -> bool:
+    """Whether a package works through torch and Triton, so that its binaries only speed up some GPUs."""
+    return distribution == "torchao"
+
+
 def _from_distribution(name: str, version: str, distribution: metadata.Distribution) -> Package:
     record = _metadata_file(distribution, "RECORD")
     lines = [line for line in record.splitlines() if ".so" in line or ".pth" in line]
@@ -96,24 +131,6 @@ def _from_distribution(name: str, version: str, distribution: metadata.Distribut
             files += glob.glob(os.path.join(glob.escape(folder), "*.so"))
     modules = [module for module in modules if module not in _NOT_TO_IMPORT]
     return Package(name, version, _shared_objects(files), tuple(modules), distribution)
-
-
-def installed_by_conda(distribution: metadata.Distribution) -> bool:
-    """Whether conda installed this distribution, and not pip."""
-    return _metadata_file(distribution, "INSTALLER").strip() == "conda"
-
-
-def recorded_files(package: Package) -> dict[str, tuple[str, str]]:
-    """Return the hash and the size that each file had when this package was installed, by its path."""
-    if package.distribution is None:
-        return {}
-    root = os.path.abspath(str(package.distribution.locate_file("")))
-    files = {}
-    for row in csv.reader(_metadata_file(package.distribution, "RECORD").splitlines()):
-        if len(row) == 3 and row[2]:
-            path, digest, size = row
-            files[os.path.normpath(os.path.join(root, path))] = (digest, size)
-    return files
 
 
 def _metadata_file(distribution: metadata.Distribution, name: str) -> str:
@@ -197,16 +214,3 @@ def _conda_packages() -> Iterator[Package]:
         if files:
             modules = _modules(entry.partition("site-packages/")[2] for entry in entries if "site-packages/" in entry)
             yield Package(name, version, tuple(files), tuple(modules))
-
-
-def cuda_build_fix(distribution: str) -> str | None:
-    """Say how to get a CUDA build of a library that is known to be meant for a GPU. None for any other."""
-    library = known_library(distribution)
-    if library is None or not library.cuda_switch:
-        return None
-    return (library.cuda_fix or _REBUILD).format(switch=library.cuda_switch, why=_WHY)
-
-
-def has_optional_kernels(distribution: str) -> bool:
-    """Whether a package works through torch and Triton, so that its binaries only speed up some GPUs."""
-    return distribution == "torchao"

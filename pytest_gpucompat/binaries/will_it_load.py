@@ -35,16 +35,16 @@ _TORCH_OPENS_LATER = ("libtorch_cuda_linalg.so", "libcaffe2_nvrtc.so")
 _GPU_BUILD = re.compile(r"-(gpu|cu(da)?\d+x?)(-|$)")
 _SYSTEM_VERSION = ("GLIBC", "CXXABI", "GCC_", "GOMP_", "OMP_")
 
-TORCH_SYMBOL = re.compile(rb"_Z(T[VIS]|GV|Z)?NK?(2at|3c10|5torch|6caffe2|8pybind11)|aoti_torch|_Z\d+THP|THP")
-_LONGEST = 400
-_MOST_SHOWN = 3
-_MOST_NAMED = 20
-_NOISE = {
+_TORCH_SYMBOL = re.compile(rb"_Z(T[VIS]|GV|Z)?NK?(2at|3c10|5torch|6caffe2|8pybind11)|aoti_torch|_Z\d+THP|THP")
+_LONGEST_SYMBOL = 400
+_MOST_SYMBOLS_EXPLAINED = 3
+_MOST_SYMBOLS_NAMED = 20
+_SHORTER_TYPE_NAMES = {
     "std::__cxx11::basic_string<char, std::char_traits<char>, std::allocator<char> >": "std::__cxx11::string",
     "std::basic_string<char, std::char_traits<char>, std::allocator<char> >": "std::string",
 }
 # What only the wanted symbol has, what only the exported one has, and the meaning.
-_DIFFERENCES = (
+_SYMBOL_DIFFERENCES = (
     (
         "",
         "cxx11",
@@ -71,8 +71,9 @@ _DIFFERENCES = (
 
 
 class Needs(NamedTuple):
-    """Given for a run that wants a GPU, in which files that are opened later must load too. `Audit` explains the
-    fields.
+    """Given for a run that wants a GPU, in which files that are opened later must load too.
+
+    `Audit` explains the fields.
     """
 
     provided: Collection[str]
@@ -91,7 +92,7 @@ def load_findings(package: Package, library_path: str, scratch: Path, needs: Nee
         return
     attempts = Attempts()
     if package.name != "torch" and package.modules:  # torch has been imported, so whatever it lacks is optional.
-        of_another_torch = [file for file, found in suspects.items() if any(map(TORCH_SYMBOL.match, found.symbols))]
+        of_another_torch = [file for file, found in suspects.items() if any(map(_TORCH_SYMBOL.match, found.symbols))]
         linked = [file for file, found in suspects.items() if found.links_torch]
         attempts = try_import(package, of_another_torch, linked, scratch)
         # The package may itself load what its files need.
@@ -211,7 +212,7 @@ def _describe(package: Package, file: str, obstacles: Obstacles) -> Finding:
         exports.update(read_elf(path).symbols.exported)
     evidence = [
         f"{obstacles.symbols[missing[0]]} has {count} beside {stack}",
-        *explain_symbols(missing, exports),
+        *_explain_symbols(missing, exports),
     ]
     if all(map(CUDA_SYMBOL.match, missing)):
         return finding("library-shadowed", package.name, evidence)
@@ -223,7 +224,40 @@ def _describe(package: Package, file: str, obstacles: Obstacles) -> Finding:
     return finding("abi-mismatch", package.name, evidence, fix)
 
 
-def demangle(symbol: bytes) -> str:
+def _explain_symbols(missing: Sequence[bytes], exports: Collection[bytes]) -> list[str]:
+    """Explain missing symbols by the nearest that torch exports: the most common reasons, each with an example."""
+    stems = {_qualified_name(symbol) for symbol in missing} - {b""}
+    relatives = [symbol for symbol in exports if symbol.startswith(tuple(stems))]
+    by_meaning: dict[str, list[list[str]]] = {}
+    for symbol in missing[:200]:
+        wanted = _demangle(symbol)
+        stem = _qualified_name(symbol)
+        offers = sorted(relative for relative in relatives if stem and relative.startswith(stem))[:20]
+        nearest = difflib.get_close_matches(symbol, offers, n=1, cutoff=0)
+        lines = [f"wants {wanted[:_LONGEST_SYMBOL]}"]
+        if nearest:
+            offered = _demangle(nearest[0])
+            lines.append(f"torch has {offered[:_LONGEST_SYMBOL]}")
+            meaning = _meaning_of_difference(wanted, offered)
+        else:
+            meaning = "this torch has nothing of that name" if _TORCH_SYMBOL.match(symbol) else ""
+        by_meaning.setdefault(meaning, []).append(lines)
+    explained = []
+    for meaning, examples in sorted(by_meaning.items(), key=lambda entry: -len(entry[1]))[:_MOST_SYMBOLS_EXPLAINED]:
+        if meaning:
+            count = f" ({len(examples)} symbols)" if len(examples) > 1 else ""
+            explained += [*examples[0], f"  so {meaning}{count}"]
+        else:
+            explained += [lines[0] for lines in examples[:_MOST_SYMBOLS_EXPLAINED]]
+    if len(missing) > 1:
+        short = list(dict.fromkeys(_demangle(symbol).partition("(")[0][:80] for symbol in missing[:200]))
+        if len(short) > _MOST_SYMBOLS_NAMED:
+            short[_MOST_SYMBOLS_NAMED:] = ["..."]
+        explained.append("undefined: " + ", ".join(short))
+    return explained
+
+
+def _demangle(symbol: bytes) -> str:
     """Turn a C++ symbol into readable text. Without libstdc++, it stays mangled."""
     with contextlib.suppress(OSError, AttributeError):
         function = getattr(ctypes.CDLL("libstdc++.so.6"), "__cxa_demangle")
@@ -231,42 +265,9 @@ def demangle(symbol: bytes) -> str:
         if symbol.startswith(b"_Z"):
             symbol = function(symbol, None, None, None) or symbol
     text = symbol.decode(errors="replace")
-    for long, short in _NOISE.items():
+    for long, short in _SHORTER_TYPE_NAMES.items():
         text = text.replace(long, short)
     return text
-
-
-def explain_symbols(missing: Sequence[bytes], exports: Collection[bytes]) -> list[str]:
-    """Explain missing symbols by the nearest that torch exports: the most common reasons, each with an example."""
-    stems = {_qualified_name(symbol) for symbol in missing} - {b""}
-    relatives = [symbol for symbol in exports if symbol.startswith(tuple(stems))]
-    by_meaning: dict[str, list[list[str]]] = {}
-    for symbol in missing[:200]:
-        wanted = demangle(symbol)
-        stem = _qualified_name(symbol)
-        offers = sorted(relative for relative in relatives if stem and relative.startswith(stem))[:20]
-        nearest = difflib.get_close_matches(symbol, offers, n=1, cutoff=0)
-        lines = [f"wants {wanted[:_LONGEST]}"]
-        if nearest:
-            offered = demangle(nearest[0])
-            lines.append(f"torch has {offered[:_LONGEST]}")
-            meaning = _meaning(wanted, offered)
-        else:
-            meaning = "this torch has nothing of that name" if TORCH_SYMBOL.match(symbol) else ""
-        by_meaning.setdefault(meaning, []).append(lines)
-    explained = []
-    for meaning, examples in sorted(by_meaning.items(), key=lambda entry: -len(entry[1]))[:_MOST_SHOWN]:
-        if meaning:
-            count = f" ({len(examples)} symbols)" if len(examples) > 1 else ""
-            explained += [*examples[0], f"  so {meaning}{count}"]
-        else:
-            explained += [lines[0] for lines in examples[:_MOST_SHOWN]]
-    if len(missing) > 1:
-        short = list(dict.fromkeys(demangle(symbol).partition("(")[0][:80] for symbol in missing[:200]))
-        if len(short) > _MOST_NAMED:
-            short[_MOST_NAMED:] = ["..."]
-        explained.append("undefined: " + ", ".join(short))
-    return explained
 
 
 def _qualified_name(symbol: bytes) -> bytes:
@@ -284,11 +285,13 @@ def _qualified_name(symbol: bytes) -> bytes:
     return symbol[:end]
 
 
-def _meaning(wanted: str, offered: str) -> str:
+def _meaning_of_difference(wanted: str, offered: str) -> str:
+    """Say what the difference between a missing symbol and torch's nearest one tells about the build."""
+
     def only(text: str, other: str, word: str) -> bool:
         return not word or (word in text and word not in other)
 
-    for ours, theirs, meaning in _DIFFERENCES:
+    for ours, theirs, meaning in _SYMBOL_DIFFERENCES:
         if only(wanted, offered, ours) and only(offered, wanted, theirs):
             return meaning
     return "it was built for another torch, in which this function had other parameters"

@@ -1,8 +1,5 @@
-"""Was it built with CUDA, and will its device code run on these GPUs, and on the driver of the target's hosts?
+"""Will it run? A package needs CUDA code that suits these GPUs, and the driver of the hosts that it is meant for.
 
-Runs in a check's child, which has imported torch.
-
-NVIDIA's forward-compatibility packages (cuda-compat) can bring a newer CUDA to an older driver, so they count too.
 Runs in a check's child, which has imported torch.
 """
 
@@ -20,7 +17,7 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from typing import Iterator, Mapping, NamedTuple
 
-from ..matrix import loaded_libraries
+from ..matrix.loaded_libraries import NVIDIA, TORCH, unnumbered
 from ..matrix.versions import release
 from ..model.causes import finding
 from ..model.findings import Finding
@@ -81,7 +78,7 @@ def cpu_build_findings(package: Package) -> Iterator[Finding]:
             yield finding("cpu-only-build", "torch", [f"torch {torch.__version__} was built without CUDA"], fix)
         return
     binaries = [elf for elf in readable(package) if not _is_nvidias(elf)]
-    links_cuda = any(loaded_libraries.NVIDIA.match(name) for elf in binaries for name in elf.needed)
+    links_cuda = any(NVIDIA.match(name) for elf in binaries for name in elf.needed)
     if not binaries or links_cuda or any(elf.device_code for elf in binaries):
         return
     evidence = [f"{package.name} {package.version} has no CUDA code in {', '.join(elf.path for elf in binaries[:3])}"]
@@ -132,8 +129,8 @@ def architecture_findings(package: Package, gpus: Mapping[str, str | None]) -> I
         else:
             fatal = bool(own and package.modules) and not any(shares[elf] for elf in own)
             if own and (not fatal or has_optional_kernels(package.name) or all(map(_named_for_one_gpu, own))):
-                usable = {loaded_libraries.unnumbered(elf.path) for elf in own if elf not in gaps}
-                gaps = [elf for elf in gaps if loaded_libraries.unnumbered(elf.path) not in usable]
+                usable = {unnumbered(elf.path) for elf in own if elf not in gaps}
+                gaps = [elf for elf in gaps if unnumbered(elf.path) not in usable]
                 gaps = [elf for elf in gaps if elf not in own or _left_behind(code[elf], capability, driver_cuda)]
                 fatal = fatal and not has_optional_kernels(package.name)
         if gaps:
@@ -148,6 +145,67 @@ def architecture_findings(package: Package, gpus: Mapping[str, str | None]) -> I
             yield finding(
                 "arch-unsupported", "torch", evidence, fix, severity=Severity.WARNING, confidence=Confidence.POSSIBLE
             )
+
+
+class TargetDriver(NamedTuple):
+    """The driver of the hosts that an image is meant for."""
+
+    version: str
+    # The newest CUDA that it runs, with the image's help. None if it is newer than any that is known.
+    cuda: str | None
+    # What became of the image's forward-compatibility package.
+    notes: tuple[str, ...] = ()
+
+
+def target_driver(version: str, library_path: str) -> TargetDriver:
+    """Work out which CUDA a driver runs, with the help of any forward-compatibility package in this image.
+
+    NVIDIA's forward-compatibility packages (cuda-compat) can bring a newer CUDA to an older driver.
+    """
+    own = cuda_of_driver(version)
+    notes = []
+    for package in _forward_packages(library_path):
+        if own and release(package.cuda) > release(own):
+            brings = f"{package.file} brings CUDA {package.cuda}"
+            if release(version)[0] in package.branches:
+                return TargetDriver(version, package.cuda, (f"{brings}, on data-centre GPUs only",))
+            notes.append(f"{brings}, but NVIDIA does not support it on driver {version}")
+    return TargetDriver(version, own, tuple(notes))
+
+
+def driver_findings(package: Package, driver: TargetDriver, has_targets: bool) -> Iterator[Finding]:
+    """Yield an error if the package needs a newer CUDA than the driver runs.
+
+    Its PTX is judged here only without targets. With them, `architecture_findings` does that.
+    """
+    if driver.cuda is None or not package.modules or package.name.startswith("nvidia-"):
+        return
+    cuda = sys.modules["torch"].version.cuda if package.name == "torch" else _oldest_runtime(package)
+    has = f"driver {driver.version} runs CUDA {driver.cuda}"
+    # An extension for torch's own CUDA has the same fault as torch, and the same cure.
+    follows_torch = package.name != "torch" and release(cuda or "")[:1] == release(_cuda_of_torch())[:1]
+    if cuda and not follows_torch and not runs_on_driver(cuda, driver.cuda):
+        evidence = [f"{package.name} {package.version} is built for CUDA {cuda}, and {has}", *driver.notes]
+        fix = (
+            f"Install a build of {package.name} for CUDA {release(driver.cuda)[0]}, or update the hosts to driver "
+            f"{first_driver(cuda) or 'of that CUDA'} or later. On data-centre GPUs, NVIDIA's cuda-compat package in "
+            "the image may do instead."
+        )
+        yield finding("driver-too-old", package.name, evidence, fix)
+    elif not has_targets and (needed := _cuda_for_its_ptx(package)) > release(driver.cuda):
+        cuda = ".".join(map(str, needed))
+        evidence = [f"{package.name} {package.version} has only PTX, of CUDA {cuda}, and {has}", *driver.notes]
+        fix = (
+            f"Rebuild {package.name} with machine code for your GPUs, or update the hosts to a driver for CUDA {cuda}."
+        )
+        yield finding("driver-too-old", package.name, evidence, fix)
+
+
+def readable(package: Package) -> Iterator[Elf]:
+    """Yield each of the package's binaries that can be read, once."""
+    for file in dict.fromkeys(map(os.path.realpath, package.files)):
+        with contextlib.suppress(BadBinary):  # The load audit reports it.
+            yield read_elf(file)
 
 
 def _is_called_on(elf: Elf, capability: str) -> bool:
@@ -222,23 +280,16 @@ def _runnable_share(containers: Counter[frozenset[Code]], capability: str, drive
     return runnable / sum(containers.values())
 
 
-def readable(package: Package) -> Iterator[Elf]:
-    """Yield each of the package's binaries that can be read, once."""
-    for file in dict.fromkeys(map(os.path.realpath, package.files)):
-        with contextlib.suppress(BadBinary):  # The load audit reports it.
-            yield read_elf(file)
-
-
 def _stem(elf: Elf) -> str:
     return os.path.basename(elf.path).partition(".so")[0]
 
 
 def _is_nvidias(elf: Elf) -> bool:
-    return bool(loaded_libraries.NVIDIA.match(os.path.basename(elf.path)))
+    return bool(NVIDIA.match(os.path.basename(elf.path)))
 
 
 def _admits_cpu_build(elf: Elf) -> str | None:
-    if not any(map(loaded_libraries.TORCH.match, elf.needed)):
+    if not any(map(TORCH.match, elf.needed)):
         return None
     with elf.opened() as descriptor, mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as data:
         return next((words for words in CPU_BUILD_WORDS if data.find(words.encode()) >= 0), None)
@@ -274,57 +325,6 @@ def _architecture_flags() -> str:
     return ask() or ""
 
 
-class TargetDriver(NamedTuple):
-    """The driver of the hosts that an image is meant for."""
-
-    version: str
-    # The newest CUDA that it runs, with the image's help. None if it is newer than any that is known.
-    cuda: str | None
-    # What became of the image's forward-compatibility package.
-    notes: tuple[str, ...] = ()
-
-
-def target_driver(version: str, library_path: str) -> TargetDriver:
-    """Work out which CUDA a driver runs, with the help of any forward-compatibility package in this image."""
-    own = cuda_of_driver(version)
-    notes = []
-    for package in forward_packages(library_path):
-        if own and release(package.cuda) > release(own):
-            brings = f"{package.file} brings CUDA {package.cuda}"
-            if release(version)[0] in package.branches:
-                return TargetDriver(version, package.cuda, (f"{brings}, on data-centre GPUs only",))
-            notes.append(f"{brings}, but NVIDIA does not support it on driver {version}")
-    return TargetDriver(version, own, tuple(notes))
-
-
-def driver_findings(package: Package, driver: TargetDriver, has_targets: bool) -> Iterator[Finding]:
-    """Yield an error if the package needs a newer CUDA than the driver runs.
-
-    Its PTX is judged here only without targets. With them, `architecture_findings` does that.
-    """
-    if driver.cuda is None or not package.modules or package.name.startswith("nvidia-"):
-        return
-    cuda = sys.modules["torch"].version.cuda if package.name == "torch" else _oldest_runtime(package)
-    has = f"driver {driver.version} runs CUDA {driver.cuda}"
-    # An extension for torch's own CUDA has the same fault as torch, and the same cure.
-    follows_torch = package.name != "torch" and release(cuda or "")[:1] == release(_cuda_of_torch())[:1]
-    if cuda and not follows_torch and not runs_on_driver(cuda, driver.cuda):
-        evidence = [f"{package.name} {package.version} is built for CUDA {cuda}, and {has}", *driver.notes]
-        fix = (
-            f"Install a build of {package.name} for CUDA {release(driver.cuda)[0]}, or update the hosts to driver "
-            f"{first_driver(cuda) or 'of that CUDA'} or later. On data-centre GPUs, NVIDIA's cuda-compat package in "
-            "the image may do instead."
-        )
-        yield finding("driver-too-old", package.name, evidence, fix)
-    elif not has_targets and (needed := _cuda_for_its_ptx(package)) > release(driver.cuda):
-        cuda = ".".join(map(str, needed))
-        evidence = [f"{package.name} {package.version} has only PTX, of CUDA {cuda}, and {has}", *driver.notes]
-        fix = (
-            f"Rebuild {package.name} with machine code for your GPUs, or update the hosts to a driver for CUDA {cuda}."
-        )
-        yield finding("driver-too-old", package.name, evidence, fix)
-
-
 def _cuda_of_torch() -> str:
     return sys.modules["torch"].version.cuda or ""
 
@@ -355,7 +355,7 @@ def _cuda_for_its_ptx(package: Package) -> tuple[int, ...]:
     return min(needs, default=())
 
 
-class ForwardPackage(NamedTuple):
+class _ForwardPackage(NamedTuple):
     """A forward-compatibility package's libcuda, and the CUDA version that it brings."""
 
     file: str
@@ -364,28 +364,28 @@ class ForwardPackage(NamedTuple):
     branches: tuple[int, ...]
 
 
-def forward_packages(library_path: str) -> Iterator[ForwardPackage]:
+def _forward_packages(library_path: str) -> Iterator[_ForwardPackage]:
     """Find the forward-compatibility packages on the loader's path and in their usual folders."""
     folders = [folder for folder in library_path.split(":") if "compat" in folder]
     for folder in [*folders, *_COMPAT_FOLDERS]:
         for file in glob.glob(os.path.join(glob.escape(folder), "libcuda.so.[1-9][0-9][0-9].*")):
             with contextlib.suppress(BadBinary):  # A library that cannot be loaded brings nothing.
-                if package := _by_its_note(file) or _by_its_name(file):
+                if package := _forward_package_by_note(file) or _forward_package_by_name(file):
                     yield package
 
 
-def _by_its_note(file: str) -> ForwardPackage | None:
+def _forward_package_by_note(file: str) -> _ForwardPackage | None:
     note = Elf(file).section(_COMPAT_NOTE).decode("latin-1").lower()
     cuda = re.search(r'"cuda version": *"(\d{1,3}\.\d{1,3})"', note)
     drivers = re.search(r'"driver": *\[([\d, ]*)\]', note)
     if not (cuda and drivers):
         return None
-    return ForwardPackage(file, cuda[1], tuple(map(int, re.findall(r"\d{3}", drivers[1]))))
+    return _ForwardPackage(file, cuda[1], tuple(map(int, re.findall(r"\d{3}", drivers[1]))))
 
 
-def _by_its_name(file: str) -> ForwardPackage | None:
+def _forward_package_by_name(file: str) -> _ForwardPackage | None:
     cuda = cuda_of_driver(file.rpartition(".so.")[2])
     if cuda is None:
         return None
     branches = tuple(branch for branch, last_cuda in _LAST_CUDA_ON_BRANCH.items() if release(cuda) <= last_cuda)
-    return ForwardPackage(file, cuda, branches)
+    return _ForwardPackage(file, cuda, branches)

@@ -1,8 +1,4 @@
-"""What several families share. All of it runs in a check's child.
-
-Each row of an operand is the row above, moved on by one. So an operand is a short vector on the CPU, and the
-weighted sum of each row of the product (Freivalds' check) is two correlations of such vectors.
-"""
+"""What several families of checks share. All of it runs in a check's child."""
 
 from __future__ import annotations
 
@@ -13,15 +9,15 @@ from ..api import Finding, Run
 if TYPE_CHECKING:
     from torch import Tensor
 
-_BACKENDS = {
+_ATTENTION_BACKENDS = {
     "math": "MATH",
     "efficient": "EFFICIENT_ATTENTION",
     "flash": "FLASH_ATTENTION",
     "cudnn": "CUDNN_ATTENTION",
 }
 
-# Nonzero terms in each sum. 256, up to which bfloat16 holds every integer, is then nine standard deviations.
-_TERMS = 768
+# In each sum of an exact product. 256, up to which bfloat16 holds every integer, is then nine standard deviations.
+_NONZERO_TERMS = 768
 _ELEMENTS_AT_ONCE = 1 << 23
 _SMALLEST_SIDE = 512
 _BIG_GPU_MULTIPROCESSORS = 64
@@ -86,11 +82,11 @@ def attention_inputs(run: Run) -> dict[str, Tensor]:
 
 
 def attend(run: Run, backend: str, query: Tensor, key: Tensor, value: Tensor, causal: bool = True) -> Tensor:
-    """Compute attention with only this back end switched on. Skips the check if it has no kernel for the device."""
+    """Run scaled_dot_product_attention by this back end alone. Skips the check if it has no kernel for the device."""
     import torch
 
     try:
-        with _only(run, backend):
+        with _only_backend(run, backend):
             return torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=causal)
     except RuntimeError as error:
         if "No available kernel" in str(error) or "No viable backend" in str(error):
@@ -98,13 +94,13 @@ def attend(run: Run, backend: str, query: Tensor, key: Tensor, value: Tensor, ca
         raise
 
 
-def _only(run: Run, backend: str) -> ContextManager[object]:
+def _only_backend(run: Run, backend: str) -> ContextManager[object]:
     import torch
 
     if run.torch_version < (2, 3):
         return torch.backends.cuda.sdp_kernel(backend == "flash", backend == "math", backend == "efficient")
     selection = run.load("torch.nn.attention")
-    return selection.sdpa_kernel(getattr(selection.SDPBackend, _BACKENDS[backend]))
+    return selection.sdpa_kernel(getattr(selection.SDPBackend, _ATTENTION_BACKENDS[backend]))
 
 
 def free_bytes(run: Run) -> int:
@@ -157,10 +153,14 @@ def signs(run: Run, *shape: int, density: float = 1.0) -> Tensor:
 
 
 class Product:
-    """The operands of a large matrix product on the device, and the means to verify its result.
+    """The operands of a large matrix product on the device, and the means to verify its whole result.
 
     `left` is (rows, inner) and `right` is (inner, columns). With `exact` they hold only 0, 1 and -1. The caller
     multiplies them in any way, and gives the output to `verify`.
+
+    The CPU computes no large product. Each row of an operand is the row above, moved on by one. So an operand is a
+    short vector on the CPU, and the weighted sum of each row of the product (Freivalds' check) is two correlations of
+    such vectors.
     """
 
     def __init__(self, run: Run, shape: tuple[int, int, int], dtype: str, exact: bool) -> None:
@@ -171,7 +171,7 @@ class Product:
         self._exact = exact
         if exact:
             left = signs(run, rows + inner - 1)
-            right = signs(run, inner + columns - 1, density=_TERMS / inner)
+            right = signs(run, inner + columns - 1, density=_NONZERO_TERMS / inner)
         else:
             left = run.randn(rows + inner - 1, dtype=dtype)
             right = run.randn(inner + columns - 1, dtype=dtype)

@@ -1,4 +1,4 @@
-"""The compilers that work at run time: torch.compile, Triton, and the toolchain that builds an extension."""
+"""Check the compilers that work at run time: torch.compile, Triton, and the toolchain that builds an extension."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ from ..options import spelled
 if TYPE_CHECKING:
     from torch import Tensor
 
-_COUNT = 256
+# The `toolchain` checks build a small probe, for the host and for the GPU, which transforms this many values.
+_PROBE_VALUES = 256
 _HOST_SOURCE = """
 #include <Python.h>
 #include <c10/util/ArrayRef.h>
@@ -50,7 +51,7 @@ extern "C" int transform(float* values, int count) {
     imports=["torch._dynamo"],
 )
 def torch_compile(run: Run) -> None:
-    """Compile a small function, and verify its output and gradients."""
+    """Verify the kernels that torch.compile generates for a small function, forward and backward."""
     import torch
 
     run.compiler("CC" if run.on_gpu else "CXX")
@@ -78,7 +79,7 @@ def torch_compile(run: Run) -> None:
 
 @check("triton", requires=["triton", "sm>=7.0"], devices=["cuda"])
 def triton(run: Run) -> None:
-    """Compile a softmax kernel, and verify it."""
+    """Verify a softmax kernel that Triton compiles at run time."""
     run.compiler("CC")
     rows = run.randn(16, 100)
     run.verify(run.load(f"{__package__}._triton_kernel").softmax(run.put(rows)), rows.softmax(1))
@@ -87,17 +88,20 @@ def triton(run: Run) -> None:
 # An audit, because nothing in it runs on the GPU that its row names.
 @check("toolchain", params=[{"id": "host"}], level="full", group="host compiler", audit=True)
 def build_for_the_host(run: Run) -> None:
-    """Build C++ against torch's and Python's headers, and verify what it computes."""
+    """Build C++ against torch's and Python's headers, and verify what it computes.
+
+    With `toolchain_nvcc`, this shows whether an extension could be built here.
+    """
     _nvcc(run)
     torch = importlib.util.find_spec("torch")
     if torch is None or torch.origin is None:
         run.skip("needs torch's headers, found torch not installed")
     package = Path(torch.origin).parent
-    command = [*run.compiler("CXX"), "-shared", "-fPIC", _standard(package), "-DNDEBUG"]
+    command = [*run.compiler("CXX"), "-shared", "-fPIC", _cxx_standard(package), "-DNDEBUG"]
     command += [f"-I{package / 'include'}", f"-I{sysconfig.get_path('include')}"]
-    values = (ctypes.c_float * _COUNT)(*range(_COUNT, 0, -1))
+    values = (ctypes.c_float * _PROBE_VALUES)(*range(_PROBE_VALUES, 0, -1))
     expected = [value * 3 + index for index, value in enumerate(values)]
-    status = _build(run, command, "probe.cpp", _HOST_SOURCE).transform(values, _COUNT)
+    status = _build(run, command, "probe.cpp", _HOST_SOURCE).transform(values, _PROBE_VALUES)
     if status or list(values) != expected:
         run.fail(f"code that {command[0]} has just built gives a wrong result")
 
@@ -116,17 +120,19 @@ def toolchain_nvcc(run: Run) -> None:
         path,
         "-shared",
         "-Xcompiler=-fPIC",
-        _standard(Path(torch.__file__).parent),
+        _cxx_standard(Path(torch.__file__).parent),
         f"-arch=sm_{major}{minor}",
     ]
     if os.environ.get("CC"):
         command += ["-ccbin", os.environ["CC"]]  # As torch does.
-    values = run.randn(_COUNT)
+    values = run.randn(_PROBE_VALUES)
     target = run.put(values)
-    status = _build(run, command, "probe.cu", _DEVICE_SOURCE).transform(ctypes.c_void_p(target.data_ptr()), _COUNT)
+    status = _build(run, command, "probe.cu", _DEVICE_SOURCE).transform(
+        ctypes.c_void_p(target.data_ptr()), _PROBE_VALUES
+    )
     if status:
         raise CheckFailed(f"the freshly built kernel returned CUDA error {status}")
-    run.verify(target, values * 3 + torch.arange(_COUNT))
+    run.verify(target, values * 3 + torch.arange(_PROBE_VALUES))
 
 
 def version_warnings(path: str, banner: str, cuda: str) -> list[Finding]:
@@ -143,7 +149,7 @@ def version_warnings(path: str, banner: str, cuda: str) -> list[Finding]:
     if release[1].partition(".")[0] != major:
         evidence.append("torch after 1.9 refuses another major version when a setup.py builds an extension")
         fix += f" If this image must build them, {spelled('require')}=nvcc=={major} makes this a failure."
-    return [_warning("nvcc", evidence, fix)]
+    return [_toolchain_warning("nvcc", evidence, fix)]
 
 
 def runtime_warnings(path: str, compiler: Sequence[str], scratch: Path) -> list[Finding]:
@@ -158,11 +164,11 @@ def runtime_warnings(path: str, compiler: Sequence[str], scratch: Path) -> list[
         if b"-lcudart" in subprocess.run(command, capture_output=True).stderr:
             evidence = [f"torch takes {home} for the CUDA toolkit, and the linker finds no libcudart.so in {folder}"]
             fix = "To build extensions, point CUDA_HOME at a toolkit that has both bin/nvcc and libcudart.so."
-            return [_warning("CUDA_HOME", evidence, fix)]
+            return [_toolchain_warning("CUDA_HOME", evidence, fix)]
     return []
 
 
-def _warning(culprit: str, evidence: list[str], fix: str) -> Finding:
+def _toolchain_warning(culprit: str, evidence: list[str], fix: str) -> Finding:
     return Finding("toolchain", Severity.WARNING, blame=Blame.IMAGE, culprit=culprit, evidence=evidence, fix=fix)
 
 
@@ -176,7 +182,7 @@ def _nvcc(run: Run) -> str:
     return path
 
 
-def _standard(package: Path) -> str:
+def _cxx_standard(package: Path) -> str:
     """The C++ standard that this torch builds extensions with."""
     years = re.findall(r"-std=c\+\+(\d\d)", (package / "utils" / "cpp_extension.py").read_text("utf-8"))
     return f"-std=c++{max(years, default='17')}"

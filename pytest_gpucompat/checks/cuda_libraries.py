@@ -1,4 +1,4 @@
-"""NVIDIA's libraries behind torch: cuBLAS, cuBLASLt, cuSOLVER, cuSPARSE, cuFFT and NVRTC."""
+"""Check NVIDIA's libraries behind torch: cuBLAS, cuBLASLt, cuSOLVER, cuSPARSE, cuFFT and NVRTC."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from ..api import Run, check
 if TYPE_CHECKING:
     from torch import Tensor
 
-_SIZE = 48
-
-_SHAPES = {"batched": (64, 3, 3), "single": (64, 64)}
+# The side of the matrices that cuSOLVER factorises.
+_SOLVER_SIZE = 48
+_INVERSE_SHAPES = {"batched": (64, 3, 3), "single": (64, 64)}
 
 
 @check(
@@ -28,7 +28,7 @@ _SHAPES = {"batched": (64, 3, 3), "single": (64, 64)}
     group="blas",
 )
 def cublas(run: Run, precision: str) -> None:
-    """Verify a matrix product and a batched one."""
+    """Verify a matrix product and a batched one through cuBLAS."""
     import torch
 
     torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
@@ -90,12 +90,12 @@ def cublaslt_fp8(run: Run) -> None:
 
 
 def _solve(run: Run, linalg: ModuleType) -> None:
-    matrix, answer = run.invertible(_SIZE, _SIZE), run.randn(_SIZE, 4)
+    matrix, answer = run.invertible(_SOLVER_SIZE, _SOLVER_SIZE), run.randn(_SOLVER_SIZE, 4)
     run.verify(linalg.solve(run.put(matrix), run.put(matrix @ answer)), answer)
 
 
 def _cholesky(run: Run, linalg: ModuleType) -> None:
-    factor = run.invertible(_SIZE, _SIZE).roll(-1, 0).tril()
+    factor = run.invertible(_SOLVER_SIZE, _SOLVER_SIZE).roll(-1, 0).tril()
     run.verify(linalg.cholesky(run.put(factor @ factor.T)), factor)
 
 
@@ -104,7 +104,7 @@ def _svd(run: Run, linalg: ModuleType) -> None:
     matrix = _orthogonal(run) * values @ _orthogonal(run)
     left, found, right = linalg.svd(run.put(matrix, "float64"))
     run.verify(found, values, "the singular values")
-    run.verify(_product(left * found, right), matrix, "the product of the factors")
+    run.verify(_product_on_the_cpu(left * found, right), matrix, "the product of the factors")
 
 
 def _eigh(run: Run, linalg: ModuleType) -> None:
@@ -112,10 +112,24 @@ def _eigh(run: Run, linalg: ModuleType) -> None:
     matrix = basis * values @ basis.T
     found, vectors = linalg.eigh(run.put(matrix, "float64"))
     run.verify(found, values, "the eigenvalues")
-    run.verify(_product(vectors * found, vectors.T), matrix, "the product of the factors")
+    run.verify(_product_on_the_cpu(vectors * found, vectors.T), matrix, "the product of the factors")
 
 
-def _product(left: Tensor, right: Tensor) -> Tensor:
+_SOLVER_ROUTINES = {"solve": _solve, "cholesky": _cholesky, "svd": _svd, "eigh": _eigh}
+
+
+@check("cusolver", params={"routine": list(_SOLVER_ROUTINES)}, group="core")
+def cusolver(run: Run, routine: str) -> None:
+    """Verify one of cuSOLVER's factorisations, of a matrix that is built from the answer."""
+    import torch
+
+    if run.on_gpu and not hasattr(torch.backends.cuda, "preferred_linalg_library"):
+        run.skip(f"needs torch>=1.11 to choose cuSOLVER over MAGMA, found {torch.__version__}")
+    with run.prefer("cusolver"):
+        _SOLVER_ROUTINES[routine](run, torch.linalg)
+
+
+def _product_on_the_cpu(left: Tensor, right: Tensor) -> Tensor:
     """Multiply on the CPU, so that cuSOLVER is not blamed for a fault in cuBLAS."""
     return (left.cpu() @ right.cpu()).to(left.device)
 
@@ -123,31 +137,17 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
 def _spectrum() -> Tensor:
     import torch
 
-    return torch.linspace(1, 4, _SIZE, dtype=torch.float64)
+    return torch.linspace(1, 4, _SOLVER_SIZE, dtype=torch.float64)
 
 
 def _orthogonal(run: Run) -> Tensor:
     """Draw an orthogonal matrix, as a product of reflections."""
     import torch
 
-    matrix = torch.eye(_SIZE, dtype=torch.float64)
-    for normal in run.randn(8, _SIZE, 1):
+    matrix = torch.eye(_SOLVER_SIZE, dtype=torch.float64)
+    for normal in run.randn(8, _SOLVER_SIZE, 1):
         matrix = matrix - 2 * (matrix @ normal) @ normal.T / (normal.T @ normal)
     return matrix
-
-
-_ROUTINES = {"solve": _solve, "cholesky": _cholesky, "svd": _svd, "eigh": _eigh}
-
-
-@check("cusolver", params={"routine": list(_ROUTINES)}, group="core")
-def cusolver(run: Run, routine: str) -> None:
-    """Verify one of cuSOLVER's routines."""
-    import torch
-
-    if run.on_gpu and not hasattr(torch.backends.cuda, "preferred_linalg_library"):
-        run.skip(f"needs torch>=1.11 to choose cuSOLVER over MAGMA, found {torch.__version__}")
-    with run.prefer("cusolver"):
-        _ROUTINES[routine](run, torch.linalg)
 
 
 @check(
@@ -160,7 +160,7 @@ def cusolver(run: Run, routine: str) -> None:
     group="core",
 )
 def cusparse(run: Run, layout: str, operand: str) -> None:
-    """Verify the product of a sparse matrix with a dense matrix or vector."""
+    """Verify cuSPARSE's product of a sparse matrix with a dense matrix or vector."""
     import torch
 
     matrix = run.randn(96, 128) * (run.randn(96, 128) > 1)
@@ -170,17 +170,9 @@ def cusparse(run: Run, layout: str, operand: str) -> None:
     run.verify(multiply(sparse, run.put(dense)), matrix @ dense)
 
 
-def _fourier_matrix(size: int) -> Tensor:
-    import torch
-
-    steps = torch.arange(size, dtype=torch.float64)
-    angles = -2 * math.pi * (steps[:, None] * steps % size) / size
-    return torch.complex(angles.cos(), angles.sin())
-
-
 @check("cufft", params={"transform": ["complex", "real", "back_to_real"]}, group="core")
 def cufft(run: Run, transform: str) -> None:
-    """Verify one kind of Fourier transform."""
+    """Verify one kind of Fourier transform through cuFFT, against a product with the transform's matrix."""
     import torch
 
     if transform == "complex":
@@ -195,9 +187,17 @@ def cufft(run: Run, transform: str) -> None:
         run.verify(torch.fft.irfft2(run.put(spectrum, "complex64")), image)
 
 
+def _fourier_matrix(size: int) -> Tensor:
+    import torch
+
+    steps = torch.arange(size, dtype=torch.float64)
+    angles = -2 * math.pi * (steps[:, None] * steps % size) / size
+    return torch.complex(angles.cos(), angles.sin())
+
+
 @check("nvrtc", requires=["torch>=1.12"], devices=["cuda"], group="core")
 def nvrtc(run: Run) -> None:
-    """Compile an elementwise kernel with torch's jiterator, and verify it."""
+    """Verify an elementwise kernel that NVRTC compiles at run time, through torch's jiterator."""
     source = "template <typename T> T blend(T x, T y) { return x * y + x - T(2) * y; }"
     blend = run.load("torch.cuda.jiterator")._create_jit_fn(source)
     x, y = run.randn(4096), run.randn(4096)
@@ -209,12 +209,12 @@ def nvrtc(run: Run) -> None:
     params=[
         {"id": f"{dtype}-{name}", "dtype": dtype, "shape": shape}
         for dtype in ("float32", "float64")
-        for name, shape in _SHAPES.items()
+        for name, shape in _INVERSE_SHAPES.items()
     ],
     group="core",
 )
 def inverse(run: Run, dtype: str, shape: Sequence[int]) -> None:
-    """Verify the inverse of a matrix, or of a batch of them."""
+    """Verify torch.inverse. On a GPU, cuBLAS serves the batch and cuSOLVER the single matrix."""
     import torch
 
     matrices = run.invertible(*shape).to(getattr(torch, dtype)).double()

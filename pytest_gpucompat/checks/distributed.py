@@ -1,4 +1,4 @@
-"""Spawned ranks: their collectives, by NCCL on GPUs and gloo on the CPU, and autocast Conv3d under DDP."""
+"""Check spawned ranks: their collectives, and autocast Conv3d under DistributedDataParallel (DDP)."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 # 25 MiB of float32, the size of DDP's buckets
 _BUCKET_ROWS, _BUCKET_COLUMNS = 6400, 1024
 
-_FILTERS = 32
+_CONV_FILTERS = 32
+# Of the convolution's output, at most this many positions are verified.
 _MOST_POSITIONS = 8192
 # From this release on, DistributedDataParallel imports torch's compiler.
 _TORCH_WITH_DYNAMO_IN_DDP = (2, 3)
@@ -37,7 +38,7 @@ _DYNAMO = "torch._dynamo"
     group="ranks",
 )
 def nccl(run: Run, collective: str) -> None:
-    """Verify one collective on every rank."""
+    """Verify one collective on every rank: by NCCL on GPUs, and by gloo on the CPU."""
     import torch
     import torch.distributed as dist
 
@@ -83,7 +84,7 @@ def _all_reduce_a_bucket(run: Run) -> None:
     run.verify(bucket[worst], row_sums[worst] + column_sums[0], what, precision="exact")
 
 
-def _variant(dtype: str, benchmark: bool, **extra: str) -> dict[str, object]:
+def _conv3d_variant(dtype: str, benchmark: bool, **extra: str) -> dict[str, object]:
     return {
         "id": f"{dtype}-{'benchmark' if benchmark else 'heuristic'}",
         "dtype": dtype,
@@ -95,27 +96,27 @@ def _variant(dtype: str, benchmark: bool, **extra: str) -> dict[str, object]:
 @check(
     "conv3d_ddp",
     params=[
-        _variant("float16", True),
-        _variant("float16", False),
-        _variant("bfloat16", True, requires="bf16"),
-        _variant("bfloat16", False, requires="bf16"),
+        _conv3d_variant("float16", True),
+        _conv3d_variant("float16", False),
+        _conv3d_variant("bfloat16", True, requires="bf16"),
+        _conv3d_variant("bfloat16", False, requires="bf16"),
         # Old torch has no autocast on the CPU, and DDP should still be proved there.
-        _variant("float32", False, devices="cpu"),
+        _conv3d_variant("float32", False, devices="cpu"),
     ],
     distributed=True,
     group="ranks",
 )
 def conv3d_ddp(run: Run, dtype: str, benchmark: bool, shape: Sequence[int] = (2, 1, 18, 18, 18)) -> None:
-    """Verify a Conv3d's output on each rank, and the gradients that DDP has averaged."""
+    """Verify an autocast Conv3d's output on each rank, and the gradients that DDP has averaged."""
     import torch
 
     mixed_precision = run.autocast(dtype)
     torch.backends.cudnn.benchmark = benchmark
-    weight, bias = run.randn(_FILTERS, shape[1], 3, 3, 3, dtype=dtype) / 8, run.randn(_FILTERS, dtype=dtype)
-    positions = _positions(shape)
+    weight, bias = run.randn(_CONV_FILTERS, shape[1], 3, 3, 3, dtype=dtype) / 8, run.randn(_CONV_FILTERS, dtype=dtype)
+    positions = _positions_to_verify(shape)
     base = run.randn(*shape, dtype=dtype)
     # The loss weighs each output at random. A plain mean underflows to a zero gradient in float16.
-    slopes = run.randn(len(positions), _FILTERS, dtype=dtype)
+    slopes = run.randn(len(positions), _CONV_FILTERS, dtype=dtype)
 
     def volume_of(rank: int) -> Tensor:
         return base.flatten().roll(101 * rank).view(base.shape)
@@ -123,7 +124,7 @@ def conv3d_ddp(run: Run, dtype: str, benchmark: bool, shape: Sequence[int] = (2,
     def slopes_of(rank: int) -> Tensor:
         return slopes.roll((7 * rank, rank), dims=(0, 1))
 
-    layer = torch.nn.Conv3d(shape[1], _FILTERS, 3)
+    layer = torch.nn.Conv3d(shape[1], _CONV_FILTERS, 3)
     # Only rank 0 has the right weights, so DDP's broadcast is under test too.
     layer.load_state_dict({"weight": weight + run.rank, "bias": bias})
     layer.to(run.device)
@@ -153,6 +154,24 @@ def conv3d_ddp(run: Run, dtype: str, benchmark: bool, shape: Sequence[int] = (2,
     run.verify(layer.bias.grad, bias_sum / len(ranks), "averaged bias gradient", precision=dtype)
 
 
+@check(
+    "conv3d_ddp",
+    params=[{"id": "float16-benchmark-192"}],
+    requires=["gpu_memory>=16"],
+    devices=["cuda"],
+    level="full",
+    distributed=True,
+    group="ranks",
+    gpu_memory=5,
+)
+def conv3d_ddp_at_full_size(run: Run) -> None:
+    """Run `conv3d_ddp` on a volume of the size that medical imaging uses, for which cuDNN picks other engines."""
+    import torch
+
+    conv3d_ddp(run, "float16", True, (1, 1, 192, 192, 192))
+    torch.cuda.empty_cache()  # These ranks may live on while `memory_pattern` runs.
+
+
 def _make_first_calls(run: Run, layer: Module, volume: Tensor, dtype: str) -> None:
     """Make NCCL connect the ranks, and cuDNN load its kernels."""
     import torch
@@ -178,7 +197,7 @@ def _importing_meanwhile(run: Run, module: str) -> Iterator[None]:
     importing.result()
 
 
-def _positions(shape: Sequence[int]) -> Tensor:
+def _positions_to_verify(shape: Sequence[int]) -> Tensor:
     """Choose the output positions to verify: all, or an even spread where float64 for all would take minutes."""
     import torch
 
@@ -190,24 +209,6 @@ def _positions(shape: Sequence[int]) -> Tensor:
         columns.insert(0, flat % length)
         flat = (flat / length).floor()
     return torch.stack(columns, dim=1).long()
-
-
-@check(
-    "conv3d_ddp",
-    params=[{"id": "float16-benchmark-192"}],
-    requires=["gpu_memory>=16"],
-    devices=["cuda"],
-    level="full",
-    distributed=True,
-    group="ranks",
-    gpu_memory=5,
-)
-def conv3d_ddp_at_full_size(run: Run) -> None:
-    """Run `conv3d_ddp` on a volume of the size that medical imaging uses, for which cuDNN picks other engines."""
-    import torch
-
-    conv3d_ddp(run, "float16", True, (1, 1, 192, 192, 192))
-    torch.cuda.empty_cache()  # These ranks may live on while `memory_pattern` runs.
 
 
 def _patches(volume: Tensor, corners: Tensor) -> Tensor:

@@ -1,4 +1,7 @@
-"""Packages that bring kernels of their own to torch. One kernel of each shows whether its build fits this stack."""
+"""Check the packages that bring kernels of their own to torch.
+
+A kernel or two of each show whether its build fits this stack.
+"""
 
 from __future__ import annotations
 
@@ -12,17 +15,16 @@ from ._shared import attention_inputs, causal_attention, cpu_only_build, needs_a
 if TYPE_CHECKING:
     from torch import Tensor
 
-_WIDTH = 128
-
-_NEAREST = 3
-
-# The magnitudes that FP4 holds are multiples of these, and of one that is too small to matter.
+_APEX_WIDTH = 128
+_TORCHAO_WIDTH = 128
+_PYTORCH3D_NEIGHBOURS = 3
+# For bitsandbytes. The magnitudes that FP4 holds are multiples of these, and of one that is too small to matter.
 _FP4 = (0, 2, 3, 4, 6, 8, 12)
 
 
 @check("torchvision", params={"operator": ["nms", "roi_align"]}, requires=["torchvision"], imports=["torchvision"])
 def torchvision(run: Run, operator: str) -> None:
-    """Verify non-maximum suppression or RoIAlign."""
+    """Verify a compiled operator of torchvision: non-maximum suppression or RoIAlign."""
     import torch
 
     run.load("torchvision")
@@ -64,14 +66,14 @@ def torchaudio(run: Run) -> None:
 
 @check("flash_attn", requires=["flash_attn", "sm>=8.0"], devices=["cuda"], level="on-demand")
 def flash_attn(run: Run) -> None:
-    """Verify causal attention and its gradients."""
+    """Verify FlashAttention 2's causal attention and its gradients. It has kernels for the GPU only."""
     attention = functools.partial(needs_attribute(run, run.load("flash_attn"), "flash_attn_func"), causal=True)
     run.verify_with_gradients(attention, attention_inputs(run), "float16", causal_attention)
 
 
 @check("xformers", requires=["xformers"], devices=["cuda"], level="on-demand")
 def xformers(run: Run) -> None:
-    """Verify causal attention and its gradients."""
+    """Verify xFormers' memory-efficient causal attention and its gradients. It raises where no GPU kernel fits."""
     ops = run.load("xformers.ops")
     mask = needs_attribute(run, ops, "LowerTriangularMask")()
     attention = functools.partial(ops.memory_efficient_attention, attn_bias=mask)
@@ -80,7 +82,7 @@ def xformers(run: Run) -> None:
 
 @check("liger_kernel", requires=["liger_kernel", "sm>=7.0"], devices=["cuda"], level="on-demand")
 def liger_kernel(run: Run) -> None:
-    """Verify SwiGLU and its gradients."""
+    """Verify Liger's SwiGLU, which Triton compiles, and its gradients."""
     run.compiler("CC")
     # Not liger_kernel.transformers, which imports all of that library.
     swiglu = run.load("liger_kernel.ops.swiglu").LigerSiLUMulFunction
@@ -101,13 +103,15 @@ def apex(run: Run) -> None:
     if not find_spec("fused_layer_norm_cuda"):
         fix = "rebuild it with APEX_CPP_EXT=1 APEX_CUDA_EXT=1, or with --cpp_ext --cuda_ext for an older one."
         cpu_only_build(run, "apex", "this is apex's Python-only build, which has no fused kernels", fix)
-    layer = normalization.FusedLayerNorm(_WIDTH).to(run.device)
-    run.verify_with_gradients(layer, {"rows": run.randn(16, _WIDTH)}, reference=lambda rows: layer_norm(rows, [_WIDTH]))
+    layer = normalization.FusedLayerNorm(_APEX_WIDTH).to(run.device)
+    run.verify_with_gradients(
+        layer, {"rows": run.randn(16, _APEX_WIDTH)}, reference=lambda rows: layer_norm(rows, [_APEX_WIDTH])
+    )
 
 
 @check("deepspeed", requires=["deepspeed"], devices=["cuda"], level="on-demand")
 def deepspeed(run: Run) -> None:
-    """Verify one step of FusedAdam."""
+    """Verify one step of FusedAdam. Unless it was built with the package, DeepSpeed compiles it at its first use."""
     adam = run.load("deepspeed.ops.adam")
     if not run.load("deepspeed.git_version_info").installed_ops.get("fused_adam"):
         run.compiler("CXX")
@@ -125,7 +129,7 @@ def deepspeed(run: Run) -> None:
 
 @check("mmcv", requires=["mmcv"], devices=["cuda"], level="on-demand")
 def mmcv(run: Run) -> None:
-    """Verify RoIAlign and its gradient."""
+    """Verify MMCV's compiled RoIAlign and its gradient. It raises for a device that it was not built for."""
     import torch
 
     # A region on pixel borders, sampled at pixel centres, is an average pooling.
@@ -140,7 +144,7 @@ def mmcv(run: Run) -> None:
 
 @check("torch_scatter", requires=["torch_scatter"], devices=["cuda"], level="on-demand")
 def torch_scatter(run: Run) -> None:
-    """Verify scatter_max and its gradient."""
+    """Verify scatter_max and its gradient. torch-scatter's sums are plain torch, and would prove nothing."""
     import torch
 
     library = run.load("torch_scatter")
@@ -154,13 +158,16 @@ def torch_scatter(run: Run) -> None:
 
 @check("pytorch3d", requires=["pytorch3d"], devices=["cuda"], level="on-demand")
 def pytorch3d(run: Run) -> None:
-    """Verify the distances that knn_points finds, and their gradients."""
+    """Verify the distances that knn_points finds, and their gradients.
+
+    PyTorch3D raises for a GPU where it was built without CUDA.
+    """
     ops = run.load("pytorch3d.ops")
     run.verify_with_gradients(
-        lambda queries, points: ops.knn_points(queries, points, K=_NEAREST).dists,
+        lambda queries, points: ops.knn_points(queries, points, K=_PYTORCH3D_NEIGHBOURS).dists,
         {"queries": run.randn(2, 16, 3), "points": run.randn(2, 64, 3)},
         reference=lambda queries, points: (
-            ((queries[:, :, None] - points[:, None]) ** 2).sum(-1).topk(_NEAREST, largest=False).values
+            ((queries[:, :, None] - points[:, None]) ** 2).sum(-1).topk(_PYTORCH3D_NEIGHBOURS, largest=False).values
         ),
     )
 
@@ -173,7 +180,7 @@ def pytorch3d(run: Run) -> None:
     level="on-demand",
 )
 def bitsandbytes(run: Run, operator: str) -> None:
-    """Verify a 4-bit matrix product, or one step of 8-bit Adam."""
+    """Verify a 4-bit matrix product, or one step of 8-bit Adam, on numbers that quantise without loss."""
     import torch
 
     library = run.load("bitsandbytes")
@@ -199,12 +206,12 @@ def bitsandbytes(run: Run, operator: str) -> None:
 
 @check("torchao", requires=["torchao"], devices=["cuda"], level="on-demand")
 def torchao(run: Run) -> None:
-    """Quantise a linear layer, and verify its output."""
+    """Quantise a linear layer to int8 and verify its output, on numbers that lose nothing by it."""
     import torch
 
     quantization = run.load("torchao.quantization")
-    weight, batch = _bytes(run, 64), _bytes(run, 32)
-    layer = torch.nn.Linear(_WIDTH, len(weight), bias=False)
+    weight, batch = _int8_rows(run, 64), _int8_rows(run, 32)
+    layer = torch.nn.Linear(_TORCHAO_WIDTH, len(weight), bias=False)
     layer.weight = torch.nn.Parameter(run.put(weight))
     if hasattr(quantization, "Int8DynamicActivationInt8WeightConfig"):
         recipe = quantization.Int8DynamicActivationInt8WeightConfig()
@@ -218,7 +225,8 @@ def torchao(run: Run) -> None:
         run.verify(layer(run.put(batch)), batch @ weight.T, precision="bfloat16")
 
 
-def _bytes(run: Run, rows: int) -> Tensor:
-    values = (run.randn(rows, _WIDTH) * 40).round().clamp(-127, 127)
+def _int8_rows(run: Run, rows: int) -> Tensor:
+    """Draw rows of whole numbers that each reach 127, so that int8 holds them without loss."""
+    values = (run.randn(rows, _TORCHAO_WIDTH) * 40).round().clamp(-127, 127)
     values[:, 0] = 127 * run.randn(rows).sign()
     return values

@@ -1,4 +1,4 @@
-"""Faults of the device itself: those that it reports, memory that forgets, and errors that come only with heat."""
+"""Check the device itself: for faults that it reports, memory that forgets, and errors that come only with heat."""
 
 from __future__ import annotations
 
@@ -19,19 +19,20 @@ if TYPE_CHECKING:
     from ..matrix.sensors import HealthMonitor
 
 _MIB = 1 << 20
-_PATTERNS = (0x55555555, 0x2AAAAAAA, 0, -1)
-# Where the memory is the host's too.
+_MEMORY_PATTERNS = (0x55555555, 0x2AAAAAAA, 0, -1)
+# The most to test where the memory is the host's too.
 _MODEST_BYTES = 2048 * _MIB
 # What the run's own contexts and a desktop may hold on a GPU that still counts as unshared.
 _HELD_BY_FEW = 3072 * _MIB
 
+# A burn repeats its product in rounds.
 _ROUND_SECONDS = 0.2
 _MOST_IN_A_ROUND = 1000
 # A faulty GPU may be right in one precision and wrong in another, which uses other circuits. One round in this many is
 # followed by a short one in another precision. More would let the GPU cool.
 _ROUNDS_FOR_EACH_OTHER = 4
-_OTHER_SIDE = 2048
-_BITS = {"float16": "int16", "bfloat16": "int16", "float32": "int32", "float64": "int64"}
+_OTHER_PRECISIONS_SIDE = 2048
+_INTEGER_OF_SAME_WIDTH = {"float16": "int16", "bfloat16": "int16", "float32": "int32", "float64": "int64"}
 
 
 @check("nvml_health", devices=["cuda"], group="nvml", audit=True)
@@ -58,17 +59,20 @@ def read_health(run: Run) -> None:
 
 @check("memory_pattern", level="full", group="speed", gpu_memory=1.1)
 def memory_pattern(run: Run) -> None:
-    """Fill memory with each word's own address mixed with a pattern, which shows stuck bits and aliased rows."""
+    """Verify that the device's memory keeps what is written to it.
+
+    Each word gets its own address mixed with a pattern, which shows stuck bits and aliased rows.
+    """
     import torch
 
     with run.alone() if run.on_gpu else contextlib.nullcontext():
         size = _bytes_to_test(run)
         words = (256 if size > _MODEST_BYTES else 16) * _MIB // 4
         offsets = torch.arange(words, dtype=torch.int32, device=run.device)
-        blocks = _allocate(run, size // 4 // words, words)
+        blocks = _allocate_blocks(run, size // 4 // words, words)
         run.record(bytes=len(blocks) * words * 4)
-        for pattern in _PATTERNS:
-            _test(run, blocks, offsets, pattern)
+        for pattern in _MEMORY_PATTERNS:
+            _test_pattern(run, blocks, offsets, pattern)
         del blocks
         if run.on_gpu:
             torch.cuda.empty_cache()
@@ -94,7 +98,7 @@ def _bytes_to_test(run: Run) -> int:
     return int(max(32 * _MIB, size))
 
 
-def _allocate(run: Run, count: int, words: int) -> list[Tensor]:
+def _allocate_blocks(run: Run, count: int, words: int) -> list[Tensor]:
     import torch
 
     blocks = [torch.empty(words, dtype=torch.int32, device=run.device)]
@@ -108,7 +112,7 @@ def _allocate(run: Run, count: int, words: int) -> list[Tensor]:
     return blocks
 
 
-def _test(run: Run, blocks: list[Tensor], offsets: Tensor, pattern: int) -> None:
+def _test_pattern(run: Run, blocks: list[Tensor], offsets: Tensor, pattern: int) -> None:
     import torch
 
     # A block's address, with the bits that a word cannot hold folded into its lowest ones.
@@ -132,7 +136,10 @@ def _test(run: Run, blocks: list[Tensor], offsets: Tensor, pattern: int) -> None
 
 @check("burn", burn=True, gpu_memory=1.0)
 def burn(run: Run, seconds: float) -> None:
-    """Repeat a large product for `seconds`. Fail on a wrong repeat, a hardware error or costly throttling."""
+    """Repeat a large product for `seconds`. Fail on a wrong repeat, a hardware error or costly throttling.
+
+    The load is long and verified, for the GPU that goes wrong only when it is hot.
+    """
     from ..matrix.sensors import HealthMonitor
 
     load = _Load(run, fastest_dtype(run), side_for(run, 20))
@@ -184,7 +191,7 @@ class _Load:
         self._product = Product(run, shape, self.dtype, exact=False)
         torch.mm(self._product.left, self._product.right, out=self._output)
         self._product.verify(self._output, "the first product")
-        self._bits = self._output.view(getattr(torch, _BITS[dtype]))
+        self._bits = self._output.view(getattr(torch, _INTEGER_OF_SAME_WIDTH[dtype]))
         self._first = self._bits.clone()
         self._bits.zero_()
         self.repeats, self._in_a_round = 0, 4
@@ -218,7 +225,7 @@ class _OtherPrecisions:
 
     def __init__(self, run: Run, main: _Load) -> None:
         self._run = run
-        self._side = min(main.side, _OTHER_SIDE)
+        self._side = min(main.side, _OTHER_PRECISIONS_SIDE)
         self._loads: dict[str, _Load] = {}
         self._rounds = 0
         self.dtypes = ["float32", "float64"]

@@ -1,4 +1,4 @@
-"""cuDNN's layers and each back end of scaled_dot_product_attention, forward and backward."""
+"""Check cuDNN's layers and each back end of scaled_dot_product_attention, forward and backward."""
 
 from __future__ import annotations
 
@@ -13,26 +13,6 @@ from ._shared import attend
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.nn import LSTM
-
-
-@contextlib.contextmanager
-def _enabled(run: Run) -> Iterator[None]:
-    """Switch cuDNN on for a block, or skip the check if torch was built without it."""
-    import torch
-
-    if run.on_gpu and not torch.backends.cudnn.is_available():
-        run.skip("this torch was built without cuDNN")
-    before = torch.backends.cudnn.enabled
-    torch.backends.cudnn.enabled = True
-    yield
-    torch.backends.cudnn.enabled = before
-
-
-def _from_cudnn(output: Tensor) -> Tensor:
-    """Return the output, or fail if torch has silently used its own kernels in place of cuDNN."""
-    if output.is_cuda and "Cudnn" not in type(output.grad_fn).__name__:
-        raise CheckFailed(f"torch did not use cuDNN, but {type(output.grad_fn).__name__}")
-    return output
 
 
 @check(
@@ -53,7 +33,7 @@ def cudnn_convolution(run: Run, rank: int, dtype: str) -> None:
         return getattr(torch.nn.functional, f"conv{rank}d")(x, weight, padding=1)
 
     x, weight = run.randn(2, 8, *[10] * rank, dtype=dtype), run.randn(16, 8, *[3] * rank, dtype=dtype)
-    with _enabled(run):
+    with _cudnn_enabled(run):
         run.verify_with_gradients(convolve, {"input": x, "weight": weight}, dtype)
 
 
@@ -66,7 +46,7 @@ def cudnn_batch_norm(run: Run) -> None:
         return _from_cudnn(torch.nn.functional.batch_norm(x, None, None, scale, shift, training=True))
 
     inputs = {"input": run.randn(8, 16, 12, 12), "scale": run.randn(16), "shift": run.randn(16)}
-    with _enabled(run):
+    with _cudnn_enabled(run):
         run.verify_with_gradients(normalise, inputs, "float32")
 
 
@@ -78,16 +58,36 @@ def cudnn_rnn(run: Run) -> None:
     exact = torch.nn.LSTM(16, 32, num_layers=2).double()
     for parameter in exact.parameters():
         parameter.data = run.randn(*parameter.shape) / 4
-    with _enabled(run):
+    with _cudnn_enabled(run):
         # In float64, since cuDNN's float32 activations are approximations that use half of the tolerance.
         layer = copy.deepcopy(exact).to(run.device)
         inputs = {"input": run.randn(6, 4, 16)}
-        run.verify_with_gradients(lambda x: _from_cudnn(layer(x)[0]), inputs, "float64", _by_definition(exact))
+        run.verify_with_gradients(lambda x: _from_cudnn(layer(x)[0]), inputs, "float64", _lstm_by_definition(exact))
     for (name, parameter), reference in zip(layer.named_parameters(), exact.parameters()):
         run.verify(parameter.grad, reference.grad, f"gradient of {name}")
 
 
-def _by_definition(lstm: LSTM) -> Callable[[Tensor], Tensor]:
+@contextlib.contextmanager
+def _cudnn_enabled(run: Run) -> Iterator[None]:
+    """Switch cuDNN on for a block, or skip the check if torch was built without it."""
+    import torch
+
+    if run.on_gpu and not torch.backends.cudnn.is_available():
+        run.skip("this torch was built without cuDNN")
+    before = torch.backends.cudnn.enabled
+    torch.backends.cudnn.enabled = True
+    yield
+    torch.backends.cudnn.enabled = before
+
+
+def _from_cudnn(output: Tensor) -> Tensor:
+    """Return the output, or fail if torch has silently used its own kernels in place of cuDNN."""
+    if output.is_cuda and "Cudnn" not in type(output.grad_fn).__name__:
+        raise CheckFailed(f"torch did not use cuDNN, but {type(output.grad_fn).__name__}")
+    return output
+
+
+def _lstm_by_definition(lstm: LSTM) -> Callable[[Tensor], Tensor]:
     import torch
 
     def run_layers(steps: Tensor) -> Tensor:
@@ -117,7 +117,7 @@ def _by_definition(lstm: LSTM) -> Callable[[Tensor], Tensor]:
     group="blas",
 )
 def attention(run: Run, backend: str) -> None:
-    """Verify one back end's causal attention and its gradients."""
+    """Verify one back end's causal attention and its gradients, with the other back ends switched off."""
     dtype = "float16" if run.on_gpu else "float32"
     inputs = {name: run.randn(2, 2, 128, 64, dtype=dtype) for name in ("query", "key", "value")}
     run.verify_with_gradients(functools.partial(attend, run, backend), inputs, dtype, _attention_by_definition)

@@ -1,4 +1,4 @@
-"""Each installed package of the GPU stack: it really imports, and its binaries pass the audit."""
+"""Check each installed package of the GPU stack: that it really imports, and that its binaries pass the audit."""
 
 from __future__ import annotations
 
@@ -38,6 +38,7 @@ _NO_DRIVER = re.compile(
 
 
 def _packages(stack: Stack) -> Iterator[dict[str, object]]:
+    """Yield a variant of `imports` for each installed package of the GPU stack."""
     installed = stack.matrix.installed
     found = {module: (name, [module]) for module, name in installed_libraries(installed).items()}
     modules_by_package = {}
@@ -70,6 +71,36 @@ def _packages(stack: Stack) -> Iterator[dict[str, object]]:
         yield {"id": label.replace(".", "-"), "requires": [name], "level": "on-demand" if is_pure else level, **params}
 
 
+@check("import", audit=True, discover=_packages, own_process=True)
+def imports(run: Run, package: str, modules: Sequence[str], has_gpu: bool) -> None:
+    """Import a package with its compiled and lazy parts, in a process of its own.
+
+    It fails unless the compiled part is there and loads.
+    """
+    binaries: list[str] = []
+    for name in _USUAL_BINARIES:
+        binaries += [f"{module.replace('.', '/')}/{name}.*so" for module in modules]
+    library = library_behind(package) or KnownLibrary(package, binaries=binaries, may_be_pure=True)
+    folder = _folder_that_holds(modules[0])
+    files = []
+    for pattern in library.binaries:
+        files += _matching(folder, pattern)
+    files.sort()
+    if library.binaries and not (files or library.may_be_pure) and folder:
+        _fail_for_no_binary(run, library, folder)
+    try:
+        loaded = _import_with_binaries(run, library, modules, files)
+        _load_late_parts(run, library, modules[0])
+    except Exception as error:
+        text = "".join(traceback.format_exception(type(error), error, None))
+        if not has_gpu and (words := _NO_DRIVER.search(text)):
+            run.skip(f"{package} imports only beside a GPU and its driver: its error has {words[0]!r}", optional=True)
+        if library.binaries and not files and _misses_its_binary(error, modules):
+            _fail_for_no_binary(run, library, folder)
+        raise
+    run.record(binaries=sorted(map(os.path.basename, loaded)))
+
+
 def _modules_that_require_torch(installed: Libraries) -> Iterator[tuple[str, str, str]]:
     """Yield each top-level module of the packages that require torch, as its package, its name and its file."""
     for name, (_, distribution) in installed.distributions.items():
@@ -85,33 +116,6 @@ def _is_main_module(module: str, file: str, distribution: metadata.Distribution)
     is_named_after_it = normalise(module) == normalise(distribution.metadata["Name"] or "")
     is_its_only_package = file.endswith("__init__.py") and set(import_names(distribution)) == {module}
     return is_installed and (is_named_after_it or is_its_only_package)
-
-
-@check("import", audit=True, discover=_packages, own_process=True)
-def imports(run: Run, package: str, modules: Sequence[str], has_gpu: bool) -> None:
-    """Import a package, and fail unless its compiled part is there and loads."""
-    binaries: list[str] = []
-    for name in _USUAL_BINARIES:
-        binaries += [f"{module.replace('.', '/')}/{name}.*so" for module in modules]
-    library = library_behind(package) or KnownLibrary(package, binaries=binaries, may_be_pure=True)
-    folder = _folder_that_holds(modules[0])
-    files = []
-    for pattern in library.binaries:
-        files += _matching(folder, pattern)
-    files.sort()
-    if library.binaries and not (files or library.may_be_pure) and folder:
-        _fail_for_no_binary(run, library, folder)
-    try:
-        loaded = _load(run, library, modules, files)
-        _load_late_parts(run, library, modules[0])
-    except Exception as error:
-        text = "".join(traceback.format_exception(type(error), error, None))
-        if not has_gpu and (words := _NO_DRIVER.search(text)):
-            run.skip(f"{package} imports only beside a GPU and its driver: its error has {words[0]!r}", optional=True)
-        if library.binaries and not files and _misses_its_binary(error, modules):
-            _fail_for_no_binary(run, library, folder)
-        raise
-    run.record(binaries=sorted(map(os.path.basename, loaded)))
 
 
 def _folder_that_holds(module: str) -> str:
@@ -131,7 +135,7 @@ def _matching(folder: str, pattern: str) -> list[str]:
     return []
 
 
-def _load(run: Run, library: KnownLibrary, modules: Sequence[str], files: Sequence[str]) -> set[str]:
+def _import_with_binaries(run: Run, library: KnownLibrary, modules: Sequence[str], files: Sequence[str]) -> set[str]:
     """Import the modules and their compiled parts, and return those of `files` that are loaded in the end."""
     for module in modules:
         run.load(module)
@@ -190,7 +194,7 @@ def _audited_packages(stack: Stack) -> Iterator[dict[str, object]]:
 
 @check("binary", audit=True, discover=_audited_packages)
 def audit(run: Run, package: Audit) -> None:
-    """Audit one package's binaries. Errors fail the check, and the other findings are warnings."""
+    """Audit one package's binaries, which needs no GPU. Errors fail the check, and the other findings are warnings."""
     # Imported here, since the parent process only lists the packages and reads none of their symbols.
     from ..binaries.audit import audit_findings, describe_target_driver
 

@@ -1,4 +1,4 @@
-"""Libraries that drive the GPU without torch: their kernels, and the tensors that cross between them and torch."""
+"""Check the libraries that drive the GPU without torch: their kernels, and tensors that cross to them and back."""
 
 from __future__ import annotations
 
@@ -16,31 +16,35 @@ from ._shared import as_array, as_tensor, cpu_only_build, gpu_index, needs_attri
 if TYPE_CHECKING:
     from torch import Tensor
 
-_PLATFORM_VARIABLES = ("JAX_PLATFORMS", "JAX_PLATFORM_NAME", "JAX_DEFAULT_DEVICE")
+_JAX_PLATFORM_VARIABLES = ("JAX_PLATFORMS", "JAX_PLATFORM_NAME", "JAX_DEFAULT_DEVICE")
 
-_CUDA, _CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+# ONNX Runtime's names for what computes on each kind of device.
+_CUDA_PROVIDER, _CPU_PROVIDER = "CUDAExecutionProvider", "CPUExecutionProvider"
 # An operator, its inputs and its output.
-_GRAPH = (("Conv", ("image", "weight"), "features"), ("MatMul", ("features", "matrix"), "output"))
+_ONNX_GRAPH = (("Conv", ("image", "weight"), "features"), ("MatMul", ("features", "matrix"), "output"))
 
-_WIDTH, _NEAREST = 32, 4
-_WORKSPACE_BYTES = 32 << 20
+_FAISS_WIDTH, _FAISS_NEIGHBOURS = 32, 4
+_FAISS_WORKSPACE_BYTES = 32 << 20
 
 
 @check("jax", params=[{"id": "jit"}], requires=["jax"], level="on-demand")
 def jax(run: Run) -> None:
-    """Verify a compiled convolution and product, and that they ran on the device under test."""
+    """Verify a convolution and a product that XLA compiles, and that they ran on the device under test.
+
+    JAX chooses the kind of device itself, so a silent fall back to the CPU shows.
+    """
     from torch.nn.functional import conv2d
 
-    jax, device = _open_jax(run)
+    library, device = _open_jax(run)
     image, weight, matrix = run.randn(2, 8, 10, 10), run.randn(8, 8, 3, 3), run.randn(64, 32)
 
     def network(image: Any, weight: Any, matrix: Any) -> Any:
-        features = jax.lax.conv(image, weight, (1, 1), "VALID", precision=jax.lax.Precision.HIGHEST)
-        return jax.numpy.matmul(abs(features).reshape(16, 64), matrix, precision=jax.lax.Precision.HIGHEST)
+        features = library.lax.conv(image, weight, (1, 1), "VALID", precision=library.lax.Precision.HIGHEST)
+        return library.numpy.matmul(abs(features).reshape(16, 64), matrix, precision=library.lax.Precision.HIGHEST)
 
-    arrays = [jax.device_put(as_array(run, tensor), device) for tensor in (image, weight, matrix)]
-    output = jax.jit(network)(*arrays)
-    _expect_on(run, output, device)
+    arrays = [library.device_put(as_array(run, tensor), device) for tensor in (image, weight, matrix)]
+    output = library.jit(network)(*arrays)
+    _expect_on_jax_device(run, output, device)
     run.verify(as_tensor(run, output), conv2d(image, weight).abs().reshape(16, 64) @ matrix)
 
 
@@ -49,13 +53,13 @@ def jax_crossing(run: Run) -> None:
     """Verify that tensors cross between torch and JAX through DLPack."""
     import torch
 
-    jax, device = _open_jax(run)
-    to_jax, to_torch = needs_attribute(run, jax.numpy, "from_dlpack"), needs_attribute(run, torch, "from_dlpack")
+    library, device = _open_jax(run)
+    to_jax, to_torch = needs_attribute(run, library.numpy, "from_dlpack"), needs_attribute(run, torch, "from_dlpack")
 
     def square(tensor: Any) -> Any:
         array = to_jax(tensor)
-        _expect_on(run, array, device)
-        return to_torch(jax.numpy.matmul(array, array, precision=jax.lax.Precision.HIGHEST).block_until_ready())
+        _expect_on_jax_device(run, array, device)
+        return to_torch(library.numpy.matmul(array, array, precision=library.lax.Precision.HIGHEST).block_until_ready())
 
     verify_crossing(run, square)
 
@@ -69,24 +73,24 @@ def crossing_with_jax_first(run: Run) -> None:
 def _open_jax(run: Run) -> tuple[Any, Any]:
     """Import JAX, and return it with its object for the device under test."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Else it takes three quarters of the GPU.
-    jax = run.load("jax")
+    library = run.load("jax")
     if not run.on_gpu:
-        jax.config.update("jax_platforms", "cpu")
-        return jax, jax.devices("cpu")[0]
-    if not _has_cuda_support(run):
+        library.config.update("jax_platforms", "cpu")
+        return library, library.devices("cpu")[0]
+    if not _jax_has_cuda_support(run):
         fix = 'pip install "jax[cuda12]" or "jax[cuda13]", whichever CUDA torch has.'
-        cpu_only_build(run, "jax", f"jax {jax.__version__} has no CUDA plugin, so it computes on the CPU", fix)
-    if "jax_cuda_visible_devices" in jax.config.values:  # Else it opens every GPU.
-        jax.config.update("jax_cuda_visible_devices", str(gpu_index(run)))
+        cpu_only_build(run, "jax", f"jax {library.__version__} has no CUDA plugin, so it computes on the CPU", fix)
+    if "jax_cuda_visible_devices" in library.config.values:  # Else it opens every GPU.
+        library.config.update("jax_cuda_visible_devices", str(gpu_index(run)))
     with run.long_deadline():
-        (chosen,) = _devices_of(jax.device_put(0))
+        (chosen,) = _devices_of(library.device_put(0))
     if chosen.platform == "cpu":
-        _fell_back(run, jax)
-    (device,) = [gpu for gpu in jax.devices() if getattr(gpu, "local_hardware_id", gpu.id) == gpu_index(run)]
-    return jax, device
+        _fail_for_jax_on_the_cpu(run, library)
+    (device,) = [gpu for gpu in library.devices() if getattr(gpu, "local_hardware_id", gpu.id) == gpu_index(run)]
+    return library, device
 
 
-def _expect_on(run: Run, array: Any, device: Any) -> None:
+def _expect_on_jax_device(run: Run, array: Any, device: Any) -> None:
     if _devices_of(array) != {device}:
         run.fail(f"JAX's result is on {_devices_of(array)}, so it does not prove {device}", culprit="jax")
 
@@ -95,7 +99,7 @@ def _devices_of(array: Any) -> set[Any]:
     return set(array.devices()) if hasattr(array, "devices") else {array.device()}
 
 
-def _has_cuda_support(run: Run) -> bool:
+def _jax_has_cuda_support(run: Run) -> bool:
     """Whether JAX's CUDA support is installed: as a plugin, or in old releases as a part of jaxlib."""
     beside = [module.name for module in pkgutil.iter_modules()]
     in_jaxlib = [name for folder in run.load("jaxlib").__path__ for name in os.listdir(folder)]
@@ -106,14 +110,14 @@ def _has_cuda_support(run: Run) -> bool:
     return "cuda" in in_jaxlib or any(name.startswith(("jax_cuda", "xla_cuda")) for name in beside + plugins)
 
 
-def _fell_back(run: Run, jax: Any) -> None:
-    message = f"jax {jax.__version__} is a CUDA build, but it fell back to the CPU"
-    for name in _PLATFORM_VARIABLES:
+def _fail_for_jax_on_the_cpu(run: Run, library: Any) -> None:
+    message = f"jax {library.__version__} is a CUDA build, but it fell back to the CPU"
+    for name in _JAX_PLATFORM_VARIABLES:
         if os.environ.get(name, "").startswith("cpu"):
             problem = f"{message}: {name} is {os.environ[name]}"
             run.fail(problem, cause="no-device", blame=Blame.IMAGE, culprit=name, fix=f"Unset {name}.")
     try:
-        jax.devices("gpu")
+        library.devices("gpu")
     except RuntimeError as error:  # It says why, and the log has the rest.
         raise CheckFailed(f"{message}: {error}") from error
     fix = "Remove the jax.config.update() that chooses the CPU."
@@ -122,19 +126,19 @@ def _fell_back(run: Run, jax: Any) -> None:
 
 @check("numba", params=[{"id": "jit"}], requires=["numba"], level="on-demand")
 def numba(run: Run) -> None:
-    """Verify a matrix product that numba has compiled."""
+    """Verify a matrix product that numba has compiled, for the GPU or for the CPU."""
     matrix = run.randn(32, 32)
     if run.on_gpu:
-        cuda, square = _open_cuda(run)
+        cuda, square = _open_numba_cuda(run)
         on_the_gpu = cuda.to_device(as_array(run, matrix * 0))
         square(cuda.to_device(as_array(run, matrix)), on_the_gpu)
         output = on_the_gpu.copy_to_host()
     else:
-        numba = run.load("numba")
-        _expect_unset(run, numba.config.DISABLE_JIT, "NUMBA_DISABLE_JIT")
+        library = run.load("numba")
+        _expect_numba_compiles(run, library.config.DISABLE_JIT, "NUMBA_DISABLE_JIT")
         output = as_array(run, matrix * 0)
         with run.long_deadline():  # Compiling imports most of numba.
-            numba.njit(_square_on_the_cpu)(as_array(run, matrix), output)
+            library.njit(_square_on_the_cpu)(as_array(run, matrix), output)
     run.verify(as_tensor(run, output), matrix @ matrix)
 
 
@@ -143,7 +147,7 @@ def numba_crossing(run: Run) -> None:
     """Verify that tensors cross between torch and numba through the CUDA array interface."""
     import torch
 
-    cuda, square = _open_cuda(run)
+    cuda, square = _open_numba_cuda(run)
 
     def square_in_numba(tensor: Any) -> Any:
         output = cuda.device_array(tuple(tensor.shape), "float32")
@@ -174,10 +178,10 @@ def _square_on_the_cpu(matrix: Any, output: Any) -> None:
                 output[row, column] += matrix[row, inner] * matrix[inner, column]
 
 
-def _open_cuda(run: Run) -> tuple[Any, Callable[[Any, Any], None]]:
+def _open_numba_cuda(run: Run) -> tuple[Any, Callable[[Any, Any], None]]:
     """Compile a kernel that squares a matrix into an output. Return numba.cuda and a function that launches it."""
-    numba = run.load("numba")
-    _expect_unset(run, numba.config.ENABLE_CUDASIM, "NUMBA_ENABLE_CUDASIM")
+    library = run.load("numba")
+    _expect_numba_compiles(run, library.config.ENABLE_CUDASIM, "NUMBA_ENABLE_CUDASIM")
     try:
         cuda = run.load("numba.cuda")
         cuda.select_device(gpu_index(run))
@@ -196,7 +200,7 @@ def _open_cuda(run: Run) -> tuple[Any, Callable[[Any, Any], None]]:
             raise
         # Many packages bring numba for the CPU, and its own old CUDA target works only beside a matching toolkit.
         reason = " ".join(str(error).split())[:200]
-        evidence = f"numba {numba.__version__} has no numba-cuda, and cannot compile for the GPU without it: {reason}"
+        evidence = f"numba {library.__version__} has no numba-cuda, and cannot compile for the GPU without it: {reason}"
         cpu_only_build(run, "numba", evidence, 'pip install "numba-cuda[cu12]" or [cu13], whichever CUDA torch has.')
 
     def launch(matrix: Any, output: Any) -> None:
@@ -206,7 +210,7 @@ def _open_cuda(run: Run) -> tuple[Any, Callable[[Any, Any], None]]:
     return cuda, launch
 
 
-def _expect_unset(run: Run, is_set: object, variable: str) -> None:
+def _expect_numba_compiles(run: Run, is_set: object, variable: str) -> None:
     if is_set:
         message = f"numba interprets its kernels in Python, since {variable} is set"
         run.fail(message, cause="no-device", blame=Blame.IMAGE, culprit=variable, fix=f"Unset {variable}.")
@@ -214,13 +218,13 @@ def _expect_unset(run: Run, is_set: object, variable: str) -> None:
 
 @check("cupy", params={"operator": ["elementwise", "matmul"]}, requires=["cupy"], devices=["cuda"])
 def cupy(run: Run, operator: str) -> None:
-    """Verify an elementwise or a matrix product in CuPy."""
-    cupy = run.load("cupy")
+    """Verify an elementwise product by CuPy's own kernel, or a matrix product that CuPy gives to cuBLAS."""
+    library = run.load("cupy")
     left, right = run.randn(64, 64), run.randn(64, 64)
-    with cupy.cuda.Device(gpu_index(run)):
-        x, y = cupy.asarray(run.put(left)), cupy.asarray(run.put(right))
+    with library.cuda.Device(gpu_index(run)):
+        x, y = library.asarray(run.put(left)), library.asarray(run.put(right))
         output = x * y if operator == "elementwise" else x @ y
-        cupy.cuda.Device().synchronize()
+        library.cuda.Device().synchronize()
     expected = left * right if operator == "elementwise" else left @ right
     run.verify(as_tensor(run, output), expected)
 
@@ -230,9 +234,9 @@ def cupy_crossing(run: Run) -> None:
     """Verify that tensors cross between torch and CuPy through DLPack."""
     import torch
 
-    cupy = run.load("cupy")
-    to_cupy, to_torch = needs_attribute(run, cupy, "from_dlpack"), needs_attribute(run, torch, "from_dlpack")
-    with cupy.cuda.Device(gpu_index(run)):
+    library = run.load("cupy")
+    to_cupy, to_torch = needs_attribute(run, library, "from_dlpack"), needs_attribute(run, torch, "from_dlpack")
+    with library.cuda.Device(gpu_index(run)):
         verify_crossing(run, lambda tensor: to_torch(to_cupy(tensor) @ to_cupy(tensor)))
 
 
@@ -251,21 +255,26 @@ def crossing_with_cupy_first(run: Run) -> None:
 
 @check("onnxruntime", requires=["onnxruntime"], level="on-demand")
 def onnxruntime(run: Run) -> None:
-    """Verify a small model's output, and that the provider for the device under test computed it."""
+    """Verify a convolution and a product, and that the provider for the device under test computed them.
+
+    ONNX Runtime's profile tells which provider ran each.
+    """
     from torch.nn.functional import conv2d
 
     runtime = run.load("onnxruntime")
-    if run.on_gpu and _CUDA not in runtime.get_available_providers():
+    if run.on_gpu and _CUDA_PROVIDER not in runtime.get_available_providers():
         _no_cuda_provider(run, runtime)
     inputs = {"image": run.randn(2, 8, 10, 10), "weight": run.randn(8, 8, 3, 3), "matrix": run.randn(8, 16)}
     options = runtime.SessionOptions()
     options.intra_op_num_threads = 1
     options.enable_profiling = True
     options.profile_file_prefix = str(run.tmp_path / "profile")
-    provider = _CUDA if run.on_gpu else _CPU
+    provider = _CUDA_PROVIDER if run.on_gpu else _CPU_PROVIDER
     settings = {"device_id": str(gpu_index(run))} if run.on_gpu else {}
     with run.long_deadline():  # It loads the provider's libraries.
-        session = runtime.InferenceSession(_model(inputs), options, providers=[provider], provider_options=[settings])
+        session = runtime.InferenceSession(
+            _onnx_model(inputs), options, providers=[provider], provider_options=[settings]
+        )
     session.disable_fallback()
     (output,) = session.run(None, {name: as_array(run, tensor) for name, tensor in inputs.items()})
     events = json.loads(Path(session.end_profiling()).read_text("utf-8"))
@@ -278,7 +287,7 @@ def onnxruntime(run: Run) -> None:
 
 
 def _no_cuda_provider(run: Run, runtime: Any) -> None:
-    evidence = f"onnxruntime {runtime.__version__} has no {_CUDA}"
+    evidence = f"onnxruntime {runtime.__version__} has no {_CUDA_PROVIDER}"
     site = str(Path(runtime.__file__).parents[1])
     if any(True for _ in metadata.distributions(name="onnxruntime_gpu", path=[site])):
         run.fail(
@@ -291,10 +300,10 @@ def _no_cuda_provider(run: Run, runtime: Any) -> None:
     cpu_only_build(run, "onnxruntime", evidence, fix)
 
 
-def _model(inputs: dict[str, Tensor]) -> bytes:
+def _onnx_model(inputs: dict[str, Tensor]) -> bytes:
     """Encode the graph as a ModelProto, with the field numbers of onnx.proto. The onnx package is seldom installed."""
     graph = _field(2, b"check") + _field(12, _float_tensor("output", (2, 8, 8, 16)))
-    for operator, sources, result in _GRAPH:
+    for operator, sources, result in _ONNX_GRAPH:
         node = b"".join(_field(1, name.encode()) for name in sources)
         graph += _field(1, node + _field(2, result.encode()) + _field(4, operator.encode()))
     for name, tensor in inputs.items():
@@ -310,6 +319,7 @@ def _float_tensor(name: str, shape: Sequence[int]) -> bytes:
 
 
 def _field(number: int, value: int | bytes) -> bytes:
+    """Encode one field of a protobuf message."""
     if isinstance(value, int):
         return _varint(number << 3) + _varint(value)
     return _varint(number << 3 | 2) + _varint(len(value)) + value
@@ -321,25 +331,25 @@ def _varint(value: int) -> bytes:
 
 @check("faiss", requires=["faiss"], level="on-demand")
 def faiss(run: Run) -> None:
-    """Verify the neighbours and distances that a flat index finds."""
-    faiss = run.load("faiss")
+    """Verify an exact search for nearest neighbours in a flat index. A GPU index has no way back to the CPU."""
+    library = run.load("faiss")
     if not run.on_gpu:
-        index = faiss.IndexFlatL2(_WIDTH)
-    elif hasattr(faiss, "StandardGpuResources"):
-        resources, config = faiss.StandardGpuResources(), faiss.GpuIndexFlatConfig()
-        resources.setTempMemory(_WORKSPACE_BYTES)  # Else it takes 1.5 GiB or more.
-        resources.setPinnedMemory(_WORKSPACE_BYTES)
+        index = library.IndexFlatL2(_FAISS_WIDTH)
+    elif hasattr(library, "StandardGpuResources"):
+        resources, config = library.StandardGpuResources(), library.GpuIndexFlatConfig()
+        resources.setTempMemory(_FAISS_WORKSPACE_BYTES)  # Else it takes 1.5 GiB or more.
+        resources.setPinnedMemory(_FAISS_WORKSPACE_BYTES)
         config.device = gpu_index(run)
-        index = faiss.GpuIndexFlatL2(resources, _WIDTH, config)
+        index = library.GpuIndexFlatL2(resources, _FAISS_WIDTH, config)
     else:
-        evidence = f"faiss {faiss.__version__} has no GPU indexes"
+        evidence = f"faiss {library.__version__} has no GPU indexes"
         fix = "download faiss-gpu first, then uninstall faiss-cpu and install the download."
         cpu_only_build(run, "faiss", evidence, fix)
-    points, queries = run.randn(512, _WIDTH), run.randn(32, _WIDTH)
+    points, queries = run.randn(512, _FAISS_WIDTH), run.randn(32, _FAISS_WIDTH)
     index.add(as_array(run, points))
-    distances, neighbours = index.search(as_array(run, queries), _NEAREST)
+    distances, neighbours = index.search(as_array(run, queries), _FAISS_NEIGHBOURS)
     squares = ((queries[:, None] - points) ** 2).sum(-1)
-    nearest = squares.topk(_NEAREST, largest=False).values
+    nearest = squares.topk(_FAISS_NEIGHBOURS, largest=False).values
     run.verify(as_tensor(run, distances), nearest, "distances")
     # By their distances, since rounding may order two near ties either way.
     found = squares.gather(1, as_tensor(run, neighbours).cpu().clamp(0, len(points) - 1))

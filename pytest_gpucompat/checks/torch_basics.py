@@ -1,4 +1,4 @@
-"""What every training run needs of torch itself, from copies and its own kernels to a DataLoader."""
+"""Check what every training run needs of torch itself, from copies and its own kernels to a DataLoader."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @check("context", params={"copy": ["pageable", "pinned", "streams"]}, devices=["cuda"], group="core")
 def context(run: Run, copy: str) -> None:
-    """Verify one kind of copy between the host and the GPU."""
+    """Verify that a CUDA context works, by one kind of copy between the host and the GPU."""
     import torch
 
     values = run.randn(1 << 16)
@@ -60,7 +60,7 @@ def _layer_norm(x: Tensor, y: Tensor) -> Tensor:
     return torch.nn.functional.layer_norm(x, x.shape[1:], y[0], y[1])
 
 
-_OPERATORS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+_TORCH_OPERATORS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "elementwise": lambda x, y: (x * y).tanh() + x.sigmoid() * y.exp(),
     "reduction": lambda x, y: (x * x).sum(0) + y.mean(0),
     "softmax": lambda x, y: (x + y).softmax(-1),
@@ -71,15 +71,15 @@ _OPERATORS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-@check("torch_kernels", params={"operator": list(_OPERATORS)}, group="core")
+@check("torch_kernels", params={"operator": list(_TORCH_OPERATORS)}, group="core")
 def torch_kernels(run: Run, operator: str) -> None:
-    """Verify one kind of operator and its gradients."""
-    run.verify_with_gradients(_OPERATORS[operator], {"x": run.randn(32, 256), "y": run.randn(32, 256)}, "float32")
+    """Verify one kind of operator among those compiled into torch itself, and its gradients."""
+    run.verify_with_gradients(_TORCH_OPERATORS[operator], {"x": run.randn(32, 256), "y": run.randn(32, 256)}, "float32")
 
 
 @check("random", params={"distribution": ["uniform", "normal"]}, group="core")
 def random(run: Run, distribution: str) -> None:
-    """Verify that the numbers follow from the seed, have the right distribution, and are not correlated."""
+    """Verify that torch's random numbers follow from the seed, have the right distribution, and are not correlated."""
     import torch
 
     count = 1 << 18
@@ -101,7 +101,7 @@ def random(run: Run, distribution: str) -> None:
 
 @check("cuda_graphs", requires=["torch>=1.10", "cuda>=11"], devices=["cuda"], group="core")
 def cuda_graphs(run: Run) -> None:
-    """Capture a graph, and verify two replays of it."""
+    """Capture a CUDA graph, and verify two replays of it on new data."""
     import torch
 
     source = run.put(run.randn(64, 64))
@@ -122,32 +122,14 @@ def cuda_graphs(run: Run) -> None:
         run.verify(output, (values.sin() * 2 + values).sum(0), f"replay {replay}")
 
 
-class _Descent:
-    """A minimal optimizer for GradScaler. torch.optim would import the compiler stack, which takes seconds."""
-
-    def __init__(self, weight: Tensor) -> None:
-        self.param_groups = [{"params": [weight]}]
-        self._weight = weight
-
-    def step(self) -> None:
-        self._weight.data -= self._weight.grad
-
-
-def _scaler(run: Run, scale: float) -> GradScaler:
-    import torch
-
-    modern = getattr(getattr(torch, "amp", None), "GradScaler", None)
-    return modern(run.device.partition(":")[0], scale) if modern else torch.cuda.amp.GradScaler(scale)
-
-
 @check("amp_step", params=[{"devices": "cuda"}, {"devices": "cpu", "requires": "torch>=2.3"}], group="blas")
 def amp_step(run: Run) -> None:
-    """Verify that GradScaler applies an ordinary step, and drops one that overflows."""
+    """Verify that GradScaler applies an ordinary mixed-precision training step, and drops one that overflows."""
     x = run.randn(32, 64, dtype="float16")
     start = run.randn(64, 16, dtype="float16")
     slopes = run.randn(32, 16, dtype="float16")
     weight = run.put(start, requires_grad=True)
-    scaler = _scaler(run, 256.0)
+    scaler = _grad_scaler(run, 256.0)
     optimizer = _Descent(weight)
     for factor in (1.0, 1e6):  # The second step overflows, so the scaler must drop it.
         weight.grad = None
@@ -162,9 +144,27 @@ def amp_step(run: Run) -> None:
         run.fail(f"the loss scale is {scaler.get_scale()} after an overflow at 256, expected 128")
 
 
+class _Descent:
+    """A minimal optimizer for GradScaler. torch.optim would import the compiler stack, which takes seconds."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self.param_groups = [{"params": [weight]}]
+        self._weight = weight
+
+    def step(self) -> None:
+        self._weight.data -= self._weight.grad
+
+
+def _grad_scaler(run: Run, scale: float) -> GradScaler:
+    import torch
+
+    modern = getattr(getattr(torch, "amp", None), "GradScaler", None)
+    return modern(run.device.partition(":")[0], scale) if modern else torch.cuda.amp.GradScaler(scale)
+
+
 @check("dataloader", group="core")
 def dataloader(run: Run) -> None:
-    """Verify that batches arrive unchanged from a DataLoader's workers."""
+    """Verify that batches arrive unchanged from a DataLoader's workers, which hand them over in shared memory."""
     import torch
     from torch.utils.data import DataLoader, TensorDataset
 
@@ -182,15 +182,18 @@ def dataloader(run: Run) -> None:
 
 @check("numpy", requires=["numpy"], group="core")
 def numpy(run: Run) -> None:
-    """Verify the conversion of a tensor to an array, and of arrays and scalars to tensors."""
+    """Verify the conversion of a tensor to an array, and of arrays and scalars to tensors.
+
+    A torch that was built for another numpy imports, and fails only here.
+    """
     import torch
 
-    numpy = run.load("numpy")
+    library = run.load("numpy")
     values = run.randn(8, 16)
     array = run.put(values).cpu().numpy()
     # Each way alone, so that two faults cannot cancel. The arithmetic shows an array of a dtype that numpy misreads.
     run.verify(as_tensor(run, array + array), values * 2, "tensor.numpy()")
-    made = numpy.array(values.tolist(), dtype="float32")
+    made = library.array(values.tolist(), dtype="float32")
     run.verify(torch.from_numpy(made).to(run.device), values, "torch.from_numpy()")
     scalars = torch.tensor(list(made[0]))
     run.verify(scalars.to(run.device), values[0], "a tensor of numpy's scalars")

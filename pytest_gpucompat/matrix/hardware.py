@@ -1,4 +1,4 @@
-"""The GPUs and the driver: what the probe in child/ answers, what that means, and which of the GPUs CUDA lists."""
+"""Find the GPUs and the driver that this process can see, from the answer of the probe in child/."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _NODES = ("dev/nvidia[0-9]*", "dev/nvgpu/igpu0/ctrl", "dev/nvhost-ctrl-gpu")
 _SIZES_SOLD_WITH_INLINE_ECC = (16, 20, 24, 32, 48, 72)
 _NVLINK_FAMILIES = re.compile(r"\b(G?[ABH][1238]00|H20)\b")
 _CARDS_IN_SLOTS = re.compile(r"PCIe|NVL\b|Active", re.IGNORECASE)
-
+# Before it, a process sees only one MIG slice.
 _FIRST_DRIVER_WITH_SEVERAL_SLICES = (570,)
 
 
@@ -96,17 +96,6 @@ def detect_hardware(timeout: float = PROBE_SECONDS) -> Hardware:
     return interpret(answer, os.environ, node, _on_pci_bus())
 
 
-def _survey(timeout: float) -> Answer:
-    try:
-        return cast(Answer, ask_child("NVML", [_PROBE], timeout))
-    except DetectionError as error:
-        return {"error": str(error)}
-
-
-def _failed(answer: Answer) -> bool:
-    return "error" in answer and not answer.get("absent")
-
-
 def interpret(answer: Answer, environ: Mapping[str, str], node: bool, pci: bool) -> Hardware:
     """Work out the hardware from the probe's answer.
 
@@ -116,7 +105,7 @@ def interpret(answer: Answer, environ: Mapping[str, str], node: bool, pci: bool)
     gpus = tuple(_gpu(index, device) for index, device in enumerate(cuda_devices(answer, environ)))
 
     setting = environ.get("CUDA_VISIBLE_DEVICES")
-    hidden = hides_everything(environ) or (setting is not None and bool(listed) and not gpus)
+    hidden = _hides_everything(environ) or (setting is not None and bool(listed) and not gpus)
     problem = answer.get("error")
     unexplained = bool(problem) and not gpus and not hidden and (node or _failed(answer))
     notes = [problem] if problem else []
@@ -143,19 +132,20 @@ def interpret(answer: Answer, environ: Mapping[str, str], node: bool, pci: bool)
     )
 
 
-def _gpu(index: int, device: Device) -> Gpu:
-    name = device.get("name")
-    return Gpu(
-        index=index,
-        name=UNKNOWN_NAME if name is None else name,
-        uuid=device["uuid"],
-        sm=device["sm"],
-        memory_mib=device.get("memory_mib"),
-        free_mib=device.get("free_mib"),
-        exclusive=bool(device.get("exclusive")),
-        mig=device.get("mig", False),
-        shares_ram=device.get("shares_ram", False),
-    )
+def cuda_devices(answer: Answer, environ: Mapping[str, str]) -> list[Device]:
+    """Return the GPUs and MIG slices in the probe's answer that CUDA lists, in CUDA's order.
+
+    NVML ignores CUDA_VISIBLE_DEVICES, and has an order of its own.
+    """
+    listed = answer.get("devices", [])
+    if not answer.get("cuda_devices"):
+        several_slices = release(answer.get("driver") or "") >= _FIRST_DRIVER_WITH_SEVERAL_SLICES
+        return _predicted_cuda_devices(listed, environ, several_slices)
+    by_uuid = {part["uuid"]: part for part in _all_slices(listed)}
+    for device in listed:
+        # An old CUDA gives a slice its GPU's UUID.
+        by_uuid[device["uuid"]] = device if device.get("slices") is None else {"nvml_index": device["nvml_index"]}
+    return [_completed(by_uuid.get(device["uuid"], {}), device) for device in answer["cuda_devices"]]
 
 
 def is_fully_linked(gpu_name: str) -> bool:
@@ -172,6 +162,32 @@ def device_nodes(root: Path = Path("/")) -> list[Path]:
     if (root / "usr/lib/wsl/lib/libcuda.so.1").exists():
         nodes += root.glob("dev/dxg")
     return nodes
+
+
+def _survey(timeout: float) -> Answer:
+    try:
+        return cast(Answer, ask_child("NVML", [_PROBE], timeout))
+    except DetectionError as error:
+        return {"error": str(error)}
+
+
+def _failed(answer: Answer) -> bool:
+    return "error" in answer and not answer.get("absent")
+
+
+def _gpu(index: int, device: Device) -> Gpu:
+    name = device.get("name")
+    return Gpu(
+        index=index,
+        name=UNKNOWN_NAME if name is None else name,
+        uuid=device["uuid"],
+        sm=device["sm"],
+        memory_mib=device.get("memory_mib"),
+        free_mib=device.get("free_mib"),
+        exclusive=bool(device.get("exclusive")),
+        mig=device.get("mig", False),
+        shares_ram=device.get("shares_ram", False),
+    )
 
 
 def _opens(node: Path) -> bool:
@@ -193,25 +209,14 @@ def _on_pci_bus() -> bool:
     return False
 
 
-def cuda_devices(answer: Answer, environ: Mapping[str, str]) -> list[Device]:
-    """Return the GPUs and MIG slices in the probe's answer that CUDA lists, in CUDA's order."""
-    listed = answer.get("devices", [])
-    if not answer.get("cuda_devices"):
-        several_slices = release(answer.get("driver") or "") >= _FIRST_DRIVER_WITH_SEVERAL_SLICES
-        return _predicted(listed, environ, several_slices)
-    by_uuid = {part["uuid"]: part for part in _all_slices(listed)}
-    for device in listed:
-        # An old CUDA gives a slice its GPU's UUID.
-        by_uuid[device["uuid"]] = device if device.get("slices") is None else {"nvml_index": device["nvml_index"]}
-    return [_completed(by_uuid.get(device["uuid"], {}), device) for device in answer["cuda_devices"]]
-
-
 def _completed(from_nvml: Device, from_cuda: Device) -> Device:
     answered = {name: value for name, value in from_nvml.items() if value is not None}
     return cast(Device, {**from_cuda, **answered})
 
 
-def _predicted(devices: Sequence[Device], environ: Mapping[str, str], several_slices: bool) -> list[Device]:
+def _predicted_cuda_devices(
+    devices: Sequence[Device], environ: Mapping[str, str], several_slices: bool
+) -> list[Device]:
     """Predict CUDA's list from NVML's, for when CUDA itself did not answer."""
     ordered = list(devices)
     if environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID" and ordered:
@@ -219,7 +224,7 @@ def _predicted(devices: Sequence[Device], environ: Mapping[str, str], several_sl
         fastest = max(ordered, key=lambda device: float(device["sm"]))
         ordered.sort(key=lambda device: device is not fastest)
     setting = environ.get("CUDA_VISIBLE_DEVICES")
-    chosen = ordered if setting is None else _choose(ordered, setting)
+    chosen = ordered if setting is None else _chosen_by_setting(ordered, setting)
     if not several_slices:  # A process sees one MIG slice, and then no whole GPU.
         return _all_slices(chosen)[:1] or [device for device in chosen if device.get("slices") is None]
     seen: dict[tuple[str, str], Device] = {}
@@ -231,16 +236,16 @@ def _predicted(devices: Sequence[Device], environ: Mapping[str, str], several_sl
     return list(seen.values())
 
 
-def hides_everything(environ: Mapping[str, str]) -> bool:
+def _hides_everything(environ: Mapping[str, str]) -> bool:
     """Whether CUDA_VISIBLE_DEVICES leaves no device, whatever devices there are."""
     setting = environ.get("CUDA_VISIBLE_DEVICES")
     return setting is not None and not re.match(r"\s*(\+?\d|GPU-|MIG-)", setting)
 
 
-def _choose(devices: Sequence[Device], setting: str) -> list[Device]:
+def _chosen_by_setting(devices: Sequence[Device], setting: str) -> list[Device]:
     chosen: list[Device] = []
     for token in setting.split(","):
-        matches = _matches(devices, token.strip())
+        matches = _matches_of_entry(devices, token.strip())
         if len(matches) != 1:
             break  # CUDA keeps what came before the first bad entry.
         if matches[0] in chosen:
@@ -249,7 +254,7 @@ def _choose(devices: Sequence[Device], setting: str) -> list[Device]:
     return chosen
 
 
-def _matches(devices: Sequence[Device], token: str) -> list[Device]:
+def _matches_of_entry(devices: Sequence[Device], token: str) -> list[Device]:
     """Return the devices that one entry of CUDA_VISIBLE_DEVICES could mean."""
     if token.startswith("GPU-"):
         return [device for device in devices if device["uuid"].startswith(token)]

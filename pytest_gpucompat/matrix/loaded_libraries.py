@@ -1,4 +1,7 @@
-"""What a shared library's file name says of it, and the libraries and environment that a process was loaded with."""
+"""Tell which shared libraries a process has loaded, and by a library's file name whose it is.
+
+What is loaded comes from the kernel's records in /proc, as does the environment that the process started with.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +19,7 @@ _TOOLKIT: dict[str, str | None] = {
     **dict.fromkeys("checkpoint pcsamplingutil".split()),
 }
 TOOLKIT_LIBRARY = re.compile(f"lib({'|'.join(_TOOLKIT)})")
+NVIDIA = TOOLKIT_LIBRARY
 _RECORDED = "|".join(start + rest for start, rest in _TOOLKIT.items() if rest is not None)
 # auditwheel adds a hash to the name of a library that it copies into a wheel.
 CUDA_LIBRARY = re.compile(rf"lib(cuda|{_RECORDED})(-[0-9a-f]{{8}})?\.so")
@@ -24,7 +28,6 @@ SHARED_OBJECT = re.compile(r"\.so(\.\d[\d.]*)?$")
 TORCH = re.compile(r"lib(torch|torch_(cpu|cuda\w*|python|hip|xpu|global_deps)|c10\w*|caffe2\w*)\.so")
 # The driver's libraries come with the host, so an image is built without them.
 DRIVER = re.compile(r"lib(cuda\.so|nvidia-|nvcuvid|nvoptix)")
-NVIDIA = TOOLKIT_LIBRARY
 CUDA_SYMBOL = re.compile(rb"_*(nccl|cudnn|cublas|cusparse|cusolver|cufft|cupti|cuda|nvJitLink|nvrtc)|_ZN5cudnn")
 
 
@@ -43,16 +46,6 @@ def loaded_cuda_libraries(pid: int | str = "self") -> list[str]:
     return [path for path in loaded_libraries(pid) if CUDA_LIBRARY.match(os.path.basename(path))]
 
 
-def unnumbered(path: str) -> str:
-    """Drop the digits from a path. Files that then have the same path are builds for different versions or GPUs."""
-    return re.sub(r"\d+", "", path)
-
-
-def concerns_the_gpu_stack(library: str) -> bool:
-    """Whether a file name is that of one of torch's, the driver's or the CUDA toolkit's libraries."""
-    return any(pattern.match(library) for pattern in (TORCH, DRIVER, NVIDIA))
-
-
 def startup_environ() -> dict[str, str]:
     """Return the environment as it was when the process started, whatever was set since. A fork has its parent's."""
     environ = {}
@@ -61,3 +54,13 @@ def startup_environ() -> dict[str, str]:
             name, _, value = os.fsdecode(entry).partition("=")
             environ[name] = value
     return environ
+
+
+def unnumbered(path: str) -> str:
+    """Drop the digits from a path. Files that then have the same path are builds for different versions or GPUs."""
+    return re.sub(r"\d+", "", path)
+
+
+def concerns_the_gpu_stack(library: str) -> bool:
+    """Whether a file name is that of one of torch's, the driver's or the CUDA toolkit's libraries."""
+    return any(pattern.match(library) for pattern in (TORCH, DRIVER, NVIDIA))

@@ -19,6 +19,14 @@ if TYPE_CHECKING:
 _BUILD_SUFFIX = re.compile(r"-(cu|cuda)\d+x?$")
 
 
+class Dependency(NamedTuple):
+    """A distribution that another one requires."""
+
+    name: str
+    # Only one of the distribution's extras asks for it.
+    optional: bool
+
+
 def normalise(name: str) -> str:
     """Return a distribution's name as PyPI compares it: in lower case, with hyphens."""
     return canonicalize_name(name)
@@ -29,35 +37,11 @@ def without_build(name: str) -> str:
     return _BUILD_SUFFIX.sub("", normalise(name))
 
 
-class Dependency(NamedTuple):
-    """A distribution that another one requires."""
-
-    name: str
-    # Only one of the distribution's extras asks for it.
-    optional: bool
-
-
 def dependencies(distribution: metadata.Distribution) -> list[Dependency]:
     """List what a distribution requires, on any platform."""
     found = []
     for requirement in _requirements(distribution):
         found.append(Dependency(normalise(requirement.name), optional="extra" in str(requirement.marker)))
-    return found
-
-
-def _requirements(distribution: metadata.Distribution) -> list[Requirement]:
-    """Parse a distribution's requirements, skipping the invalid lines that old wheels have."""
-    # Old releases of packaging load pyparsing for this, which most marked tests need not wait for.
-    from packaging.requirements import InvalidRequirement, Requirement
-
-    try:
-        lines = distribution.requires or []
-    except (OSError, ValueError):
-        return []
-    found = []
-    for line in lines:
-        with contextlib.suppress(InvalidRequirement):
-            found.append(Requirement(line))
     return found
 
 
@@ -83,24 +67,11 @@ def unmet_requirements(installed: Mapping[str, tuple[str, metadata.Distribution]
     return list(dict.fromkeys(unmet))
 
 
-def _applies(requirement: Requirement, extra: str) -> bool:
-    try:
-        return requirement.marker is None or requirement.marker.evaluate({"extra": extra})
-    except ValueError:
-        return False
-
-
-def _allows(requirement: Requirement, version: str) -> bool:
-    """Whether a version meets a requirement. A vendor's 2.8.0a0+nv25.06 also counts as 2.8.0."""
-    plain = ".".join(map(str, release(version)))
-    try:
-        return not plain or any(requirement.specifier.contains(form, prereleases=True) for form in (plain, version))
-    except ValueError:
-        return False
-
-
 def can_be_met(wanted: SpecifierSet) -> bool:
-    """Tell whether a range has any version. If so, it has one at or just above one of its bounds, or at 0."""
+    """Tell whether a range, as several requirements have narrowed it, still has any version.
+
+    If so, it has one at or just above one of its bounds, or at 0.
+    """
     bounds = [specifier.version.rstrip(".*") for specifier in wanted]
     candidates = ["0", *bounds, *(".".join(map(str, (*release(bound), 0, 0, 1))) for bound in bounds)]
     return any(wanted.contains(version, prereleases=True) for version in candidates)
@@ -116,3 +87,35 @@ def simplified(wanted: SpecifierSet) -> str:
     if upper:
         kept.append(min(upper, key=lambda bound: (Version(bound.version), bound.operator == "<=")))
     return ",".join(sorted(map(str, kept)))
+
+
+def _requirements(distribution: metadata.Distribution) -> list[Requirement]:
+    """Parse a distribution's requirements, skipping the invalid lines that old wheels have."""
+    # Old releases of packaging load pyparsing for this, which most marked tests need not wait for.
+    from packaging.requirements import InvalidRequirement, Requirement
+
+    try:
+        lines = distribution.requires or []
+    except (OSError, ValueError):
+        return []
+    found = []
+    for line in lines:
+        with contextlib.suppress(InvalidRequirement):
+            found.append(Requirement(line))
+    return found
+
+
+def _applies(requirement: Requirement, extra: str) -> bool:
+    try:
+        return requirement.marker is None or requirement.marker.evaluate({"extra": extra})
+    except ValueError:
+        return False
+
+
+def _allows(requirement: Requirement, version: str) -> bool:
+    """Whether a version meets a requirement. A vendor's 2.8.0a0+nv25.06 also counts as 2.8.0."""
+    plain = ".".join(map(str, release(version)))
+    try:
+        return not plain or any(requirement.specifier.contains(form, prereleases=True) for form in (plain, version))
+    except ValueError:
+        return False

@@ -1,6 +1,7 @@
 """Keep secrets out of all that we store or print: find them in a text, and replace them.
 
-Masking twice gives the same as masking once, so it is always safe to mask again.
+Masking twice gives the same as masking once, so it is always safe to mask again. Each search for secrets takes time in
+proportion to the text's length.
 """
 
 from __future__ import annotations
@@ -15,7 +16,8 @@ from urllib.parse import quote, quote_plus, unquote
 from .findings import Finding
 from .reports import Report, Row
 
-RECORDED = frozenset(
+# The only environment variables that a report may show. The rest can hold secrets.
+_RECORDED = frozenset(
     "CUDA_VISIBLE_DEVICES CUDA_DEVICE_ORDER CUDA_HOME CUDA_PATH CUDA_LAUNCH_BLOCKING CUDA_MODULE_LOADING "
     "CUDA_FORCE_PTX_JIT CUDA_DISABLE_PTX_JIT CUBLAS_WORKSPACE_CONFIG NVIDIA_VISIBLE_DEVICES "
     "NVIDIA_DRIVER_CAPABILITIES NVIDIA_TF32_OVERRIDE TORCH_ALLOW_TF32_CUBLAS_OVERRIDE TORCH_CUDA_ARCH_LIST "
@@ -29,7 +31,7 @@ MASK = "REDACTED"
 _FILL_IN = f"Put your own credentials where the commands say {MASK}."
 
 # Where a secret starts, and where it ends.
-Span = Tuple[int, int]
+_Span = Tuple[int, int]
 
 # A shorter value is more likely a switch or a count, and would be found in ordinary words.
 _SHORTEST_VALUE = 6
@@ -71,7 +73,7 @@ _ODD_PASSWORD_IN_URL = re.compile(
     r"""://[\w.%+-]{1,100}:(?!\d{1,5}(?![\w+=])|(?i:port)\b|[$<{%])"""
     r"""(?P<secret>[^\s@"'<>]{1,200}(?=@(?!sha256:))|[^\s@/"'<>]{1,200}(?=\Z|\n\[))"""
 )
-_PATTERNS = [
+_SECRET_PATTERNS = [
     _ODD_PASSWORD_IN_URL,
     re.compile(
         r"(?:[?&]|&amp;)(?i:[\w-]{0,40}(?:token|signature|credential|secret|password|api[_-]?key|access[_-]?key(?:id)?)"
@@ -108,16 +110,6 @@ _CUT_AFTER = re.compile(r"$|\.\.\.|\)| \[", re.MULTILINE)
 _CUT_BEFORE = re.compile(r"^|(?<=\.\.\.)", re.MULTILINE)
 
 
-def is_recorded(name: str) -> bool:
-    """Whether a report may show this variable."""
-    return name in RECORDED
-
-
-def recorded(environ: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables of `environ` that a report may show."""
-    return {name: environ[name] for name in sorted(RECORDED) if name in environ}
-
-
 def masked(text: str) -> str:
     """Return the text with its secrets masked."""
     return _Masker().text(text)
@@ -147,9 +139,14 @@ def mask_report(report: Report) -> None:
     report.marked_tests = masker.data(report.marked_tests)
 
 
-@lru_cache(maxsize=1)
-def _secret_values(variables: tuple[tuple[str, str], ...]) -> list[str]:
-    return values_in(dict(variables))
+def is_recorded(name: str) -> bool:
+    """Whether a report may show this variable."""
+    return name in _RECORDED
+
+
+def recorded(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables of `environ` that a report may show."""
+    return {name: environ[name] for name in sorted(_RECORDED) if name in environ}
 
 
 class _Masker:
@@ -168,9 +165,9 @@ class _Masker:
         return self._seen[text]
 
     def _replace_secrets(self, text: str) -> str:
-        places = list(places_by_form(text))
+        places = list(_places_by_form(text))
         for value in self._values:
-            places += places_of_value(text, value)
+            places += _places_of_value(text, value)
         if not places:
             return text
         parts: list[str] = []
@@ -183,7 +180,7 @@ class _Masker:
 
     def data(self, data: Any, name: str = "") -> Any:
         if isinstance(data, str):
-            return MASK if name and is_secret(name, data) else self.text(data)
+            return MASK if name and _is_secret(name, data) else self.text(data)
         if isinstance(data, dict):
             return {self.data(key): self.data(value, str(key)) for key, value in data.items()}
         if isinstance(data, list):
@@ -212,7 +209,7 @@ class _Masker:
 
 
 @lru_cache(maxsize=4096)  # The rows of a fleet ask the same again and again.
-def is_secret(name: str, value: str) -> bool:
+def _is_secret(name: str, value: str) -> bool:
     """Whether a variable, an option or a label of this name holds a secret when it has this value."""
     if len(value) < _SHORTEST_VALUE:
         return False
@@ -236,15 +233,20 @@ def _looks_random(value: str, shortest: int) -> bool:
     return len(value) >= shortest and bool(re.search(r"\d", value) and re.search(r"[A-Za-z]", value))
 
 
-def values_in(environ: Mapping[str, str]) -> list[str]:
+@lru_cache(maxsize=1)
+def _secret_values(variables: tuple[tuple[str, str], ...]) -> list[str]:
+    return _secrets_among(dict(variables))
+
+
+def _secrets_among(environ: Mapping[str, str]) -> list[str]:
     """Return the secrets among these variables, in each spelling that a message may give them."""
     secrets = []
     for name, value in environ.items():
-        if is_secret(name, value.strip()):
+        if _is_secret(name, value.strip()):
             secrets.append(value.strip())
             secrets += [line.strip() for line in value.splitlines() if _looks_random(line, 16)]
         for url in _USER_IN_URL.finditer(value):  # As in PIP_INDEX_URL and HTTPS_PROXY.
-            if is_secret("password", url["password"] or ""):
+            if _is_secret("password", url["password"] or ""):
                 secrets += [url["password"], unquote(url["password"])]
     spellings = set(secrets)
     for secret in secrets:
@@ -253,7 +255,7 @@ def values_in(environ: Mapping[str, str]) -> list[str]:
     return sorted(spellings)
 
 
-def places_of_value(text: str, value: str) -> Iterator[Span]:
+def _places_of_value(text: str, value: str) -> Iterator[_Span]:
     """Yield the spans where a value stands whole, and where a cut has left only its beginning or its end."""
     for start in _occurrences(text, value):
         end = start + len(value)
@@ -287,9 +289,9 @@ def _shared_length(one: str, other: str) -> int:
     return min(len(one), len(other))
 
 
-def places_by_form(text: str) -> Iterator[Span]:
+def _places_by_form(text: str) -> Iterator[_Span]:
     """Yield the spans of the secrets that their form gives away, as in a log from another machine."""
-    for pattern in _PATTERNS:
+    for pattern in _SECRET_PATTERNS:
         for match in pattern.finditer(text):
             yield match.span("secret")
     yield from _users_in_urls(text)
@@ -298,7 +300,7 @@ def places_by_form(text: str) -> Iterator[Span]:
     yield from _keys_without_their_start(text)
 
 
-def _users_in_urls(text: str) -> Iterator[Span]:
+def _users_in_urls(text: str) -> Iterator[_Span]:
     for url in _USER_IN_URL.finditer(text):
         user, password = url["user"], url["password"]
         if password and not password.startswith(("${", "{", "*")):
@@ -310,7 +312,7 @@ def _users_in_urls(text: str) -> Iterator[Span]:
             yield url.span("user")
 
 
-def _tokens(text: str) -> Iterator[Span]:
+def _tokens(text: str) -> Iterator[_Span]:
     for token in _TOKEN.finditer(text):
         if not _START_OF_WORD.match(text, token.start()):
             continue
@@ -325,7 +327,7 @@ def _tokens(text: str) -> Iterator[Span]:
         yield token.span()
 
 
-def _named_values(text: str) -> Iterator[Span]:
+def _named_values(text: str) -> Iterator[_Span]:
     """Find secrets by their names, as in HF_TOKEN=..., --password ... and {"api_key": "..."}."""
     position = 0
     while named := _NAME_AND_SIGN.search(text, position):
@@ -341,7 +343,7 @@ def _named_values(text: str) -> Iterator[Span]:
         part = "quoted" if value["quote"] else "bare"
         if len(value[part]) > _LONGEST_NAME:  # It is read once only, which keeps the time linear.
             position = value.end()
-        if not is_secret(name, value[part]):
+        if not _is_secret(name, value[part]):
             continue
         # Source code and prose have such names too: `token=args.token`, "unexpected token: 'return'".
         is_setting = sign == "=" and (name.isupper() or is_option)
@@ -352,7 +354,7 @@ def _named_values(text: str) -> Iterator[Span]:
             position = value.end()
 
 
-def _keys_without_their_start(text: str) -> Iterator[Span]:
+def _keys_without_their_start(text: str) -> Iterator[_Span]:
     """Find the bodies of private keys whose BEGIN line was cut off."""
     position = 0
     for end in _END_OF_KEY.finditer(text):

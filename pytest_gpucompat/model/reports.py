@@ -50,7 +50,7 @@ class TaskRecord(TypedDict, total=False):
 
 
 class HostRecord(TypedDict, total=False):
-    """A host's hardware, software and settings."""
+    """A host's hardware, software and settings. Any key, here or in its parts, may be absent from a stored report."""
 
     # The machine's own name, as a scheduler knows it.
     machine: str

@@ -1,4 +1,4 @@
-"""The words of a report: closed sets, which are written as their strings, and phrases for ranks and shares."""
+"""The words of a report: the closed sets, such as outcomes and verdicts, and the phrases for ranks and shares."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ from typing import Iterable, TypeVar, cast
 
 W = TypeVar("W", bound="Word")
 
-_MOST_RUNS = 8
+# How many ranks, or ranges of them, a sentence names.
+_MOST_RANK_RANGES = 8
 
 
 class Word(str, Enum):
-    """A member of a closed set of words, which prints and compares as its plain string."""
+    """A member of a closed set of words, which prints, compares and is written to reports as its plain string."""
 
     def __str__(self) -> str:
         return str.__str__(self)
@@ -105,9 +106,9 @@ def name_ranks(ranks: Iterable[int]) -> str:
         else:
             runs.append([number])
     words = []
-    for run in runs[:_MOST_RUNS]:
+    for run in runs[:_MOST_RANK_RANGES]:
         words.append(f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)))
-    others = sum(len(run) for run in runs[_MOST_RUNS:])
+    others = sum(len(run) for run in runs[_MOST_RANK_RANGES:])
     text = f"rank{'s' if len(numbers) > 1 else ''} {', '.join(words)}"
     return f"{text} and {others} more" if others else text
 
@@ -115,7 +116,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
 def name_culprits(ranks: Iterable[int]) -> str:
     """Name the few ranks that are to blame so that a search for "rank 5" finds each: "rank 3, rank 5"."""
     numbers = sorted(ranks)
-    if len(numbers) > _MOST_RUNS:
+    if len(numbers) > _MOST_RANK_RANGES:
         return name_ranks(numbers)
     return ", ".join(f"rank {number}" for number in numbers)
 
