@@ -1,4 +1,4 @@
-"""What a history holds, and how one check or measurement is followed to tell when each trouble began and ended."""
+"""What a history holds: its nights, measurements and changes, and the episodes in which a check had trouble."""
 
 from __future__ import annotations
 
@@ -11,9 +11,114 @@ from .measurements import Location, Quantity, format_amount, percent_under
 from .wording import format_date, list_some, shortened
 
 _MAX_CHANGES = 8
+
 # A night is part of a slide if it is this far under the best of the week before it.
 _SLIDING_SHARE = 0.98
 _WEEK = 7
+
+
+@dataclass
+class History:
+    """Everything that `gpucompat history` shows."""
+
+    nights: list[Night] = field(default_factory=list)
+    episodes: list[Episode] = field(default_factory=list)
+    series: list[Series] = field(default_factory=list)
+    stack_changes: list[StackChange] = field(default_factory=list)
+
+    def headline(self) -> str:
+        """Say which nights are covered, and give the last verdict."""
+        first = self.nights[0]
+        last = self.nights[-1]
+        span = f"1 night, {first}"
+        if len(self.nights) > 1:
+            span = f"{len(self.nights)} nights, from {first} to {last}"
+        return f"{span}; the last verdict is {last.verdict}"
+
+    def describe_unfinished_nights(self) -> str | None:
+        """Name the nights that prove nothing, or not all that they should. Return None if there are none."""
+        nights = [night for night in self.nights if night.interrupted or night.verdict == Verdict.INCOMPLETE]
+        if not nights:
+            return None
+        names = list_some(map(str, reversed(nights)), 5)
+        return f"{len(nights)} of {len(self.nights)} nights were interrupted or incomplete: {names}"
+
+    def describe_no_episodes(self) -> str | None:
+        """Say that all was well, if that is so."""
+        if self.episodes or self.describe_unfinished_nights():
+            return None
+        return "no check broke or slowed"
+
+    def episode_groups(self) -> list[list[Episode]]:
+        """Group the episodes that began and ended together: the unresolved ones first, and otherwise the latest."""
+        groups: dict[object, list[Episode]] = {}
+        for episode in self.episodes:
+            key = (episode.trouble, episode.first_bad, episode.last_good, episode.recovered)
+            groups.setdefault(key, []).append(episode)
+        latest_first = reversed(groups.values())
+        return sorted(latest_first, key=lambda group: group[0].recovered is not None)
+
+
+@dataclass(frozen=True)
+class Night:
+    """One report in a history."""
+
+    report: str
+    created: str | None
+    verdict: Verdict
+    hosts: int
+    interrupted: bool = False
+
+    def __str__(self) -> str:
+        if not self.created:
+            return self.report
+        return f"{format_date(self.created)} ({self.report})"
+
+
+class Trouble(Word):
+    """What went wrong with a check."""
+
+    BROKE = "broke"
+    SLOWED = "slowed"
+    LOST = "stopped running"
+    LOST_ACCURACY = "lost accuracy"
+
+
+_UNRESOLVED = {
+    Trouble.BROKE: "still failing",
+    Trouble.SLOWED: "still slow",
+    Trouble.LOST: "still not running",
+    Trouble.LOST_ACCURACY: "still less accurate",
+}
+
+
+@dataclass
+class Episode:
+    """One check's trouble, from its first bad night until it recovers."""
+
+    id: str
+    trouble: Trouble
+    # The name of the measurement that slowed.
+    measurement: str | None
+    detail: str
+    # How many devices had the trouble on its first night.
+    devices: int
+    first_bad: Night
+    # The night that it is compared with: for a gradual slowdown, the last before it began. None if there is none.
+    last_good: Night | None
+    changes: list[Change]
+    recovered: Night | None = None
+
+    def describe_recovery(self) -> str:
+        """Say whether the check has recovered, and when."""
+        return f"recovered on {self.recovered}" if self.recovered else _UNRESOLVED[self.trouble]
+
+    def change_lines(self) -> list[str]:
+        """List what changed on the hosts between the last good night and the first bad one."""
+        if not self.last_good:
+            return ["it was not good on any earlier night"]
+        lines = [str(change) for change in self.changes] or ["nothing that the reports record changed"]
+        return [f"compared with {self.last_good}:", *shortened(lines, _MAX_CHANGES, "more changes; --json lists all")]
 
 
 @dataclass(frozen=True)
@@ -60,110 +165,6 @@ class StackChange:
         return list_some((f"{change.what} {change.before} -> {change.after}" for change in self.changes), 4)
 
 
-@dataclass
-class History:
-    """Everything that `gpucompat history` shows."""
-
-    nights: list[Night] = field(default_factory=list)
-    episodes: list[Episode] = field(default_factory=list)
-    series: list[Series] = field(default_factory=list)
-    stack_changes: list[StackChange] = field(default_factory=list)
-
-    def headline(self) -> str:
-        """Say which nights are covered, and give the last verdict."""
-        first = self.nights[0]
-        last = self.nights[-1]
-        span = f"1 night, {first}"
-        if len(self.nights) > 1:
-            span = f"{len(self.nights)} nights, from {first} to {last}"
-        return f"{span}; the last verdict is {last.verdict}"
-
-    def describe_unfinished_nights(self) -> str | None:
-        """Name the nights that prove nothing, or not all that they should. Return None if there are none."""
-        nights = [night for night in self.nights if night.interrupted or night.verdict == Verdict.INCOMPLETE]
-        if not nights:
-            return None
-        names = list_some(map(str, reversed(nights)), 5)
-        return f"{len(nights)} of {len(self.nights)} nights were interrupted or incomplete: {names}"
-
-    def describe_no_episodes(self) -> str | None:
-        """Say that all was well, if that is so."""
-        if self.episodes or self.describe_unfinished_nights():
-            return None
-        return "no check broke or slowed"
-
-    def episode_groups(self) -> list[list[Episode]]:
-        """Group the episodes that began and ended together: the unresolved ones first, and otherwise the latest."""
-        groups: dict[object, list[Episode]] = {}
-        for episode in self.episodes:
-            key = (episode.trouble, episode.first_bad, episode.last_good, episode.recovered)
-            groups.setdefault(key, []).append(episode)
-        latest_first = reversed(groups.values())
-        return sorted(latest_first, key=lambda group: group[0].recovered is not None)
-
-
-class Trouble(Word):
-    """What went wrong with a check."""
-
-    BROKE = "broke"
-    SLOWED = "slowed"
-    LOST = "stopped running"
-    LOST_ACCURACY = "lost accuracy"
-
-
-_UNRESOLVED = {
-    Trouble.BROKE: "still failing",
-    Trouble.SLOWED: "still slow",
-    Trouble.LOST: "still not running",
-    Trouble.LOST_ACCURACY: "still less accurate",
-}
-
-
-@dataclass(frozen=True)
-class Night:
-    """One report in a history."""
-
-    report: str
-    created: str | None
-    verdict: Verdict
-    hosts: int
-    interrupted: bool = False
-
-    def __str__(self) -> str:
-        if not self.created:
-            return self.report
-        return f"{format_date(self.created)} ({self.report})"
-
-
-@dataclass
-class Episode:
-    """One check's trouble, from its first bad night until it recovers."""
-
-    id: str
-    trouble: Trouble
-    # The name of the measurement that slowed.
-    measurement: str | None
-    detail: str
-    # How many devices had the trouble on its first night.
-    devices: int
-    first_bad: Night
-    # The night that it is compared with: for a gradual slowdown, the last before it began. None if there is none.
-    last_good: Night | None
-    changes: list[Change]
-    recovered: Night | None = None
-
-    def describe_recovery(self) -> str:
-        """Say whether the check has recovered, and when."""
-        return f"recovered on {self.recovered}" if self.recovered else _UNRESOLVED[self.trouble]
-
-    def change_lines(self) -> list[str]:
-        """List what changed on the hosts between the last good night and the first bad one."""
-        if not self.last_good:
-            return ["it was not good on any earlier night"]
-        lines = [str(change) for change in self.changes] or ["nothing that the reports record changed"]
-        return [f"compared with {self.last_good}:", *shortened(lines, _MAX_CHANGES, "more changes; --json lists all")]
-
-
 class Observation(NamedTuple):
     """One night's results of one check or measurement. A device in neither `bad` nor `good` showed nothing for sure."""
 
@@ -182,10 +183,10 @@ class _OpenEpisode:
 
 
 class TroubleTracker:
-    """The open episodes of one check or measurement.
+    """Follows one check or measurement on each device, to tell when each trouble began and ended.
 
-    Each night, `update` ends those whose devices have all recovered, and returns the troubles that are new. The caller
-    then calls `begin` for each of them.
+    Each night, `update` ends the open episodes whose devices have all recovered, and returns the troubles that are new.
+    The caller then calls `begin` for each of them.
     """
 
     def __init__(self) -> None:

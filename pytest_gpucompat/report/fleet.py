@@ -1,8 +1,4 @@
-"""Summaries over many devices: the range of each measurement, and which machines should take no more jobs.
-
-A machine is drained for a fault that stays with it. A fault that follows the job to any machine drains none: one of the
-image, the project or the job's flags. Where a fault could be either, the rest of the fleet decides.
-"""
+"""Sum up many devices: the range of each measurement, and which machines should take no more jobs."""
 
 from __future__ import annotations
 
@@ -152,13 +148,6 @@ def quantity_labels(quantities: Iterable[Quantity]) -> dict[Quantity, str]:
     return labels
 
 
-def hosts_to_drain(report: Report) -> dict[str, str]:
-    """Return the reason for each machine of a fleet that should take no more jobs. One host is no fleet."""
-    if len(report.hosts) < 2:
-        return {}
-    return {machine.name: machine.reason for machine in machines_to_drain(report)}
-
-
 @dataclass
 class DrainedMachine:
     """A machine to drain, and the rows that say so."""
@@ -184,13 +173,19 @@ class DrainedMachine:
         return "; ".join(reasons)
 
 
-def machine_of(report: Report, host: str) -> str:
-    """Return the name of a host's machine. An older report has none, and the host's own name then stands in."""
-    return report.hosts.get(host, {}).get("machine") or without_number(host)
+def hosts_to_drain(report: Report) -> dict[str, str]:
+    """Return the reason for each machine of a fleet that should take no more jobs. One host is no fleet."""
+    if len(report.hosts) < 2:
+        return {}
+    return {machine.name: machine.reason for machine in machines_to_drain(report)}
 
 
 def machines_to_drain(report: Report) -> list[DrainedMachine]:
-    """Return each machine that is at fault, once. Those with a failure come before those that are only slow."""
+    """Return each machine that is at fault, once. Those with a failure come before those that are only slow.
+
+    A machine is drained for a fault that stays with it. A fault that follows the job to any machine drains none: one of
+    the image, the project or the job's flags. Where a fault could be either, the rest of the fleet decides.
+    """
     troubled = [row for row in report.checks if row.findings or row.outcome == Outcome.FAILED]
     if not troubled:
         return []
@@ -203,6 +198,11 @@ def machines_to_drain(report: Report) -> list[DrainedMachine]:
             name = machine_of(report, row.host)
             machines.setdefault(name, DrainedMachine(name)).faults.append((row, cause))
     return list(machines.values())
+
+
+def machine_of(report: Report, host: str) -> str:
+    """Return the name of a host's machine. An older report has none, and the host's own name then stands in."""
+    return report.hosts.get(host, {}).get("machine") or without_number(host)
 
 
 def _fault_in(row: Row) -> Finding | None:

@@ -1,4 +1,4 @@
-"""The page's checks, folded into families, and for a fleet the grid of hosts with each host's own evidence."""
+"""The checks on the HTML page: folded into families, and for a fleet by host, with each host's own evidence."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ _MAX_EXPLANATIONS_PER_CHECK = 8
 _SMALL_FLEET = 24
 _FEW_ALIKE = 4
 
-# These keep the page to a few megabytes when a thousand hosts fail in many ways. All hosts share them.
+# These limits on the hosts' evidence keep the page to a few megabytes when a thousand hosts fail in many ways.
+# All hosts share them.
 _MAX_PROBLEMS = 4000
 _MAX_RAW_ERROR_CHARACTERS = 1_000_000
 _MAX_RAW_ERROR_LENGTH = 4000
@@ -108,26 +109,6 @@ class Grid(NamedTuple):
             if len(line.hosts) == 1 or _is_troubled(line.marks):
                 hosts += line.hosts
         return hosts
-
-
-def _mark(row: Row) -> CellMark:
-    mark = _MARKS[row.outcome]
-    if row.findings and mark in (CellMark.PASSED, CellMark.SKIPPED):
-        return CellMark.WARNED
-    return mark
-
-
-def _worst(marks: Iterable[CellMark]) -> CellMark:
-    return min(marks, key=_RANKS.__getitem__, default=CellMark.NO_RESULT)
-
-
-def _is_troubled(marks: Iterable[CellMark]) -> bool:
-    return _RANKS[_worst(marks)] < _RANKS[CellMark.PASSED]
-
-
-def _tally(marks: Iterable[CellMark]) -> str:
-    counts = Counter(marks)
-    return ", ".join(f"{counts[mark]:,} {MARK_WORDS[mark]}" for mark in CellMark if mark in counts)
 
 
 def families_of(report: Report) -> list[Family]:
@@ -364,3 +345,23 @@ def _measurements_by_host(summaries: Sequence[QuantitySummary]) -> dict[str, lis
         for host, values in values_by_host.items():
             lines.setdefault(host, []).append((summary.label, f"{', '.join(values)}; the median is {summary.amount}"))
     return lines
+
+
+def _mark(row: Row) -> CellMark:
+    mark = _MARKS[row.outcome]
+    if row.findings and mark in (CellMark.PASSED, CellMark.SKIPPED):
+        return CellMark.WARNED
+    return mark
+
+
+def _worst(marks: Iterable[CellMark]) -> CellMark:
+    return min(marks, key=_RANKS.__getitem__, default=CellMark.NO_RESULT)
+
+
+def _is_troubled(marks: Iterable[CellMark]) -> bool:
+    return _RANKS[_worst(marks)] < _RANKS[CellMark.PASSED]
+
+
+def _tally(marks: Iterable[CellMark]) -> str:
+    counts = Counter(marks)
+    return ", ".join(f"{counts[mark]:,} {MARK_WORDS[mark]}" for mark in CellMark if mark in counts)

@@ -1,8 +1,4 @@
-"""Reading a JSON report back into the model, within the limits of size and nesting, and checked by its schema.
-
-A report that we wrote passes as it is. One that a tool or a hand has changed is mended first, because schema 1 has
-always been read without a look at the fields that no result depends on.
-"""
+"""Read a JSON report back into the model, within the limits of size and nesting, and checked by schema.json."""
 
 from __future__ import annotations
 
@@ -20,21 +16,36 @@ from ..model.words import Kind, Verdict
 from .measurements import is_number
 
 MOST_GIB = 2
-MOST_LEVELS = 100
-_BLOCK = 2**20
+_MOST_LEVELS = 100
+_BLOCK_BYTES = 2**20
 
-JsonObject = Dict[str, Any]
+_JsonObject = Dict[str, Any]
 
-_TYPES = {"string": str, "boolean": bool, "integer": int, "number": float, "array": list, "object": dict}
+_SCHEMA_TYPES = {"string": str, "boolean": bool, "integer": int, "number": float, "array": list, "object": dict}
 # The only fields that a reader requires. The schema requires more of a writer.
-_ESSENTIAL = frozenset(["hosts", "checks", "id", "host", "device", "outcome", "cause"])
+_ESSENTIAL_FIELDS = frozenset(["hosts", "checks", "id", "host", "device", "outcome", "cause"])
 # Dropping one of these would lose results, so a wrong type is refused.
-_CONTAINERS = frozenset(["gpus", "libraries", "loaded", "environment", "findings", "evidence"])
-
-__all__ = ["ReportError", "read_report"]
+_CONTAINER_FIELDS = frozenset(["gpus", "libraries", "loaded", "environment", "findings", "evidence"])
 
 # For a row that does not say its kind. Every other family is a kernel.
 _KINDS_OF_FAMILIES = {"binary": Kind.AUDIT, "require": Kind.REQUIREMENT}
+
+
+def read_report(path: str | Path) -> Report:
+    """Read a JSON report.
+
+    Raises ReportError, which says whether the file is unreadable, past a limit, corrupt, foreign or too new.
+    """
+    loaded = _load_json(path)
+    data = loaded if isinstance(loaded, dict) else {}
+    schema = data.get("schema")
+    if type(schema) is int and schema > SCHEMA:
+        raise ReportError(
+            f"{path} has the newer schema {schema}, and this version reads {SCHEMA}: upgrade pytest-gpucompat"
+        )
+    if schema not in (SCHEMA, str(SCHEMA)) or not {"hosts", "checks"} & set(data):
+        raise ReportError(f"{path} is foreign: it is JSON, but not a gpucompat report")
+    return _report(_well_typed(data, path))
 
 
 def is_too_large(size: int) -> bool:
@@ -47,11 +58,11 @@ def size_limit() -> str:
     return f"the limit of {MOST_GIB} GiB"
 
 
-def load_json(path: str | Path) -> object:
+def _load_json(path: str | Path) -> object:
     """Load a JSON file. Raises ReportError if it is unreadable, corrupt, too large or nested too deeply."""
-    too_deep = f"{path} is nested deeper than the limit of {MOST_LEVELS} levels"
+    too_deep = f"{path} is nested deeper than the limit of {_MOST_LEVELS} levels"
     try:
-        data: object = json.loads(_read(path))  # From bytes, json detects a BOM and UTF-16.
+        data: object = json.loads(_read_bytes(path))  # From bytes, json detects a BOM and UTF-16.
     except ReportError:
         raise
     except OSError as error:
@@ -62,23 +73,23 @@ def load_json(path: str | Path) -> object:
         raise ReportError(too_deep) from None
     except ValueError as error:
         raise ReportError(f"{path} is corrupt or is not a JSON report: {error}") from None
-    if _nesting_depth(data) > MOST_LEVELS:
+    if _nesting_depth(data) > _MOST_LEVELS:
         raise ReportError(too_deep)
     return data
 
 
-def _read(path: str | Path) -> bytearray:
+def _read_bytes(path: str | Path) -> bytearray:
     too_large = ReportError(f"{path} is larger than {size_limit()}")
     with open(path, "rb") as stream:
         if is_too_large(os.fstat(stream.fileno()).st_size):
             raise too_large
-        content = bytearray(stream.read(_BLOCK))
-        if len(content) == _BLOCK:
+        content = bytearray(stream.read(_BLOCK_BYTES))
+        if len(content) == _BLOCK_BYTES:
             # Refuse a log or a checkpoint that was given by mistake, before it fills the memory.
             beginning = content.decode(json.detect_encoding(content), "ignore")
             if not beginning.lstrip().startswith("{"):
                 raise ValueError("it does not start with {")
-        while block := stream.read(_BLOCK):  # A pipe or a device has no size to ask for.
+        while block := stream.read(_BLOCK_BYTES):  # A pipe or a device has no size to ask for.
             content += block
             if is_too_large(len(content)):
                 raise too_large
@@ -99,8 +110,12 @@ def _nesting_depth(data: object) -> int:
     return depth
 
 
-def well_typed(data: JsonObject, path: str | Path) -> JsonObject:
-    """Return the data with the schema's types, mended if need be. Raises ReportError if it cannot be mended."""
+def _well_typed(data: _JsonObject, path: str | Path) -> _JsonObject:
+    """Return the data with the schema's types, mended if need be. Raises ReportError if it cannot be mended.
+
+    A report that we wrote passes as it is. One that a tool or a hand has changed is mended first, because schema 1 has
+    always been read without a look at the fields that no result depends on.
+    """
     import fastjsonschema  # Only a run that reads a report pays for it.
 
     with contextlib.suppress(fastjsonschema.JsonSchemaValueException):
@@ -113,25 +128,25 @@ def well_typed(data: JsonObject, path: str | Path) -> JsonObject:
 
 
 @lru_cache(maxsize=None)
-def _validator() -> Callable[[JsonObject], JsonObject]:
+def _validator() -> Callable[[_JsonObject], _JsonObject]:
     import fastjsonschema
 
     return fastjsonschema.compile(_readers_schema())
 
 
 @lru_cache(maxsize=None)
-def _readers_schema() -> JsonObject:
+def _readers_schema() -> _JsonObject:
     """Load schema.json, loosened for reading: types still hold, but only an outcome must be a word that we know."""
     schema = json.loads(Path(__file__).with_name("schema.json").read_bytes())
     del schema["properties"]["schema"]  # read_report has its own message for another schema.
     return _loosened(schema, schema["definitions"])
 
 
-def _loosened(rule: JsonObject, definitions: JsonObject) -> JsonObject:
+def _loosened(rule: _JsonObject, definitions: _JsonObject) -> _JsonObject:
     """Copy a rule with its references resolved, keeping only its types and its essential fields."""
     if "$ref" in rule:
         rule = definitions[rule["$ref"].rpartition("/")[2]]
-    loose: JsonObject = {"type": "string"}
+    loose: _JsonObject = {"type": "string"}
     if "type" in rule:
         loose["type"] = rule["type"]
     elif None in rule.get("enum", ()):
@@ -143,11 +158,11 @@ def _loosened(rule: JsonObject, definitions: JsonObject) -> JsonObject:
         loose["properties"] = {}
         for name, field_rule in rule["properties"].items():
             loose["properties"][name] = field_rule if name == "outcome" else _loosened(field_rule, definitions)
-        loose["required"] = [name for name in rule.get("required", ()) if name in _ESSENTIAL]
+        loose["required"] = [name for name in rule.get("required", ()) if name in _ESSENTIAL_FIELDS]
     return loose
 
 
-def _mended(value: object, rule: JsonObject) -> object:
+def _mended(value: object, rule: _JsonObject) -> object:
     """Convert a value to the rule's type, if it has only one meaning there: 580.1 to "580.1", or 0 to false."""
     wanted = _type_of(rule)
     if value is None:
@@ -169,7 +184,7 @@ def _mended(value: object, rule: JsonObject) -> object:
     return value
 
 
-def _mended_object(given: JsonObject, rule: JsonObject) -> JsonObject:
+def _mended_object(given: _JsonObject, rule: _JsonObject) -> _JsonObject:
     """Mend each member. One that still has the wrong type is dropped, unless results depend on it."""
     fields = rule.get("properties", {})
     mended = {}
@@ -180,7 +195,7 @@ def _mended_object(given: JsonObject, rule: JsonObject) -> JsonObject:
             mended[name] = value
             continue
         is_host = name not in fields and "gpus" in member_rule.get("properties", ())
-        is_filled_container = name in fields and name in _CONTAINERS and value
+        is_filled_container = name in fields and name in _CONTAINER_FIELDS and value
         holds_results = is_essential or is_host or is_filled_container
         member = _mended(value, member_rule)
         if holds_results or _fits(member, member_rule):
@@ -188,33 +203,16 @@ def _mended_object(given: JsonObject, rule: JsonObject) -> JsonObject:
     return mended
 
 
-def _fits(value: object, rule: JsonObject) -> bool:
+def _fits(value: object, rule: _JsonObject) -> bool:
     return type(value) is _type_of(rule) or (type(value) is int and _type_of(rule) is float)
 
 
-def _type_of(rule: JsonObject) -> type:
+def _type_of(rule: _JsonObject) -> type:
     names = rule.get("type", "string")
-    return _TYPES[names if isinstance(names, str) else names[0]]
+    return _SCHEMA_TYPES[names if isinstance(names, str) else names[0]]
 
 
-def read_report(path: str | Path) -> Report:
-    """Read a JSON report.
-
-    Raises ReportError, which says whether the file is unreadable, past a limit, corrupt, foreign or too new.
-    """
-    loaded = load_json(path)
-    data = loaded if isinstance(loaded, dict) else {}
-    schema = data.get("schema")
-    if type(schema) is int and schema > SCHEMA:
-        raise ReportError(
-            f"{path} has the newer schema {schema}, and this version reads {SCHEMA}: upgrade pytest-gpucompat"
-        )
-    if schema not in (SCHEMA, str(SCHEMA)) or not {"hosts", "checks"} & set(data):
-        raise ReportError(f"{path} is foreign: it is JSON, but not a gpucompat report")
-    return _report(well_typed(data, path))
-
-
-def _report(data: JsonObject) -> Report:
+def _report(data: _JsonObject) -> Report:
     rows = [_row(row) for row in data["checks"]]
     # A stored report may lack the fields `interrupted` and `merged`.
     looks_interrupted = data.get("verdict") == Verdict.INCOMPLETE and bool(rows)
@@ -235,7 +233,7 @@ def _report(data: JsonObject) -> Report:
     return report
 
 
-def _row(data: JsonObject) -> Row:
+def _row(data: _JsonObject) -> Row:
     row = Row.from_dict(data)
     # Drop measurements that are not finite numbers, which can be neither compared nor drawn.
     stored = row.measurements

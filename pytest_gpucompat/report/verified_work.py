@@ -13,10 +13,12 @@ from .measurements import format_amount, is_number
 from .wording import list_some, short_id
 from .workload_calls import CallChange, ReplayedStep, replayed_step, workload_details
 
+# For verified programs and tests.
 _MOST_PROGRAMS = 6
 _MOST_NAMES = 150
-_PREFIX = ID_PREFIX + "verify-"
+_VERIFY_PREFIX = ID_PREFIX + "verify-"
 
+# For replayed workloads.
 _MOST_BARS = 12
 _MOST_CALLS_IN_TEXT = 3
 _LONGEST_CALL_IN_TEXT = 90
@@ -45,14 +47,33 @@ class VerifiedWork(NamedTuple):
 
 
 def verified_work(report: Report) -> list[VerifiedWork]:
-    """Sum up each verified program. Many programs, such as a suite's tests, are summed up as one."""
+    """Sum up each verified program: the share of device time, what was compared, and what was not.
+
+    Many programs, such as a suite's tests, are summed up as one.
+    """
     groups: dict[str, list[Row]] = {}
     for row in report.checks:
-        if row.id.startswith(_PREFIX) and "calls" in _mapping(row.details.get("operators")):
-            groups.setdefault(row.id[len(_PREFIX) :], []).append(row)
+        if row.id.startswith(_VERIFY_PREFIX) and "calls" in _mapping(row.details.get("operators")):
+            groups.setdefault(row.id[len(_VERIFY_PREFIX) :], []).append(row)
     if len(groups) > _MOST_PROGRAMS:
         groups = {f"{len(groups):,} tests and programs": [row for rows in groups.values() for row in rows]}
     return [_summed(title, rows) for title, rows in groups.items()]
+
+
+def verified_work_markdown(report: Report, escape: Callable[[str], str]) -> list[str]:
+    """Return a block of Markdown for each verified program. `escape` turns a text into Markdown."""
+    blocks = []
+    for work in verified_work(report):
+        summary = f"**{escape(work.headline)}**: {work.counts}" if work.headline else work.counts
+        lines = [f"### Verified: {escape(work.title)}", "", summary]
+        if work.unverified:
+            lines += ["", "| Not verified | Time | Why |", "| --- | ---: | --- |"]
+            lines += [f"| {' | '.join(map(escape, line))} |" for line in work.unverified]
+        if work.compared:
+            names = [f"{line.name} ({line.share})" if line.share[:1].isdigit() else line.name for line in work.compared]
+            lines += ["", f"Compared: {', '.join(map(escape, names))}"]
+        blocks.append("\n".join(lines))
+    return blocks
 
 
 def _summed(title: str, rows: Sequence[Row]) -> VerifiedWork:
@@ -84,11 +105,11 @@ def _summed(title: str, rows: Sequence[Row]) -> VerifiedWork:
     if counts["sampled"]:
         words += f" ({counts['sampled']:,.0f} sampled)"
     words += f", of {counts['calls']:,.0f} made"
-    compared = _lines(verified, seconds, lambda name: f"{totals[name]['compared']:,.0f} compared")
-    return VerifiedWork(title, coverage, headline, words, compared, _lines(missing, seconds, reasons.__getitem__))
+    compared = _work_lines(verified, seconds, lambda name: f"{totals[name]['compared']:,.0f} compared")
+    return VerifiedWork(title, coverage, headline, words, compared, _work_lines(missing, seconds, reasons.__getitem__))
 
 
-def _lines(seconds_by_name: dict[str, float], total: float, note: Callable[[str], str]) -> list[WorkLine]:
+def _work_lines(seconds_by_name: dict[str, float], total: float, note: Callable[[str], str]) -> list[WorkLine]:
     """List the names, the longest time first."""
     names = sorted(seconds_by_name, key=lambda name: (-seconds_by_name[name], name))
     lines = []
@@ -109,22 +130,6 @@ def _add_numbers(totals: dict[str, float], given: dict[str, Any]) -> None:
     for name in totals:
         if isinstance(given.get(name), (int, float)) and 0 <= given[name] < 1e18:
             totals[name] += given[name]
-
-
-def verified_work_markdown(report: Report, escape: Callable[[str], str]) -> list[str]:
-    """Return a block of Markdown for each verified program. `escape` turns a text into Markdown."""
-    blocks = []
-    for work in verified_work(report):
-        summary = f"**{escape(work.headline)}**: {work.counts}" if work.headline else work.counts
-        lines = [f"### Verified: {escape(work.title)}", "", summary]
-        if work.unverified:
-            lines += ["", "| Not verified | Time | Why |", "| --- | ---: | --- |"]
-            lines += [f"| {' | '.join(map(escape, line))} |" for line in work.unverified]
-        if work.compared:
-            names = [f"{line.name} ({line.share})" if line.share[:1].isdigit() else line.name for line in work.compared]
-            lines += ["", f"Compared: {', '.join(map(escape, names))}"]
-        blocks.append("\n".join(lines))
-    return blocks
 
 
 class CallBar(NamedTuple):
@@ -151,21 +156,26 @@ def workload_lines(report: Report) -> list[str]:
     """Say of each workload how long a step takes, which calls cost most, and what was left out."""
     lines = []
     for row, step in _slowest_devices(report):
-        lines.append(_title(row, step, report))
+        lines.append(_workload_title(row, step, report))
         if step:
             for call in step.costliest_first[:_MOST_CALLS_IN_TEXT]:
                 signature = textwrap.shorten(call.call, _LONGEST_CALL_IN_TEXT, placeholder=" ...)")
                 lines.append(f"  {call.step_ms / step.step_ms:4.0%} {replace(call, call=signature)}")
-        lines += [f"  {remark}" for remark in _remarks(row)]
+        lines += [f"  {remark}" for remark in _workload_remarks(row)]
     return lines
 
 
 def workload_plots(report: Report, difference: Difference | None) -> list[WorkloadPlot]:
+    """Make the HTML page's plot of each replayed workload, with the calls that changed since the baseline."""
     all_changes = difference.changed_calls if difference else []
     plots = []
     for row, step in _slowest_devices(report):
         changes = [change for change in all_changes if (change.id, change.host, change.device) == _place(row)]
-        plots.append(WorkloadPlot(_title(row, step, report), _bars(step, changes) if step else [], _remarks(row)))
+        plots.append(
+            WorkloadPlot(
+                _workload_title(row, step, report), _bars(step, changes) if step else [], _workload_remarks(row)
+            )
+        )
     return plots
 
 
@@ -192,7 +202,7 @@ def _step_ms(row: Row) -> float:
     return milliseconds if is_number(milliseconds) else 0.0
 
 
-def _title(row: Row, step: ReplayedStep | None, report: Report) -> str:
+def _workload_title(row: Row, step: ReplayedStep | None, report: Report) -> str:
     place = f"{row.host} {row.device}" if len(report.hosts) > 1 else row.device
     facts = []
     replayed = workload_details(row).get("replayed", None)
@@ -203,7 +213,7 @@ def _title(row: Row, step: ReplayedStep | None, report: Report) -> str:
     return f"{short_id(row.id)} on {place}: {', '.join(facts) or 'the replay did not finish'}"
 
 
-def _remarks(row: Row) -> list[str]:
+def _workload_remarks(row: Row) -> list[str]:
     details = workload_details(row)
     remarks = []
     if details.get("leaves_out"):

@@ -30,7 +30,7 @@ from .settings import Settings
 BASELINE = Case(BASELINE_ID[len(ID_PREFIX) :], DeviceKind.CPU, required=True)
 # These rows are no checks, and are held to the baseline when the project's tests have run.
 _OF_THE_PROJECTS_TESTS = ID_PREFIX + "verify-"
-_MOST_LISTED = 12
+_MOST_LOST_LISTED = 12
 
 
 def baseline_path(settings: Settings, host: str) -> Path | None:
@@ -94,32 +94,32 @@ def coverage_row(covered: Sequence[str], rows: Mapping[str, list[Row]], host: st
         return Row.requirement_met(BASELINE_ID, host)
     from ..model.causes import finding  # A green run does not load the causes.
 
-    evidence = lost[:_MOST_LISTED]
-    if len(lost) > _MOST_LISTED:
-        evidence.append(f"and {len(lost) - _MOST_LISTED} more")
+    evidence = lost[:_MOST_LOST_LISTED]
+    if len(lost) > _MOST_LOST_LISTED:
+        evidence.append(f"and {len(lost) - _MOST_LOST_LISTED} more")
     reason = f"lost coverage: {len(lost)} of the baseline's checks did not run"
     return Row.failure(BASELINE_ID, host, reason, [finding("coverage-lost", None, evidence)])
 
 
 def floor_cases(floors: Iterable[Floor]) -> list[Case]:
     """Plan a case for each floor, which fails if nothing was measured that it applies to."""
-    names = dict.fromkeys(map(_case_name, floors))
+    names = dict.fromkeys(map(_floor_case_name, floors))
     return [Case(name, DeviceKind.CPU, required=True) for name in names]
 
 
-def _case_name(floor: Floor) -> str:
+def _floor_case_name(floor: Floor) -> str:
     return short_id(FLOOR_PREFIX) + re.sub(r"[^!-~]", "-", str(floor))
 
 
 class SpeedLimits:
-    """The baseline's measurements and the floors of one run."""
+    """Holds the measurements of one run's checks to the baseline, to each other and to the user's floors."""
 
     def __init__(self, environment: Environment, expected: Expectations) -> None:
         self._environment = environment
         self._references = expected.references
         self._workloads = expected.workloads
         self._accepting = environment.settings.accept
-        self._floors = {_case_name(floor): floor for floor in environment.settings.floors}
+        self._floors = {_floor_case_name(floor): floor for floor in environment.settings.floors}
 
     def is_floor(self, case: Case) -> bool:
         return case.required and case.name in self._floors

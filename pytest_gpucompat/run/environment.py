@@ -167,7 +167,7 @@ class Environment:
 
     def reproduce(self, case: Case) -> str:
         """Return the command that runs a case again."""
-        command = reproduce_command(self.program, case, self.settings, self.device, self.project_folders())
+        command = _reproduce_command(self.program, case, self.settings, self.device, self.project_folders())
         if case.workload:
             command += " " + shlex.quote(f"{spelled('workload')}={case.workload}")
         return command
@@ -181,27 +181,13 @@ class Environment:
         return []
 
 
-def _in_background(function: Callable[[], T]) -> Callable[[], T]:
-    """Start a function in a thread, and return one that waits for its result.
-
-    The thread is a daemon, unlike a pool's, so that a driver that hangs does not delay the exit after Ctrl-C.
-    """
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future.result
-
-
-def reproduce_command(
+def _reproduce_command(
     program: Sequence[str], case: Case, settings: Settings, device: DeviceKind, folders: Sequence[str] = ()
 ) -> str:
-    """Give `program` the case's id and the options that affect it. `folders` hold conftests that it may need."""
+    """Write the command that runs one check again: `program`, the case's id and the options that affect it.
+
+    `folders` hold conftests that it may need.
+    """
     words = [*program, case.id]
 
     def add(option: str, value: object) -> None:
@@ -227,3 +213,20 @@ def reproduce_command(
     if settings.timeout != DEFAULT_TIMEOUT:
         add("timeout", f"{settings.timeout:g}")
     return shlex.join(words)
+
+
+def _in_background(function: Callable[[], T]) -> Callable[[], T]:
+    """Start a function in a thread, and return one that waits for its result.
+
+    The thread is a daemon, unlike a pool's, so that a driver that hangs does not delay the exit after Ctrl-C.
+    """
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future.result

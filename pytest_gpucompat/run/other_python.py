@@ -1,9 +1,6 @@
-"""Running a function of ours in another Python, for `--python` and for the single file.
+"""Run a function of ours in another Python, for `--python` and for the single file.
 
 The function runs there as a whole, and only sends events back. Nothing is put into that Python's environment.
-
-The few libraries that it needs move inside it, as `pytest_gpucompat._vendored`. So torch finds its own `packaging` or
-none, and no installed package is added to those that are reported.
 """
 
 from __future__ import annotations
@@ -30,7 +27,7 @@ from ..processes.descendants import Descendants
 from ..processes.workspace import Workspace
 from .child.send_events import CallRefused
 
-_OLDEST = [3, 8]
+_OLDEST_PYTHON = [3, 8]
 _START_SECONDS = 60
 _END_SECONDS = 10
 _PYTHONS_IN_A_FOLDER = ("bin/python", "bin/python3", "python", "python3")
@@ -44,9 +41,10 @@ spares = [os.path.join(entry, "pip", "_vendor") for entry in sys.path] + wheels 
 sys.stdout.write("\\n" + json.dumps([sys.version_info[:3], spares]))
 """
 
+# For the copy of this package that the other Python imports.
 _PACKAGE = Path(__file__).parents[1]
 _VENDORED = f"{_PACKAGE.name}._vendored"
-_MAIN = f"from {__package__}.child.send_events import main\n\nmain()\n"
+_MAIN_SCRIPT = f"from {__package__}.child.send_events import main\n\nmain()\n"
 _IMPORT_REWRITES = (
     (rb"^(\s*from )((?:packaging|pynvml|tomli)\b)", rf"\1{_VENDORED}.\2"),
     (rb"^(\s*)(import (?:packaging|pynvml|tomli)\b)", rf"\1from {_VENDORED} \2"),
@@ -170,15 +168,20 @@ def _ask_version(python: str, environ: dict[str, str]) -> tuple[str, list[str]]:
         said = done.stderr.decode(errors="replace").strip()[-500:]
         raise OptionError(f"{python} is not a working Python (exit code {done.returncode}) {said}".strip()) from None
     version = ".".join(map(str, numbers))
-    if numbers < _OLDEST:
+    if numbers < _OLDEST_PYTHON:
         raise OptionError(f"{python} is Python {version}, and the checks need 3.8 or later")
     return version, spares
 
 
 def copy_package(target: Path, version: str, spares: Sequence[str]) -> None:
-    """Fill the folder `target`, for a Python of this version. `python TARGET` runs child/send_events.py.
+    """Fill `target` with a copy of this package that a Python of this version can import.
 
-    `spares` are the folders and wheels of that Python that may hold a `packaging`.
+    `python TARGET` runs child/send_events.py. `spares` are the folders and wheels of that Python that may hold a
+    `packaging`.
+
+    The copy hides none of that Python's packages: the few libraries that it needs move inside it, as
+    `pytest_gpucompat._vendored`. So torch finds its own `packaging` or none, and no installed package is added to those
+    that are reported.
     """
     package = shutil.copytree(_PACKAGE, target / _PACKAGE.name, copy_function=shutil.copy2)
     for path in (package, *package.rglob("*")):
@@ -193,7 +196,7 @@ def copy_package(target: Path, version: str, spares: Sequence[str]) -> None:
         _copy_sources(library, vendored / library.name)
     for file in package.rglob("*.py"):
         _import_vendored_libraries(file)
-    (target / "__main__.py").write_text(_MAIN)
+    (target / "__main__.py").write_text(_MAIN_SCRIPT)
 
 
 def _import_vendored_libraries(file: Path) -> None:

@@ -111,6 +111,7 @@ def id_matches(pattern: str, name: str) -> bool:
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}-*")
 
 
+# The checks behind the `gpucompat::require-...` rows. Like all checks, they run in a worker.
 @declaring.check("usable", devices=["cuda"], group="core")
 def usable(run: Run) -> None:
     """Prove that torch can run a kernel on this GPU, which `device=cuda` requires."""

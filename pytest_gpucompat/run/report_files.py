@@ -28,10 +28,10 @@ _SCHEDULERS: tuple[tuple[str, str, tuple[str, ...]], ...] = (
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ("SLURM_STEP_ID", "SLURM_RESTART_COUNT")),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")),
 )
-_RANKS = ("RANK", "WORLD_SIZE", ())
-_NODES = ("GROUP_RANK", "GROUP_WORLD_SIZE", ())
+_TASK_PER_RANK = ("RANK", "WORLD_SIZE", ())
+_TASK_PER_NODE = ("GROUP_RANK", "GROUP_WORLD_SIZE", ())
 # These tell some launches apart, but may also be the same for several.
-_HINTS = ("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID")
+_LAUNCH_HINTS = ("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID")
 # Where a launch has no name, a task that starts this long after the others belongs to another one.
 _LONGEST_STAGGER = timedelta(hours=1)
 
@@ -81,8 +81,8 @@ class ReportFiles:
         self.junit: Path | None = None
         self._option = "--report" if runs_a_program else spelled("report")
         self._created = timestamp()
-        self._task = Task.of(os.environ, runs_a_program)
-        self._shared: SharedReport | None = None
+        self._task = _Task.of(os.environ, runs_a_program)
+        self._shared: _SharedReport | None = None
         self._baselines: set[str] = set()
         self._labels: dict[str, str] = {}
         self._baseline: Path | None = None
@@ -100,7 +100,7 @@ class ReportFiles:
         elif self._shared:
             self._shared.use(shared)
         else:
-            self._shared = SharedReport(self._task, shared)
+            self._shared = _SharedReport(self._task, shared)
 
     def describe_run(self, labels: Sequence[str], baselines: Sequence[Path]) -> None:
         """Take the labels (KEY=VALUE) and the baseline as given, for the report of a run that cannot start."""
@@ -187,14 +187,21 @@ class ReportFiles:
         except OSError as error:
             written.problems.append(f"cannot write {path}: {error.strerror}")
         else:
-            written.notices.append(written_words(path, report))
+            written.notices.append(_written_words(path, report))
             return
         if not self.is_baseline(path):
             discard_report(path)  # An earlier green report must not pass for this run's.
 
 
+def _written_words(path: Path, report: Report) -> str:
+    """Return the line that announces a file. The verdict of a shared file may differ from this task's."""
+    if any("task" in host for host in report.hosts.values()):
+        return f"report written to {path}, which all tasks of the job share; so far its verdict is {report.verdict}"
+    return f"report written to {path}"
+
+
 @dataclass(frozen=True)
-class Task:
+class _Task:
     """This process's place in a job of several."""
 
     job: str
@@ -204,7 +211,7 @@ class Task:
     is_unique: bool
 
     @classmethod
-    def of(cls, environ: Mapping[str, str], runs_a_program: bool = False) -> Task | None:
+    def of(cls, environ: Mapping[str, str], runs_a_program: bool = False) -> _Task | None:
         """Read the task from a launcher's variables. Return None for a process that runs alone.
 
         `runs_a_program`: this is `gpucompat verify`, which is started wherever the user's program would be.
@@ -213,33 +220,28 @@ class Task:
             return None  # A shell from `srun --pty` has a job's variables, but runs alone.
         launchers = list(_SCHEDULERS)
         if "TORCHELASTIC_RUN_ID" in environ:
-            launchers.insert(0, _NODES if runs_a_program else _RANKS)  # For verify, one rank reports for its node.
+            launchers.insert(
+                0, _TASK_PER_NODE if runs_a_program else _TASK_PER_RANK
+            )  # For verify, one rank reports for its node.
         elif runs_a_program:  # A pod has these set for all that runs in it, so they say little about a pytest.
-            launchers.insert(0, _RANKS)
+            launchers.insert(0, _TASK_PER_RANK)
         for number_variable, count_variable, names in launchers:
             number, count = environ.get(number_variable, ""), environ.get(count_variable, "")
             if number.isdecimal() and count.isdecimal() and int(count) > 1:
-                identity = repr([count, *map(environ.get, (*_HINTS, *names))])
+                identity = repr([count, *map(environ.get, (*_LAUNCH_HINTS, *names))])
                 job = hashlib.sha256(identity.encode()).hexdigest()[:16]
                 return cls(job, int(number), int(count), any(name in environ for name in names))
         return None
 
 
-def written_words(path: Path, report: Report) -> str:
-    """Return the line that announces a file. The verdict of a shared file may differ from this task's."""
-    if any("task" in host for host in report.hosts.values()):
-        return f"report written to {path}, which all tasks of the job share; so far its verdict is {report.verdict}"
-    return f"report written to {path}"
+class _SharedReport:
+    """One report for all the tasks of a job, as under srun, mpirun or torchrun. They start and end in any order.
 
-
-class SharedReport:
-    """Joins this task's report with those of the job's other tasks.
-
-    The first `joined` decides whether the file holds this job or an earlier one, whose rows are dropped. Each later
-    one replaces this task's part. A task that has not begun is a host without rows, which keeps the verdict from green.
+    The first `joined` decides whether the file holds this job or an earlier one, whose rows are dropped. Each later one
+    replaces this task's part. A task that has not begun is a host without rows, which keeps the verdict from green.
     """
 
-    def __init__(self, task: Task, paths: Sequence[Path]) -> None:
+    def __init__(self, task: _Task, paths: Sequence[Path]) -> None:
         self._task = task
         self._has_begun = False
         self.use(paths)

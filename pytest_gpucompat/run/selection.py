@@ -1,11 +1,4 @@
-"""Choosing a run's cases: by level, by id, by the libraries that the user cares about, and by `-k` as pytest reads it.
-
-    expression:  conjunction ("or" conjunction)*
-    conjunction: operand ("and" operand)*
-    operand:     "not" operand | "(" expression ")" | word
-
-A word is true for a check if it is a part of its name, or of "gpucompat", in upper or lower case.
-"""
+"""Choose a run's cases: by level, by id, by keyword, and by the libraries that the user cares about."""
 
 from __future__ import annotations
 
@@ -25,12 +18,13 @@ from .settings import Settings
 
 # Given cases, it returns those that the user's expressions keep.
 CaseFilter = Callable[[Sequence[Case]], Collection[Case]]
-
 # Given a case's name, it tells whether that matches.
 Matcher = Callable[[str], bool]
+
+# For parsing an expression of -k.
 _WORD = re.compile(r"[\w:+\-.\[\]\\/]+")
 _TOKEN = re.compile(rf"{_WORD.pattern}|[^ \t]")
-_END = ""
+_END_TOKEN = ""
 _MOST_NESTING = 100
 
 
@@ -148,11 +142,6 @@ def _is_named_by_keyword(case: Case, keywords: str) -> bool:
     return False
 
 
-def _keyword_filter(keywords: str) -> CaseFilter:
-    matches = parse_keywords(keywords)
-    return lambda cases: [case for case in cases if matches(case.name)]
-
-
 def _refuse_unknown_ids(patterns: Sequence[str], names: Sequence[str], device: DeviceKind) -> None:
     for pattern in sorted(set(patterns).difference(names)):
         if not any(id_matches(pattern, name) for name in names):
@@ -186,8 +175,22 @@ def _unchecked_libraries(
     return sorted(unchecked)
 
 
+def _keyword_filter(keywords: str) -> CaseFilter:
+    matches = parse_keywords(keywords)
+    return lambda cases: [case for case in cases if matches(case.name)]
+
+
 def parse_keywords(expression: str) -> Matcher:
-    """Compile an expression, or raise OptionError. An empty one matches every check."""
+    """Compile an expression of `-k`, or raise OptionError. An empty one matches every check.
+
+    It has pytest's grammar and matching, for a run that has no pytest:
+
+        expression:  conjunction ("or" conjunction)*
+        conjunction: operand ("and" operand)*
+        operand:     "not" operand | "(" expression ")" | word
+
+    A word is true for a check if it is a part of its name, or of "gpucompat", in upper or lower case.
+    """
     expression = expression.lstrip()
     if not expression:
         return lambda name: True
@@ -201,12 +204,12 @@ class _KeywordParser:
         self._expression = expression
         # Each with its column. The next one is last.
         self._tokens = [(match[0], match.start()) for match in _TOKEN.finditer(expression)]
-        self._tokens.append((_END, len(expression)))
+        self._tokens.append((_END_TOKEN, len(expression)))
         self._tokens.reverse()
 
     def parse(self) -> Matcher:
         matcher = self._alternatives(0)
-        if self._next != _END:
+        if self._next != _END_TOKEN:
             self._refuse("'and', 'or' or the end")
         return matcher
 

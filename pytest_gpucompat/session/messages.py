@@ -1,6 +1,8 @@
-"""What pytest processes tell each other: under xdist, and between a pytest and those that it starts for marked tests.
+"""What pytest processes tell each other.
 
-A child ends its answer to each `Request` with `Paused`, so that all ranks go through a test in step.
+xdist's controller gives its workers their input, and a check's report takes its rows to whoever gathers them. For
+`gpucompat_isolated` and `gpucompat_distributed`, a pytest sends requests to the child pytests that it starts, and they
+answer with the messages from `CollectivesCounted` on.
 """
 
 from __future__ import annotations
@@ -117,12 +119,9 @@ class RankSetup:
     variables: dict[str, str]
 
 
-# Requests.
-
-
 @dataclass(frozen=True)
 class ChildSetup:
-    """The first request, which says how to start pytest."""
+    """The first request to a child pytest, which says how to start."""
 
     files: list[str]
     arguments: list[str]
@@ -137,7 +136,7 @@ class ChildSetup:
 
 @dataclass(frozen=True)
 class RunTest:
-    """Set the test up and call it."""
+    """A request to set the test up and call it."""
 
     address: Address
     nodeid: str
@@ -148,25 +147,23 @@ class RunTest:
 
 @dataclass(frozen=True)
 class TearDownTest:
-    """Tear the test down, now that no rank is still in its body."""
+    """A request to tear the test down, now that no rank is still in its body."""
 
 
 @dataclass(frozen=True)
 class TearDownCollectors:
-    """End that many of the last test's innermost collectors."""
+    """A request to end that many of the last test's innermost collectors."""
 
     count: int
 
 
 @dataclass(frozen=True)
 class CountCollectives:
-    """Answer with `CollectivesCounted`, even in the middle of a test."""
+    """A request to answer with `CollectivesCounted`, even in the middle of a test."""
 
 
+# A child ends its answer to each of these with `Paused`, so that all ranks go through a test in step.
 Request = Union[RunTest, TearDownTest, TearDownCollectors]
-
-
-# Messages from the child.
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""Which hook objects each role gets, and what xdist's controller tells its workers."""
+"""Register the hook objects that each role of a pytest process gets.
+
+Without xdist, one process gives the verdict and runs the checks too.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +36,8 @@ def register_verdict(state: SessionState) -> None:
 
 
 def register_xdist_controller(state: SessionState) -> None:
-    state.config.pluginmanager.register(XdistController(state), "gpucompat-xdist-controller")
+    """Register the hooks of xdist's controller, which decide which workers are allowed and what each is told."""
+    state.config.pluginmanager.register(_XdistController(state), "gpucompat-xdist-controller")
 
 
 def register_checks(state: SessionState, checks_on: bool, listing: bool) -> None:
@@ -53,7 +57,7 @@ def register_checks(state: SessionState, checks_on: bool, listing: bool) -> None
         register(Poisoning(), "gpucompat-poisoning")
 
 
-class XdistController:
+class _XdistController:
     """Refuses workers that would give a false result, and tells each the baseline and its host's shared folder."""
 
     def __init__(self, state: SessionState) -> None:

@@ -31,6 +31,7 @@ __all__ = ["UNSUPPORTED", "SessionState", "state_of"]
 
 
 def once_per_session(make: Callable[[pytest.Config], T]) -> Callable[[pytest.Config], T]:
+    """Turn `make` into a function that makes its value on first use, and keeps it for the session."""
     key: pytest.StashKey[T] = pytest.StashKey()
 
     def get(config: pytest.Config) -> T:
@@ -39,58 +40,6 @@ def once_per_session(make: Callable[[pytest.Config], T]) -> Callable[[pytest.Con
         return config.stash[key]
 
     return get
-
-
-def settings_of(config: pytest.Config) -> Settings:
-    """Read the settings. Raise UsageError for a bad value, naming where it came from."""
-    given = {"xfail": ini_values(config, "gpucompat_xfail")}
-    for option in OPTIONS:
-        given[option.name] = _command_line_values(config, option)
-        if option.metavar:
-            given[option.name][:0] = ini_values(config, option.ini_key)
-    if _is_true_in_ini(config, "gpucompat_leaks"):
-        given["leaks"].append(GivenValue("", "ini key gpucompat_leaks", _ini_folder(config)))
-    with as_usage_error():
-        return read_settings(given)
-
-
-@contextlib.contextmanager
-def as_usage_error() -> Iterator[None]:
-    """Turn our OptionError into the error that pytest prints without a traceback."""
-    try:
-        yield
-    except OptionError as error:
-        raise pytest.UsageError(str(error)) from None
-
-
-def ini_values(config: pytest.Config, key: str) -> list[GivenValue]:
-    try:
-        value = config.getini(key) or []
-    except TypeError as error:  # A TOML value of the wrong type.
-        raise pytest.UsageError(printable(str(error))) from None
-    texts = value if isinstance(value, list) else [value]
-    return [GivenValue(str(text), f"ini key {key}", _ini_folder(config)) for text in texts]
-
-
-def _command_line_values(config: pytest.Config, option: Option) -> list[GivenValue]:
-    value = config.getoption(option.ini_key, None)
-    if value is None or value is False:
-        return []
-    if value is True:
-        value = ""
-    texts = value if isinstance(value, list) else [value]
-    return [GivenValue(str(text), PYTEST_PREFIX + option.name, config.invocation_params.dir) for text in texts]
-
-
-def _is_true_in_ini(config: pytest.Config, key: str) -> bool:
-    try:
-        return bool(config.getini(key))
-    except (TypeError, ValueError, pytest.UsageError) as error:
-        raise pytest.UsageError(printable(f"ini key {key}: {error}; write true or false")) from None
-
-
-def _ini_folder(config: pytest.Config) -> Path:
-    return config.inipath.parent if config.inipath else config.rootpath
 
 
 class SessionState(Environment):
@@ -176,15 +125,6 @@ class SessionState(Environment):
         return conftest_folders(names, self.config.invocation_params.dir)
 
 
-def conftest_folders(plugin_names: Iterable[str], start: Path) -> list[str]:
-    """Return the folders of the conftests that a pytest started in `start` loads only if it is given them."""
-    folders = set()
-    for name in plugin_names:
-        if name.endswith("conftest.py"):
-            folders.add(os.path.relpath(os.path.dirname(name), start))
-    return sorted(folder for folder in folders if folder.strip("./"))
-
-
 state_of = once_per_session(SessionState)
 
 
@@ -206,3 +146,67 @@ def expectations_of(config: pytest.Config) -> Expectations:
         return Expectations.of(baseline_of(config), state_of(config).settings.accept)
     text = worker_input_of(config).get("gpucompat_expectations")
     return Expectations.from_json(text) if text else Expectations()
+
+
+def settings_of(config: pytest.Config) -> Settings:
+    """Read the options and ini keys from pytest's configuration.
+
+    Raise UsageError for a bad value, naming where it came from.
+    """
+    given = {"xfail": ini_values(config, "gpucompat_xfail")}
+    for option in OPTIONS:
+        given[option.name] = _command_line_values(config, option)
+        if option.metavar:
+            given[option.name][:0] = ini_values(config, option.ini_key)
+    if _is_true_in_ini(config, "gpucompat_leaks"):
+        given["leaks"].append(GivenValue("", "ini key gpucompat_leaks", _ini_folder(config)))
+    with as_usage_error():
+        return read_settings(given)
+
+
+@contextlib.contextmanager
+def as_usage_error() -> Iterator[None]:
+    """Turn our OptionError into the error that pytest prints without a traceback."""
+    try:
+        yield
+    except OptionError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+def ini_values(config: pytest.Config, key: str) -> list[GivenValue]:
+    try:
+        value = config.getini(key) or []
+    except TypeError as error:  # A TOML value of the wrong type.
+        raise pytest.UsageError(printable(str(error))) from None
+    texts = value if isinstance(value, list) else [value]
+    return [GivenValue(str(text), f"ini key {key}", _ini_folder(config)) for text in texts]
+
+
+def conftest_folders(plugin_names: Iterable[str], start: Path) -> list[str]:
+    """Return the folders of the conftests that a pytest started in `start` loads only if it is given them."""
+    folders = set()
+    for name in plugin_names:
+        if name.endswith("conftest.py"):
+            folders.add(os.path.relpath(os.path.dirname(name), start))
+    return sorted(folder for folder in folders if folder.strip("./"))
+
+
+def _command_line_values(config: pytest.Config, option: Option) -> list[GivenValue]:
+    value = config.getoption(option.ini_key, None)
+    if value is None or value is False:
+        return []
+    if value is True:
+        value = ""
+    texts = value if isinstance(value, list) else [value]
+    return [GivenValue(str(text), PYTEST_PREFIX + option.name, config.invocation_params.dir) for text in texts]
+
+
+def _is_true_in_ini(config: pytest.Config, key: str) -> bool:
+    try:
+        return bool(config.getini(key))
+    except (TypeError, ValueError, pytest.UsageError) as error:
+        raise pytest.UsageError(printable(f"ini key {key}: {error}; write true or false")) from None
+
+
+def _ini_folder(config: pytest.Config) -> Path:
+    return config.inipath.parent if config.inipath else config.rootpath

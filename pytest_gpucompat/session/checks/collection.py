@@ -21,8 +21,9 @@ if TYPE_CHECKING:
 
 _MARKS_THAT_EXCUSE = ("skip", "skipif", "xfail")
 
-_NEGATED = re.compile(rf"\bnot\b.*\b{NODE}\b", re.IGNORECASE | re.DOTALL)
-_NAMED = re.compile(rf"\b{NODE}\b", re.IGNORECASE)
+# In an expression of -k or -m.
+_NEGATES_THE_CHECKS = re.compile(rf"\bnot\b.*\b{NODE}\b", re.IGNORECASE | re.DOTALL)
+_NAMES_THE_CHECKS = re.compile(rf"\b{NODE}\b", re.IGNORECASE)
 
 
 class Collection:
@@ -86,7 +87,7 @@ class Collection:
             return items[case]
 
         def keep(cases: Sequence[Case]) -> list[Case]:
-            return [item.case for item in selected(list(map(item_for, cases)), parent.config, self._only)]
+            return [item.case for item in _selected_by_options(list(map(item_for, cases)), parent.config, self._only)]
 
         if self._checks_on:
             choice = CheckChoice(tuple(self._ids), parent.config.getoption("keyword"))
@@ -130,40 +131,11 @@ class Collection:
         self._source.expect(self._selection, self._checks_on)
 
 
-def selected(checks: Sequence[CheckItem], config: pytest.Config, only: bool) -> list[CheckItem]:
-    """Filter the checks. An expression that matches none was meant for the project's tests, if the run has any."""
-    mark = config.pluginmanager.get_plugin("mark")
-    assert mark  # pytest cannot run without it, and offers no other way to evaluate its expressions.
-    kept = set(checks)
-    for option, deselect in (("keyword", mark.deselect_by_keyword), ("markexpr", mark.deselect_by_mark)):
-        matching = list(checks)
-        try:
-            deselect(matching, config)
-        except pytest.UsageError:
-            continue  # pytest reports the bad expression itself.
-        if matching or only or _NAMED.search(config.getoption(option)):
-            kept.intersection_update(matching)
-    prefixes = _deselected_prefixes(config)
-    chosen = [item for item in checks if item in kept and not item.nodeid.startswith(prefixes)]
-    if config.getoption("lf", False) and config.cache:
-        failed = config.cache.get("cache/lastfailed", {})
-        return [item for item in chosen if item.nodeid in failed] or chosen
-    return chosen
-
-
-def asks_to_leave_checks_out(config: pytest.Config) -> bool:
-    expressions = (config.getoption("keyword"), config.getoption("markexpr"))
-    return bool(_deselected_prefixes(config)) or any(map(_NEGATED.search, expressions))
-
-
-def _deselected_prefixes(config: pytest.Config) -> tuple[str, ...]:
-    """Return the values of --deselect that mean checks. `gpu` is a prefix of every id too, but means a folder."""
-    prefixes = config.getoption("deselect") or ()
-    return tuple(prefix for prefix in prefixes if prefix == NODE or prefix.startswith(ID_PREFIX))
-
-
 class CollectionErrors:
-    """Holds back what would end the session during collection, runs the checks, and then lets it end."""
+    """Runs the checks although the project's tests fail to collect, since a broken stack is a likely reason.
+
+    It holds back what would end the session during collection, runs the checks, and then lets it end.
+    """
 
     def __init__(self, in_worker: bool) -> None:
         self._in_worker = in_worker
@@ -216,3 +188,38 @@ class CollectionErrors:
                 break
         ending = session.Failed if had_enough else session.Interrupted
         raise self._usage_error or ending(f"{errors} {'error' if errors == 1 else 'errors'} during collection")
+
+
+def asks_to_leave_checks_out(config: pytest.Config) -> bool:
+    expressions = (config.getoption("keyword"), config.getoption("markexpr"))
+    return bool(_deselected_prefixes(config)) or any(map(_NEGATES_THE_CHECKS.search, expressions))
+
+
+def _selected_by_options(checks: Sequence[CheckItem], config: pytest.Config, only: bool) -> list[CheckItem]:
+    """Return the checks that the run's own -k, -m, --deselect and --lf choose. Other plugins and hooks have no say.
+
+    An expression that matches none was meant for the project's tests, if the run has any.
+    """
+    mark = config.pluginmanager.get_plugin("mark")
+    assert mark  # pytest cannot run without it, and offers no other way to evaluate its expressions.
+    kept = set(checks)
+    for option, deselect in (("keyword", mark.deselect_by_keyword), ("markexpr", mark.deselect_by_mark)):
+        matching = list(checks)
+        try:
+            deselect(matching, config)
+        except pytest.UsageError:
+            continue  # pytest reports the bad expression itself.
+        if matching or only or _NAMES_THE_CHECKS.search(config.getoption(option)):
+            kept.intersection_update(matching)
+    prefixes = _deselected_prefixes(config)
+    chosen = [item for item in checks if item in kept and not item.nodeid.startswith(prefixes)]
+    if config.getoption("lf", False) and config.cache:
+        failed = config.cache.get("cache/lastfailed", {})
+        return [item for item in chosen if item.nodeid in failed] or chosen
+    return chosen
+
+
+def _deselected_prefixes(config: pytest.Config) -> tuple[str, ...]:
+    """Return the values of --deselect that mean checks. `gpu` is a prefix of every id too, but means a folder."""
+    prefixes = config.getoption("deselect") or ()
+    return tuple(prefix for prefix in prefixes if prefix == NODE or prefix.startswith(ID_PREFIX))

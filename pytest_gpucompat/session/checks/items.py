@@ -1,4 +1,7 @@
-"""Checks as pytest items. An item only fetches its rows: the check itself runs in a child process."""
+"""Checks as pytest items. An item only fetches its rows: the check itself runs in a child process.
+
+The rows come from this process's run, or from the xdist worker that runs it for all.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,7 @@ from ..skipping import skip_at_the_test
 from ..state import SessionState, expectations_of
 
 NODE = "gpucompat"
-
+# How often an xdist worker looks for rows while another runs the checks.
 _POLL_SECONDS = 0.02
 
 

@@ -1,4 +1,4 @@
-"""In the process that runs items: the order of the checks, the rows on their reports, and an end on a full disk."""
+"""In the process that runs items: the hooks that take the checks in order and put their results on the reports."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ if TYPE_CHECKING:
 
 
 class ItemOrder:
-    """Reorders the items while the session runs, so that pytest always takes a check that has finished."""
+    """Reorders the items while the session runs, so that pytest always takes a check that has finished.
+
+    The project's tests come after all the checks.
+    """
 
     def __init__(self, source: RowSource, in_worker: bool) -> None:
         self._source = source
@@ -76,7 +79,10 @@ class ItemOrder:
 
 
 class RowSender:
-    """Attaches rows to test reports. The first report also carries the description of the host."""
+    """Puts each check's rows on its test report, whatever hooks made of that.
+
+    The first report also carries the description of the host.
+    """
 
     def __init__(self, source: RowSource) -> None:
         self._source = source
@@ -110,28 +116,9 @@ class RowSender:
         message.attach_to(report)
 
 
-def _junit_properties(rows: list[Row]) -> list[tuple[str, str]]:
-    properties = []
-    for row in rows:
-        for found in row.findings:
-            entry = ("gpucompat.commands", "\n".join(found.commands))
-            if found.commands and entry not in properties:
-                properties.append(entry)
-    for row in rows:
-        prefix = f"gpucompat.{row.device}" if len(rows) > 1 else "gpucompat"
-        for name, measurement in row.measurements.items():
-            properties.append((f"{prefix}.{name}", f"{measurement['value']} {measurement['unit']}"))
-    return [(printable(name), printable(value)) for name, value in properties]
-
-
-def _restore_failure(report: pytest.TestReport, rows: list[Row]) -> None:
-    """Undo what a project's skip, xfail or hook made of a failed check."""
-    vars(report).pop("wasxfail", None)
-    if not report.failed:
-        report.outcome, report.longrepr = "failed", failure_text(rows)
-
-
 class FullDisk:
+    """Ends the run with one line when the temporary folder is full, and blames no stack."""
+
     def __init__(self, source: RowSource, in_worker: bool) -> None:
         self._source = source
         self._in_worker = in_worker
@@ -161,3 +148,24 @@ class FullDisk:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._problem and not self._in_worker:
             session.exitstatus = pytest.ExitCode.INTERRUPTED
+
+
+def _junit_properties(rows: list[Row]) -> list[tuple[str, str]]:
+    properties = []
+    for row in rows:
+        for found in row.findings:
+            entry = ("gpucompat.commands", "\n".join(found.commands))
+            if found.commands and entry not in properties:
+                properties.append(entry)
+    for row in rows:
+        prefix = f"gpucompat.{row.device}" if len(rows) > 1 else "gpucompat"
+        for name, measurement in row.measurements.items():
+            properties.append((f"{prefix}.{name}", f"{measurement['value']} {measurement['unit']}"))
+    return [(printable(name), printable(value)) for name, value in properties]
+
+
+def _restore_failure(report: pytest.TestReport, rows: list[Row]) -> None:
+    """Undo what a project's skip, xfail or hook made of a failed check."""
+    vars(report).pop("wasxfail", None)
+    if not report.failed:
+        report.outcome, report.longrepr = "failed", failure_text(rows)

@@ -1,4 +1,4 @@
-"""The fixture `gpucompat_each_device`, and the kernel fixtures, for which a child runs a built-in check's code."""
+"""What the fixtures do in the process that runs the test: `gpucompat_each_device`, and the kernel fixtures."""
 
 from __future__ import annotations
 
@@ -18,21 +18,22 @@ from ...run.plan import Case, case_for
 from ..skipping import skip_at_the_test
 from ..state import UNSUPPORTED, SessionState, once_per_session, state_of
 
-_NEEDS = "gpus>=1"
+_NEEDS_A_GPU = "gpus>=1"
 
 
 def device_for(request: pytest.FixtureRequest) -> str:
+    """Return the device for one parameter of `gpucompat_each_device`, or skip the test if it has no GPU to run on."""
     if request.param not in list(DeviceKind):
         pytest.fail(f"gpucompat_each_device takes 'cpu' or 'cuda', not {request.param!r}", pytrace=False)
     if request.param == DeviceKind.CPU:
         return "cpu"
     # So that it counts among the marked tests, and --gpucompat-skips applies to it.
-    request.node.add_marker(pytest.mark.gpucompat_requires(_NEEDS))
+    request.node.add_marker(pytest.mark.gpucompat_requires(_NEEDS_A_GPU))
     state = state_of(request.config)
     if state.settings.device == DeviceKind.CPU:
         raise skip_at_the_test("needs a GPU, found --gpucompat-device=cpu")
     try:
-        problems = unmet([parse_condition(_NEEDS, state.matrix)], state.matrix)
+        problems = unmet([parse_condition(_NEEDS_A_GPU, state.matrix)], state.matrix)
     except DetectionError as error:
         raise pytest.fail.Exception(f"gpucompat_each_device: {error}", pytrace=False) from None
     if problems and state.settings.device != DeviceKind.CUDA:
@@ -41,6 +42,7 @@ def device_for(request: pytest.FixtureRequest) -> str:
 
 
 def parametrize(metafunc: pytest.Metafunc, fixture: str) -> None:
+    """Give a kernel fixture its check's variants for this device, unless the test parametrizes it itself."""
     for mark in metafunc.definition.iter_markers("parametrize"):
         given = mark.args[0] if mark.args else mark.kwargs["argnames"]
         if fixture in ([name.strip() for name in given.split(",")] if isinstance(given, str) else given):
@@ -51,6 +53,7 @@ def parametrize(metafunc: pytest.Metafunc, fixture: str) -> None:
 
 
 def run_kernel(request: pytest.FixtureRequest, fixture: str) -> KernelResult:
+    """Serve a kernel fixture: ask a child to run the built-in check's own code, and return its result."""
     __tracebackhide__ = True
     if UNSUPPORTED:
         pytest.skip(UNSUPPORTED)

@@ -21,14 +21,6 @@ from ..skipping import skip_at_the_test
 from ..state import UNSUPPORTED, SessionState, once_per_session, state_of
 
 
-@dataclass(frozen=True)
-class Decision:
-    skip: str | None = None
-    xfail: pytest.MarkDecorator | None = None
-    error: str | None = None
-    checks: tuple[Case, ...] = ()
-
-
 def apply_marks(item: pytest.Item, marks: Sequence[pytest.Mark]) -> None:
     evaluator = _evaluator_of(item.config)
     decisions = [evaluator.decide(mark) for mark in marks]
@@ -45,21 +37,51 @@ def apply_marks(item: pytest.Item, marks: Sequence[pytest.Mark]) -> None:
         _require_checks(cases, evaluator.rows_of(cases))
 
 
+def count_marked_tests(terminalreporter: pytest.TerminalReporter | None) -> dict[str, int]:
+    """In the process that talks to the user: count the marked tests that ran, and those skipped for each reason.
+
+    The counts are shown so that none skips its way to green unseen.
+    """
+    if terminalreporter is None:
+        return {}
+    outcomes, names = {}, set(READERS)
+    for reports in terminalreporter.stats.values():
+        for report in reports:
+            marked = isinstance(report, pytest.TestReport) and not names.isdisjoint(report.keywords)
+            if marked and (report.when == "call" or report.skipped):
+                outcome = report.longrepr[2] if isinstance(report.longrepr, (tuple, list)) else RAN
+                outcomes[report.nodeid, getattr(report, "node", None)] = outcome.replace("Skipped", "skipped", 1)
+    return dict(Counter(outcomes.values()))
+
+
+def print_marked_tests(terminalreporter: pytest.TerminalReporter) -> None:
+    terminalreporter.section("gpucompat")
+    terminalreporter.line("\n".join(marked_test_lines(count_marked_tests(terminalreporter))))
+
+
+@dataclass(frozen=True)
+class _Decision:
+    skip: str | None = None
+    xfail: pytest.MarkDecorator | None = None
+    error: str | None = None
+    checks: tuple[Case, ...] = ()
+
+
 class _MarkEvaluator:
     """Evaluates marks and caches the results, so that ten thousand tests with one mark cost one evaluation."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._state = state_of(config)
         # A parametrized test's items share one mark object. It is kept, so that its id stays its own.
-        self._by_id: dict[int, tuple[pytest.Mark, Decision]] = {}
-        self._by_text: dict[tuple[str, str, str, Matrix], Decision] = {}
+        self._by_id: dict[int, tuple[pytest.Mark, _Decision]] = {}
+        self._by_text: dict[tuple[str, str, str, Matrix], _Decision] = {}
         self._rows: dict[tuple[str, ...], list[Row]] = {}
 
-    def decide(self, mark: pytest.Mark) -> Decision:
+    def decide(self, mark: pytest.Mark) -> _Decision:
         if id(mark) not in self._by_id:
             key = (mark.name, repr(mark.args), repr(mark.kwargs), self._state.matrix)
             if key not in self._by_text:
-                self._by_text[key] = _read(self._state, mark)
+                self._by_text[key] = _read_mark(self._state, mark)
             self._by_id[id(mark)] = mark, self._by_text[key]
         return self._by_id[id(mark)][1]
 
@@ -73,12 +95,13 @@ class _MarkEvaluator:
 _evaluator_of = once_per_session(_MarkEvaluator)
 
 
-def _read(state: SessionState, mark: pytest.Mark) -> Decision:
+def _read_mark(state: SessionState, mark: pytest.Mark) -> _Decision:
+    """Decide a mark by calling the function that has its signature."""
     try:
         return _reader_for(state, mark.name)(state, *mark.args, **mark.kwargs)
     except (ConditionError, DetectionError, TypeError) as error:
         message = str(error).replace(f"_{mark.name.partition('_')[2]}() ", "")  # Python names the reader.
-        return Decision(error=f"{mark.name}: {message}")
+        return _Decision(error=f"{mark.name}: {message}")
 
 
 def _requires(
@@ -88,7 +111,7 @@ def _requires(
     gpu: str | None = None,
     check: str | Sequence[str] = (),
     reason: str | None = None,
-) -> Decision:
+) -> _Decision:
     parsed = _parse(state, conditions, gpu, allow_none=bool(check))
     cases = [case for family in ([check] if isinstance(check, str) else check) for case in _family(state, family)]
     problems = unmet(parsed, state.matrix)
@@ -96,13 +119,13 @@ def _requires(
         found = "--gpucompat-device=cpu" if state.settings.device == DeviceKind.CPU else "no GPU"
         problems.append(UNSUPPORTED or f"needs the {check} check to pass on a GPU, found {found}")
     if problems:
-        return Decision(skip=_with_reason(reason, "; ".join(problems)))
-    return Decision(checks=tuple(cases))
+        return _Decision(skip=_with_reason(reason, "; ".join(problems)))
+    return _Decision(checks=tuple(cases))
 
 
-def _skipif(state: SessionState, /, *conditions: str, gpu: str | None = None, reason: str | None = None) -> Decision:
+def _skipif(state: SessionState, /, *conditions: str, gpu: str | None = None, reason: str | None = None) -> _Decision:
     found = met_on_any_gpu(_parse(state, conditions, gpu), state.matrix)
-    return Decision(skip=_with_reason(reason, found)) if found else Decision()
+    return _Decision(skip=_with_reason(reason, found)) if found else _Decision()
 
 
 def _xfail(
@@ -114,28 +137,28 @@ def _xfail(
     raises: type[BaseException] | tuple[type[BaseException], ...] | None = None,
     strict: bool | None = None,
     run: bool = True,
-) -> Decision:
+) -> _Decision:
     found = met_on_any_gpu(_parse(state, conditions, gpu), state.matrix)
     if not found:
-        return Decision()
+        return _Decision()
     options: dict[str, Any] = {"reason": _with_reason(reason, found), "raises": raises, "run": run}
     if strict is not None:  # Otherwise the project's own default holds.
         options["strict"] = strict
-    return Decision(xfail=pytest.mark.xfail(**options))
+    return _Decision(xfail=pytest.mark.xfail(**options))
 
 
-def _verify(state: SessionState, /, *, save_tensors: bool = False) -> Decision:
+def _verify(state: SessionState, /, *, save_tensors: bool = False) -> _Decision:
     from .verified_tests import register_verification  # Late, since no other marker needs it.
 
     register_verification(state.config)
-    return Decision()
+    return _Decision()
 
 
-def _nothing_to_decide(*arguments: object, **options: object) -> Decision:
-    return Decision()
+def _nothing_to_decide(*arguments: object, **options: object) -> _Decision:
+    return _Decision()
 
 
-READERS: dict[str, Callable[..., Decision]] = {
+READERS: dict[str, Callable[..., _Decision]] = {
     "gpucompat_requires": _requires,
     "gpucompat_skipif": _skipif,
     "gpucompat_xfail": _xfail,
@@ -145,7 +168,7 @@ READERS: dict[str, Callable[..., Decision]] = {
 }
 
 
-def _reader_for(state: SessionState, name: str) -> Callable[..., Decision]:
+def _reader_for(state: SessionState, name: str) -> Callable[..., _Decision]:
     if name in READERS:
         return READERS[name]
     registered = [line.split(":")[0].split("(")[0].strip() for line in state.config.getini("markers")]
@@ -187,21 +210,3 @@ def _require_checks(cases: list[Case], rows: list[Row]) -> None:
         own = [row for row in rows if row.id.partition("-")[0] == family]
         if not any(row.verified for row in own):
             raise skip_at_the_test(f"needs {family} to pass, but it skipped: {own[0].reason}")
-
-
-def count_marked_tests(terminalreporter: pytest.TerminalReporter | None) -> dict[str, int]:
-    if terminalreporter is None:
-        return {}
-    outcomes, names = {}, set(READERS)
-    for reports in terminalreporter.stats.values():
-        for report in reports:
-            marked = isinstance(report, pytest.TestReport) and not names.isdisjoint(report.keywords)
-            if marked and (report.when == "call" or report.skipped):
-                outcome = report.longrepr[2] if isinstance(report.longrepr, (tuple, list)) else RAN
-                outcomes[report.nodeid, getattr(report, "node", None)] = outcome.replace("Skipped", "skipped", 1)
-    return dict(Counter(outcomes.values()))
-
-
-def print_marked_tests(terminalreporter: pytest.TerminalReporter) -> None:
-    terminalreporter.section("gpucompat")
-    terminalreporter.line("\n".join(marked_test_lines(count_marked_tests(terminalreporter))))

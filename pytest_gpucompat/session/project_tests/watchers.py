@@ -24,9 +24,9 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 # On a teardown report: the bytes in use when the test began, and at their highest.
-_PEAK = "gpucompat_peak_bytes"
+_PEAK_ATTRIBUTE = "gpucompat_peak_bytes"
 _MOST_PEAKS = 5
-_ADVICE = (
+_LEAK_ADVICE = (
     "Look for a tensor in a global, a class attribute, `self` or a hook that was not removed. "
     "What tests are meant to share belongs in a fixture of wider scope."
 )
@@ -41,13 +41,15 @@ _LRU_CACHE = type(functools.lru_cache(len))
 def register_watchers(config: pytest.Config) -> None:
     settings, register = state_of(config).settings, config.pluginmanager.register
     if settings.fail_skips:
-        register(SkipsFail(), "gpucompat-skips")
+        register(_SkipsFail(), "gpucompat-skips")
     if settings.leaks:
-        register(Leaks(), "gpucompat-leaks")
-        register(Peaks(), "gpucompat-peaks")
+        register(_Leaks(), "gpucompat-leaks")
+        register(_Peaks(), "gpucompat-peaks")
 
 
-class SkipsFail:
+class _SkipsFail:
+    """`--gpucompat-skips=fail`: fails a marked test that was skipped."""
+
     # Here and not where reports are made, since those of a test in another process only pass through this hook.
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None, None, None]:
@@ -58,17 +60,20 @@ class SkipsFail:
         yield
 
 
-class Leaks:
-    """In the process that runs the tests. It never imports torch or starts CUDA itself."""
+class _Leaks:
+    """`--gpucompat-leaks`, in the process that runs the tests: fails the test that keeps GPU memory.
+
+    It never imports torch or starts CUDA itself.
+    """
 
     def __init__(self) -> None:
-        self._before: set[MemoryBlock] = set()
+        self._before: set[_MemoryBlock] = set()
         self._inherited = 0
         self._passed = True
         # What fixtures of a wider scope than one test allocated, and the values of those that are set up.
-        self._of_fixtures: set[MemoryBlock] = set()
+        self._of_fixtures: set[_MemoryBlock] = set()
         self._fixture_values: dict[object, object] = {}
-        self._reported: set[MemoryBlock] = set()
+        self._reported: set[_MemoryBlock] = set()
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_setup(self) -> Generator[None, None, None]:
@@ -76,13 +81,13 @@ class Leaks:
             # The last failure's frames hold its tensors, and a new leak could hide at one of their addresses.
             for name in ("last_exc", "last_type", "last_value", "last_traceback"):
                 vars(sys).pop(name, None)
-            if blocks():
+            if _allocated_blocks():
                 gc.collect()
-        self._before, self._passed = blocks(), True
+        self._before, self._passed = _allocated_blocks(), True
         self._of_fixtures &= self._before
         self._reported &= self._before
-        reset_peak()
-        self._inherited = peak()
+        _reset_peak_bytes()
+        self._inherited = _peak_bytes()
         yield
 
     @pytest.hookimpl(hookwrapper=True)
@@ -90,9 +95,9 @@ class Leaks:
         if request.scope == "function":
             yield
             return
-        before = blocks()
+        before = _allocated_blocks()
         outcome = yield
-        self._of_fixtures |= blocks() - before
+        self._of_fixtures |= _allocated_blocks() - before
         if outcome.excinfo is None:
             self._fixture_values[request] = outcome.get_result()
             request.addfinalizer(lambda: self._fixture_values.pop(request))
@@ -103,58 +108,62 @@ class Leaks:
         self._passed &= report.passed and not hasattr(report, "wasxfail")
         if report.when != "teardown" or item.nodeid.startswith(ID_PREFIX):
             return
-        setattr(report, _PEAK, [self._inherited, peak()])
+        setattr(report, _PEAK_ATTRIBUTE, [self._inherited, _peak_bytes()])
         if not self._passed:
             return
         getattr(item, "funcargs", {}).clear()  # pytest lets go of them only after this report.
         amount = self._leaked_bytes()
         if amount > 0:
             report.outcome = "failed"
-            report.longrepr = f"leak: the test kept {_size(amount)} of GPU memory after its teardown\n{_ADVICE}"
+            report.longrepr = (
+                f"leak: the test kept {_format_bytes(amount)} of GPU memory after its teardown\n{_LEAK_ADVICE}"
+            )
 
     def _leaked_bytes(self) -> int:
-        if not blocks() - self._before - self._of_fixtures:
+        if not _allocated_blocks() - self._before - self._of_fixtures:
             return 0
         gc.collect()
-        now = blocks()
-        leaked = _leaked(now - self._before - self._of_fixtures, list(self._fixture_values.values()))
+        now = _allocated_blocks()
+        leaked = _leaked_blocks(now - self._before - self._of_fixtures, list(self._fixture_values.values()))
         # A test that only replaces what an earlier one leaked makes nothing worse.
         replaced = self._reported - now
         self._reported |= leaked
         return sum(block.size for block in leaked) - sum(block.size for block in replaced)
 
 
-class Peaks:
-    """In the process that talks to the user."""
+class _Peaks:
+    """`--gpucompat-leaks`, in the process that talks to the user: lists the highest peaks of GPU memory."""
 
     def __init__(self) -> None:
         self._peaks: dict[str, int] = {}
         self._highest = 0
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        inherited, peak = getattr(report, _PEAK, (0, 0))
-        self._highest = max(self._highest, peak)
-        if peak - inherited > self._peaks.get(report.nodeid, 0):
-            self._peaks[report.nodeid] = peak - inherited
+        inherited, highest = getattr(report, _PEAK_ATTRIBUTE, (0, 0))
+        self._highest = max(self._highest, highest)
+        if highest - inherited > self._peaks.get(report.nodeid, 0):
+            self._peaks[report.nodeid] = highest - inherited
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         terminalreporter.section("gpucompat: highest peaks of GPU memory")
         for test in heapq.nlargest(_MOST_PEAKS, self._peaks, key=self._peaks.__getitem__):
-            terminalreporter.line(printable(f"{_size(self._peaks[test]):>10}  {test}"))
+            terminalreporter.line(printable(f"{_format_bytes(self._peaks[test]):>10}  {test}"))
         if self._peaks:
-            terminalreporter.line(f"with what it held from earlier tests, a process needed {_size(self._highest)}")
+            terminalreporter.line(
+                f"with what it held from earlier tests, a process needed {_format_bytes(self._highest)}"
+            )
         else:
             terminalreporter.line("no test took GPU memory from torch's caching allocator, so none was checked")
 
 
-def _size(count: int) -> str:
+def _format_bytes(count: int) -> str:
     for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if count >= size:
             return f"{count / size:.1f} {unit}"
     return f"{count} bytes"
 
 
-class MemoryBlock(NamedTuple):
+class _MemoryBlock(NamedTuple):
     address: int
     size: int
 
@@ -164,25 +173,26 @@ def _started_cuda() -> ModuleType | None:
     return cuda if cuda and cuda.is_initialized() else None
 
 
-def blocks() -> set[MemoryBlock]:
+def _allocated_blocks() -> set[_MemoryBlock]:
+    """Return what torch's caching allocator has handed out in this process."""
     cuda, found = _started_cuda(), set()
     with contextlib.suppress(RuntimeError):  # Other allocators keep no such record.
         for segment in cuda.memory_snapshot() if cuda else ():
             address = segment["address"]
             for block in segment["blocks"]:
                 if block["state"] == "active_allocated":
-                    found.add(MemoryBlock(address, block["size"]))
+                    found.add(_MemoryBlock(address, block["size"]))
                 address += block["size"]
     return found
 
 
-def reset_peak() -> None:
+def _reset_peak_bytes() -> None:
     for cuda, device in _devices_in_use():
         cuda.reset_peak_memory_stats(device)
 
 
-def peak() -> int:
-    """On the GPU where it was highest."""
+def _peak_bytes() -> int:
+    """Return the most memory in use since the last reset, on the GPU where it was highest."""
     return max((cuda.max_memory_allocated(device) for cuda, device in _devices_in_use()), default=0)
 
 
@@ -194,7 +204,7 @@ def _devices_in_use() -> list[tuple[ModuleType, int]]:
     return []
 
 
-def _leaked(new: set[MemoryBlock], fixture_values: Iterable[object]) -> set[MemoryBlock]:
+def _leaked_blocks(new: set[_MemoryBlock], fixture_values: Iterable[object]) -> set[_MemoryBlock]:
     """Those of the new blocks that belong to no wider fixture, no cache and no library's workspace."""
     if not new:
         return set()
@@ -234,7 +244,8 @@ def _tensors_among(objects: Iterable[object]) -> Iterator[Tensor]:
             yield tensor.grad
 
 
-def _holders(candidates: set[MemoryBlock], tensors: Iterable[Tensor]) -> dict[MemoryBlock, Tensor]:
+def _holders(candidates: set[_MemoryBlock], tensors: Iterable[Tensor]) -> dict[_MemoryBlock, Tensor]:
+    """Return, for each of the blocks that one of these tensors holds, such a tensor."""
     ordered, found = sorted(candidates), {}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -31,21 +31,19 @@ if TYPE_CHECKING:
 
 _COLOURS = {Verdict.PASSED: "green", Verdict.FAILED: "red", Verdict.CPU_ONLY: "yellow", Verdict.INCOMPLETE: "yellow"}
 
-# These would remember the verdict as a test to run again, or take it for a check.
-_NOT_TOLD = ("lfplugin", "stepwiseplugin", "gpucompat-row-collector")
-_ADVICE = {
+# These plugins would remember the verdict as a test to run again, or take it for a check.
+_NOT_TOLD_THE_VERDICT = ("lfplugin", "stepwiseplugin", "gpucompat-row-collector")
+_ADVICE_BY_VERDICT = {
     Verdict.FAILED: "A hook or plugin hid the failure. Only the ini key gpucompat_xfail can accept one.",
     Verdict.INCOMPLETE: "To run the project's tests without the checks, pass -m 'not gpucompat'.",
 }
 
 
-def host_key(spec: XSpec) -> str:
-    """Return a key that is equal for xdist workers that share a host and an environment."""
-    return re.sub(r"//(id|execmodel)=\w+|execmodel=\w+//", "", str(spec))
-
-
 class RowCollector:
-    """Feeds a `ReportBuilder` from pytest's hooks, for the whole session. `report` gives what it has so far."""
+    """Collects the rows that ride on test reports, from this process or from xdist's workers.
+
+    It feeds a `ReportBuilder` from pytest's hooks, for the whole session. `report` gives what it has so far.
+    """
 
     def __init__(self, state: SessionState) -> None:
         self._state = state
@@ -117,12 +115,11 @@ class RowCollector:
             self._builder.interrupted = True
 
 
-def _check_ids(nodeids: Iterable[str]) -> list[str]:
-    return [nodeid for nodeid in nodeids if nodeid.startswith(ID_PREFIX)]
-
-
 class Reporting:
-    """Life cycle: it reads the baseline when it is made, concludes the run as the session ends, and then prints it."""
+    """Prints the header and the verdict, and has the reports written.
+
+    Life cycle: it reads the baseline when it is made, concludes the run as the session ends, and then prints it.
+    """
 
     def __init__(self, state: SessionState, collector: RowCollector) -> None:
         self._state = state
@@ -174,7 +171,10 @@ class Reporting:
 
 
 class ExitCodeGuard:
-    """Watches the session's reports, and at its end adds a failure and an exit code if the verdict needs them."""
+    """Keeps the exit code, JUnit and pytest's last line from looking better than the verdict.
+
+    It watches the session's reports, and at its end adds a failure and an exit code if the verdict needs them.
+    """
 
     def __init__(self, collector: RowCollector) -> None:
         self._collector = collector
@@ -225,14 +225,23 @@ class ExitCodeGuard:
             return
         lines = [verdict_line(report), RULE]
         if report.verdict == Verdict.FAILED or not report.interrupted:
-            lines.append(_ADVICE[report.verdict])
+            lines.append(_ADVICE_BY_VERDICT[report.verdict])
         failure = pytest.TestReport(f"{ID_PREFIX}verdict", (NODE, 0, "verdict"), {}, "failed", "\n".join(lines), "call")
         plugins = session.config.pluginmanager
         # Conftests are left out, since they may be what rewrote the checks' reports.
         not_told = [
             plugin
             for name, plugin in plugins.list_name_plugin()
-            if name in _NOT_TOLD or (inspect.ismodule(plugin) and name.endswith("conftest.py"))
+            if name in _NOT_TOLD_THE_VERDICT or (inspect.ismodule(plugin) and name.endswith("conftest.py"))
         ]
         session.testscollected += 1
         plugins.subset_hook_caller("pytest_runtest_logreport", not_told)(report=failure)
+
+
+def host_key(spec: XSpec) -> str:
+    """Return a key that is equal for xdist workers that share a host and an environment."""
+    return re.sub(r"//(id|execmodel)=\w+|execmodel=\w+//", "", str(spec))
+
+
+def _check_ids(nodeids: Iterable[str]) -> list[str]:
+    return [nodeid for nodeid in nodeids if nodeid.startswith(ID_PREFIX)]

@@ -19,18 +19,18 @@ from ...run.report_files import ReportFiles
 if TYPE_CHECKING:
     from pluggy import Result
 
-_NAME = "gpucompat-unfinished-run"
+_PLUGIN_NAME = "gpucompat-unfinished-run"
 
 RULE = "With the checks on, only the verdicts passed and cpu-only exit with 0."
-_RESET = "a hook or plugin set the exit code to 0"
+_CODE_WAS_RESET = "a hook or plugin set the exit code to 0"
 
 
 def unfinished_run_of(config: pytest.Config) -> UnfinishedRun:
-    run: UnfinishedRun | None = config.pluginmanager.get_plugin(_NAME)
+    run: UnfinishedRun | None = config.pluginmanager.get_plugin(_PLUGIN_NAME)
     if run is None:
         run = UnfinishedRun()
-        config.pluginmanager.register(run, _NAME)
-        config.pluginmanager.register(LastExit(config, run.code_for_zero), "gpucompat-last-exit")
+        config.pluginmanager.register(run, _PLUGIN_NAME)
+        config.pluginmanager.register(_LastExit(config, run.code_for_zero), "gpucompat-last-exit")
         config.add_cleanup(run.close)
     return run
 
@@ -92,7 +92,9 @@ class UnfinishedRun:
                 print(*terminal.summary_lines(report), terminal.verdict_line(report), sep="\n", flush=True)
 
 
-class LastExit:
+class _LastExit:
+    """Has the last say on an exit code of 0, whether it comes from a late hook, from sys.exit or from os._exit."""
+
     def __init__(self, config: pytest.Config, code_for_zero: Callable[[], int]) -> None:
         """`code_for_zero`: what a process that tried to exit with 0 at this moment should exit with."""
         self._config = config
@@ -137,14 +139,14 @@ class LastExit:
         if isinstance(error, SystemExit) and not error.code:
             error.code = self._correct("sys.exit(0) was called")
         elif error is None and not outcome.get_result():
-            outcome.force_result(self._correct(_RESET))
+            outcome.force_result(self._correct(_CODE_WAS_RESET))
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> Generator[None, None, None]:
         """Where a conftest turns the checks on, it is too late to wrap pytest_cmdline_main."""
 
         def undo_reset() -> None:
-            session.exitstatus = session.exitstatus or self._correct(_RESET)
+            session.exitstatus = session.exitstatus or self._correct(_CODE_WAS_RESET)
 
         self._config.add_cleanup(undo_reset)  # Cleanups follow the last hook.
         yield

@@ -26,8 +26,9 @@ _SECONDS_FOR_THE_OTHERS = {
 }
 _EXIT_SECONDS = 2.0
 
+# For the report of a hung test.
 _ANSWER_SECONDS = 2.0
-_ADVICE = "If the test is only slow, raise the marker's timeout=, and pytest-timeout's limit if there is one."
+_HANG_ADVICE = "If the test is only slow, raise the marker's timeout=, and pytest-timeout's limit if there is one."
 _THREAD_START = re.compile(r"^(?=(?:Current t|T)hread 0x)", re.M)
 _PYTESTS_FRAME = re.compile(r'  File ".*/(_pytest|pluggy|pytest_gpucompat/session)/.*", line \d+ in ')
 _LISTENER_FRAME = re.compile(r"child/server\.py.* in _listen")
@@ -113,7 +114,7 @@ class RankGroup:
             earliest = min(deadline, *(rank.time_limit for rank in ranks), key=lambda limit: limit.ends_at)
             if earliest.expired:
                 if not _stopped_short(ranks):  # Otherwise the rank that did so explains why the others wait.
-                    hang = describe_hang(ranks, earliest.seconds)
+                    hang = _describe_hang(ranks, earliest.seconds)
                 break
         return self._conclude(ranks, hang)
 
@@ -178,7 +179,7 @@ def _place_of_skip(rank: RankProcess) -> object:
 def _describe_death(dead: RankProcess) -> str:
     assert dead.process.exit_code is not None
     who = "the isolated test's process" if dead.rank is None else f"rank {dead.rank}"
-    last_words = without_pytests_frames(dead.read_new_output("stderr"))
+    last_words = _without_pytests_frames(dead.read_new_output("stderr"))
     return f"{who} {describe_exit(dead.process.exit_code)}\n\n{last_words}".rstrip()
 
 
@@ -208,7 +209,7 @@ def _name_the_rank_in_its_reports(
             report.longrepr = f"{who}: {report.longreprtext}"
 
 
-def describe_hang(ranks: Sequence[RankProcess], seconds: float) -> str:
+def _describe_hang(ranks: Sequence[RankProcess], seconds: float) -> str:
     """Ask the busy ranks where they are, and return the text of the failure."""
     busy = [rank for rank in ranks if rank.busy]
     for rank in busy:
@@ -216,7 +217,7 @@ def describe_hang(ranks: Sequence[RankProcess], seconds: float) -> str:
     stacks = {}
     for rank in busy:
         pid = rank.process.pid
-        stacks[rank] = _tidy(dump_stacks(rank.process.channel.folder, [pid])[pid])
+        stacks[rank] = _tidy_stack_dump(dump_stacks(rank.process.channel.folder, [pid])[pid])
     for _ in polling(_ANSWER_SECONDS):
         for rank in busy:
             rank.poll()
@@ -226,7 +227,10 @@ def describe_hang(ranks: Sequence[RankProcess], seconds: float) -> str:
 
 
 def format_hang(ranks: Sequence[RankProcess], stacks: Mapping[RankProcess, str], seconds: float) -> str:
-    """Write the report. `stacks` has the ranks that were still busy."""
+    """Write the report of a hung test: each rank's stack, and which rank the others wait for.
+
+    `stacks` has the ranks that were still busy.
+    """
     if ranks[0].rank is None:
         return f"the isolated test's process hung: no result within {seconds:g} s\n\n{stacks.get(ranks[0], '')}"
     waiting = _collectives_waited_in(ranks, stacks)
@@ -243,12 +247,7 @@ def format_hang(ranks: Sequence[RankProcess], stacks: Mapping[RankProcess, str],
         else:
             state = "had finished"
         lines += ["", f"rank {rank.rank} {state}", *stacks.get(rank, "").splitlines()]
-    return "\n".join([*lines, "", _ADVICE])
-
-
-def without_pytests_frames(text: str) -> str:
-    """Drop the forty or so lines of every stack that are pytest's own."""
-    return "\n".join(line for line in text.strip().splitlines() if not _PYTESTS_FRAME.match(line))
+    return "\n".join([*lines, "", _HANG_ADVICE])
 
 
 def _collectives_waited_in(ranks: Sequence[RankProcess], stacks: Mapping[RankProcess, str]) -> dict[RankProcess, str]:
@@ -266,10 +265,15 @@ def _collectives_waited_in(ranks: Sequence[RankProcess], stacks: Mapping[RankPro
     return waiting
 
 
-def _tidy(dump: str) -> str:
+def _tidy_stack_dump(dump: str) -> str:
     """Put the main thread first, and drop pytest's own frames and the thread that listens for requests."""
     threads = []
     for thread in reversed(_THREAD_START.split(dump)):
         if not _LISTENER_FRAME.search(thread):
-            threads.append(without_pytests_frames(thread))
+            threads.append(_without_pytests_frames(thread))
     return "\n\n".join(threads).strip()
+
+
+def _without_pytests_frames(text: str) -> str:
+    """Drop the forty or so lines of every stack that are pytest's own."""
+    return "\n".join(line for line in text.strip().splitlines() if not _PYTESTS_FRAME.match(line))
