@@ -3,8 +3,8 @@
 The cause is already chosen, and nothing here changes it. The first of these that has something to say gives the fix:
 
 1. the [[advice]] tables of the cause's file, in order;
-2. the table of torch's builds (`gpus`);
-3. the versions that the error states, or that have the name which it misses (`versions`).
+2. the table of torch's builds, for the GPU and the driver that the log names;
+3. the versions that the error states, or that have the name which it misses.
 """
 
 from __future__ import annotations
@@ -28,6 +28,11 @@ from .fixes.torch_builds import COMPANIONS, Build, builds, first_for_common_cuda
 from .text.culprits import ASKER
 from .text.logs import LoggedMachine, ParsedLog
 from .text.packages import is_well_known, package_of_module
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 # How much of the text before a known error, and of the log's end, may hold the error's facts.
 _BEFORE, _ENDING = 600, 3000
@@ -56,6 +61,44 @@ _WHICH_GPU = (
 )
 _EXTENSIONS_TOO = "Then reinstall or rebuild the compiled packages that stand on torch."
 _DRIVER_CUDA = re.compile(r"too old \(found version (\d{1,2})(\d\d)0\)")
+
+_VERSION = r"\d{1,4}(?:\.\d{1,4}){0,3}(?:(?:a|b|rc|\.post|\.dev)\d{1,3})?"
+_BOUND = rf"(?:[<>=!~]=|[<>]) ?v?{_VERSION}"
+_PACKAGE = r"(?P<name>[A-Za-z][\w-]{1,40})(?:\[\w+\])?"
+_RANGE = rf"(?: versions?)? ?\(?(?P<range>{_BOUND}(?:(?:, ?| and ){_BOUND}){{0,4}})"
+_ASKS = (
+    r"(?:install|requires?|requirement|needs?|expected|upgrade|update|use)(?: (?:-U|--upgrade|to|the|your|at least))*"
+)
+# The wanted versions, and not the ones that were found.
+_STATED_RANGES = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        rf"{_ASKS} {_PACKAGE}{_RANGE}",
+        rf"{_PACKAGE}{_RANGE}\)? (?:is|are) (?:required|needed)",
+        rf"{_PACKAGE} (?:version|must be){_RANGE}",
+        rf"{_ASKS} {_PACKAGE}(?: to)?(?: version| at least| of at least)* v?(?P<least>{_VERSION})"
+        r"(?:\+| or (?:later|newer|higher|above|greater))",
+        rf"{_PACKAGE}(?: version)?(?: to| of| be)? at least v?(?P<least>{_VERSION})",
+        rf"at least version v?(?P<least>{_VERSION}) of {_PACKAGE}",
+        rf"{_ASKS} {_PACKAGE} (?P<most>{_VERSION}) or (?:less|lower|earlier|older)",
+    )
+]
+_MISSING_NAMES = [
+    re.compile(pattern)
+    for pattern in (
+        r"cannot import name (?P<name>\w+) from (?P<module>[\w.]*\w)",
+        r"[Mm]odule (?P<module>[\w.]+) has no attribute (?P<name>\w+)",
+        r"No module named (?P<module>[\w.]+)\.(?P<name>\w+)",
+        r"(?P<module>\w+) object has no attribute (?P<name>\w+)",
+        r"(?P<module>)unexpected keyword argument (?P<name>\w+)",
+        r"(?P<module>)cannot import name (?P<name>\w+)",
+    )
+]
+_ASKS_FOR_A_LATER_ONE = re.compile(r"(?i)\bupgrade\b|too old|out of date|new enough|(?:newer|latest) version")
+_TRITON_OF_TORCH = (
+    "Each torch goes with one triton: install the one that `pip check` says it requires. If you have that one, upgrade "
+    "the package whose kernel failed."
+)
 
 
 def with_advice(findings: Sequence[Finding], log: ParsedLog, may_ask: bool) -> list[Finding]:
@@ -117,6 +160,7 @@ def _from_the_catalogue(finding: Finding, text: str) -> Advice | None:
 
 
 def _advice_on_torch(finding: Finding, text: str, machine: LoggedMachine) -> Advice | None:
+    """Advise which torch to install, from the GPU and the driver that the log names."""
     if finding.cause == "arch-unsupported":
         return _for_the_gpu(finding, machine)
     if finding.cause == "driver-too-old":
@@ -196,51 +240,8 @@ def _for_the_driver(text: str, machine: LoggedMachine) -> Advice | None:
     return Advice(f"{fix}, such as {_install_line(fitting[-1])}." if fitting else f"{fix}.")
 
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
-_NUMBER = r"\d{1,4}(?:\.\d{1,4}){0,3}(?:(?:a|b|rc|\.post|\.dev)\d{1,3})?"
-_BOUND = rf"(?:[<>=!~]=|[<>]) ?v?{_NUMBER}"
-_NAME = r"(?P<name>[A-Za-z][\w-]{1,40})(?:\[\w+\])?"
-_RANGE = rf"(?: versions?)? ?\(?(?P<range>{_BOUND}(?:(?:, ?| and ){_BOUND}){{0,4}})"
-_ASKS = (
-    r"(?:install|requires?|requirement|needs?|expected|upgrade|update|use)(?: (?:-U|--upgrade|to|the|your|at least))*"
-)
-# The wanted versions, and not the ones that were found.
-_STATED = [
-    re.compile(pattern, re.IGNORECASE)
-    for pattern in (
-        rf"{_ASKS} {_NAME}{_RANGE}",
-        rf"{_NAME}{_RANGE}\)? (?:is|are) (?:required|needed)",
-        rf"{_NAME} (?:version|must be){_RANGE}",
-        rf"{_ASKS} {_NAME}(?: to)?(?: version| at least| of at least)* v?(?P<least>{_NUMBER})"
-        r"(?:\+| or (?:later|newer|higher|above|greater))",
-        rf"{_NAME}(?: version)?(?: to| of| be)? at least v?(?P<least>{_NUMBER})",
-        rf"at least version v?(?P<least>{_NUMBER}) of {_NAME}",
-        rf"{_ASKS} {_NAME} (?P<most>{_NUMBER}) or (?:less|lower|earlier|older)",
-    )
-]
-_MISSING_NAMES = [
-    re.compile(pattern)
-    for pattern in (
-        r"cannot import name (?P<name>\w+) from (?P<module>[\w.]*\w)",
-        r"[Mm]odule (?P<module>[\w.]+) has no attribute (?P<name>\w+)",
-        r"No module named (?P<module>[\w.]+)\.(?P<name>\w+)",
-        r"(?P<module>\w+) object has no attribute (?P<name>\w+)",
-        r"(?P<module>)unexpected keyword argument (?P<name>\w+)",
-        r"(?P<module>)cannot import name (?P<name>\w+)",
-    )
-]
-_ASKS_FOR_A_LATER_ONE = re.compile(r"(?i)\bupgrade\b|too old|out of date|new enough|(?:newer|latest) version")
-_TRITON_OF_TORCH = (
-    "Each torch goes with one triton: install the one that `pip check` says it requires. If you have that one, upgrade "
-    "the package whose kernel failed."
-)
-
-
 def _advice_on_versions(finding: Finding, text: str, machine: LoggedMachine) -> Advice | None:
+    """Advise which version of a package to install: the range that the error states, or one with the missing name."""
     if finding.cause == "package-mismatch":
         return _stated_range(finding, text) or _for_missing_name(finding, text) or _for_the_culprit(finding, text)
     if finding.cause == "abi-mismatch" and finding.culprit:
@@ -250,12 +251,12 @@ def _advice_on_versions(finding: Finding, text: str, machine: LoggedMachine) -> 
 
 def _stated_range(finding: Finding, text: str) -> Advice | None:
     """Advise the versions that the error asks for, those of the culprit first."""
-    matches = [match for pattern in _STATED for match in pattern.finditer(text)]
-    matches = [match for match in matches if _subject(match, finding.culprit)]
+    matches = [match for pattern in _STATED_RANGES for match in pattern.finditer(text)]
+    matches = [match for match in matches if _package_of_range(match, finding.culprit)]
     if not matches:
         return None
-    match = min(matches, key=lambda match: _subject(match, finding.culprit) != finding.culprit)
-    package = _subject(match, finding.culprit)
+    match = min(matches, key=lambda match: _package_of_range(match, finding.culprit) != finding.culprit)
+    package = _package_of_range(match, finding.culprit)
     bounds = match.groupdict()
     if "range" in bounds:
         wanted = ",".join(re.sub("[ v](?=v?[0-9])", "", bound) for bound in re.findall(_BOUND, bounds["range"]))
@@ -273,7 +274,7 @@ def _stated_range(finding: Finding, text: str) -> Advice | None:
     return Advice(fix, requirement)
 
 
-def _subject(match: re.Match[str], culprit: str | None) -> str:
+def _package_of_range(match: re.Match[str], culprit: str | None) -> str:
     """Return the package that a range is for. In "requires version >= 1", that can only be the culprit."""
     name = match["name"].lower()
     if name in ("requires", "version", "required", "minimum", "the"):

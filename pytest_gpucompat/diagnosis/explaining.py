@@ -7,7 +7,7 @@ The last exception is read in these ways, until one of them decides:
 3. the module, name or parameter that it says is missing (`text.missing_names`);
 4. its wording (`text.wording`).
 
-`ranking` then turns the hits into findings, and `advice` fits their fixes to what the error says.
+The hits then become findings, most likely first, and `advice` fits their fixes to what the error says.
 """
 
 from __future__ import annotations
@@ -112,13 +112,13 @@ def _explain(log: ParsedLog, facts: Facts, may_guess: bool) -> list[Finding]:
     worded = [] if final else _allowed(_hits_of_wording(errors, log, may_guess), facts)
     if not log.chain:
         guesses = [_as_guess(hit) for hit in worded] if may_guess else []
-        return rank_findings([*all_hits, *guesses], facts)
+        return _rank_findings([*all_hits, *guesses], facts)
     if worded and worded[0].cause in _PROGRAM_CAUSES:
         if _any_decisive(worded) or (may_guess and not _is_plain(log.chain[-1])):
             return _findings_led_by(worded, earlier, facts)
         worded = []
     if final or worded or any(wording.mentions_gpu_stack(error) for error in log.chain):
-        return rank_findings([*final, *worded, *earlier], facts)
+        return _rank_findings([*final, *worded, *earlier], facts)
     return _explain_unrelated_error(log.chain[-1], earlier, facts, may_guess)
 
 
@@ -180,13 +180,13 @@ def _explain_unrelated_error(
     earlier_errors = [hit for hit in earlier if not hit.warning]
     if plain is None or not _allowed([plain], facts) or (earlier and not wording.is_everyday(error)):
         all_survived = all(hit.cause in _IMPORT_CAUSES and hit.is_decisive for hit in earlier_errors)
-        return side_findings(earlier, facts) if all_survived else rank_findings(earlier, facts)
+        return _side_findings(earlier, facts) if all_survived else _rank_findings(earlier, facts)
 
-    own_bug = side_findings([plain], facts, plain.candidate.confidence) if may_guess else []
+    own_bug = _side_findings([plain], facts, plain.candidate.confidence) if may_guess else []
     if plain.is_decisive:
-        return own_bug + side_findings([hit for hit in earlier_errors if hit.cause not in _IMPORT_CAUSES], facts)
+        return own_bug + _side_findings([hit for hit in earlier_errors if hit.cause not in _IMPORT_CAUSES], facts)
     if "NoneType" in error.first_line or _any_decisive(earlier_errors):
-        return side_findings([*earlier_errors, *earlier], facts) + own_bug
+        return _side_findings([*earlier_errors, *earlier], facts) + own_bug
     return own_bug
 
 
@@ -202,9 +202,9 @@ def _findings_led_by(leading: Sequence[Hit], earlier: Sequence[Hit], facts: Fact
         survived = hit.warning or is_own_bug or hit.cause in _IMPORT_CAUSES
         if hit.is_decisive and not survived:
             roots.append(hit)
-    findings = rank_findings([*leading, *roots], facts)
+    findings = _rank_findings([*leading, *roots], facts)
     named = {found.cause for found in findings}
-    return findings + side_findings([hit for hit in earlier if hit.cause not in named], facts)
+    return findings + _side_findings([hit for hit in earlier if hit.cause not in named], facts)
 
 
 def _allowed(hits: Sequence[Hit], facts: Facts) -> list[Hit]:
@@ -231,11 +231,14 @@ def _as_guess(hit: Hit) -> Hit:
     return replace(hit, candidate=replace(hit.candidate, confidence=Confidence.POSSIBLE))
 
 
-def rank_findings(hits: Sequence[Hit], facts: Facts) -> list[Finding]:
-    """Weigh the hits against each other. Decisive errors come before vague ones, and those before warnings."""
-    hits = _sorted(hits)
-    decisive, vague = _split([hit for hit in hits if not hit.warning])
-    warnings, vague_warnings = _split([hit for hit in hits if hit.warning])
+def _rank_findings(hits: Sequence[Hit], facts: Facts) -> list[Finding]:
+    """Weigh the hits against each other, and return their findings, most likely first.
+
+    Decisive errors come before vague ones, and those before warnings. Facts about the machine choose among the vague.
+    """
+    hits = _in_order_of_confidence(hits)
+    decisive, vague = _decisive_and_vague([hit for hit in hits if not hit.warning])
+    warnings, vague_warnings = _decisive_and_vague([hit for hit in hits if hit.warning])
     if any(_is_confirmed(hit, facts) for hit in vague):
         # A part of cuDNN that "is missing" is not the cause if a stray cuDNN asked for it.
         decisive = [
@@ -256,13 +259,13 @@ def rank_findings(hits: Sequence[Hit], facts: Facts) -> list[Finding]:
     return _findings(warnings, facts, Confidence.LIKELY) or _choose_by_facts(vague_warnings, facts)
 
 
-def side_findings(hits: Sequence[Hit], facts: Facts, confidence: Confidence = Confidence.POSSIBLE) -> list[Finding]:
+def _side_findings(hits: Sequence[Hit], facts: Facts, confidence: Confidence = Confidence.POSSIBLE) -> list[Finding]:
     """Return findings that are only mentioned, and not weighed against each other. Vague texts are left out."""
-    decisive, _ = _split(hits)
-    return _findings([hit for hit in _sorted(hits) if hit.notes or hit in decisive], facts, confidence)
+    decisive, _ = _decisive_and_vague(hits)
+    return _findings([hit for hit in _in_order_of_confidence(hits) if hit.notes or hit in decisive], facts, confidence)
 
 
-def _sorted(hits: Sequence[Hit]) -> list[Hit]:
+def _in_order_of_confidence(hits: Sequence[Hit]) -> list[Hit]:
     def order(hit: Hit) -> tuple[int, tuple[float, int], int]:
         return list(Confidence).index(hit.candidate.confidence), hit.position, hit.candidate.rank
 
@@ -278,7 +281,7 @@ def _adjust_for_file(hit: Hit) -> Hit:
     return hit
 
 
-def _split(hits: Sequence[Hit]) -> tuple[list[Hit], list[Hit]]:
+def _decisive_and_vague(hits: Sequence[Hit]) -> tuple[list[Hit], list[Hit]]:
     """Return the hits that decide a cause, and those that only make it a candidate."""
     return [hit for hit in hits if hit.is_decisive], [hit for hit in hits if not hit.is_decisive]
 

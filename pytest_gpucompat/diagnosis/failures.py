@@ -1,6 +1,6 @@
 """Diagnose a failure from its text or its stacks, the facts of its process and host, and the audit of the binaries.
 
-Nothing is run again here. `failed_jobs` adds the experiments, for the failures that can be repeated.
+Nothing is run again here. `experiments` does that, for the failures that can be repeated.
 """
 
 from __future__ import annotations
@@ -33,8 +33,8 @@ _CAUSES_OF_ANY_ERROR = {"no_gpu": "no-device", "nvml_mismatch": "driver-mismatch
 # The causes that a wrong version of an NVIDIA wheel may lie behind.
 _LIBRARY_CAUSES = ("unknown", "abi-mismatch", "library-shadowed", "missing-library", "package-mismatch")
 
-_MOST_PLACES = 3
-_PACKAGE = re.compile(r"(?:site|dist)-packages/(?:nvidia/)?([A-Za-z_]\w*)")
+_MOST_STUCK_PLACES = 3
+_PACKAGE_IN_PATH = re.compile(r"(?:site|dist)-packages/(?:nvidia/)?([A-Za-z_]\w*)")
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,14 @@ class Diagnosis:
     loaded: dict[str, str] = field(default_factory=dict)
 
 
+class StuckModule(NamedTuple):
+    """A module in whose code a process hung, and the preload that imported it. They may be the same."""
+
+    preload: str
+    module: str
+    file: str
+
+
 def diagnose_failures(
     failures: Sequence[ObservedFailure], matrix: Matrix, audited: Sequence[Finding] = ()
 ) -> list[Diagnosis]:
@@ -94,6 +102,17 @@ def diagnose_failures(
     if bus_errors:
         _blame_truncated_library(bus_errors, matrix)
     return diagnoses
+
+
+def find_stuck_module(process: ProcessFacts, preloads: Sequence[str]) -> StuckModule | None:
+    """Find the preload, or the module that one imported, in whose code the process hung."""
+    for call in process.stuck:
+        for preload in preloads:
+            for module in (preload, *process.brought.get(preload, ())):
+                path = re.escape(module.replace(".", "/"))
+                if call.file and module.partition(".")[0] != "torch" and re.search(rf"/{path}(\.py$|/)", call.file):
+                    return StuckModule(preload, module, call.file)
+    return None
 
 
 def _diagnose(failure: ObservedFailure, host: FactGatherer, audited: Sequence[Finding]) -> Diagnosis:
@@ -133,7 +152,7 @@ def _find_causes(failure: ObservedFailure, facts: Facts, audited: Sequence[Findi
         return [finding("disk-full", None, [failure.process.disk_full])]
     findings = _causes_in_text(failure, facts, audited)
     if failure.hung:
-        return explain_hang(failure.message, failure.process, failure.preloads, facts, findings)
+        return _explain_hang(failure.message, failure.process, failure.preloads, facts, findings)
     if findings[0].cause == "unknown" and _DISK_FULL.search(failure.message):
         return [finding("disk-full", None, [failure.message], confidence=Confidence.LIKELY)]
     return findings
@@ -219,22 +238,14 @@ def _blame_truncated_library(bus_errors: Sequence[Diagnosis], matrix: Matrix) ->
         diagnosis.findings[0] = replace(truncated[0], evidence=evidence)
 
 
-class StuckModule(NamedTuple):
-    """A module in whose code a process hung, and the preload that imported it. They may be the same."""
-
-    preload: str
-    module: str
-    file: str
-
-
-def explain_hang(
+def _explain_hang(
     message: str, process: ProcessFacts, preloads: Sequence[str], facts: Facts, from_text: Sequence[Finding]
 ) -> list[Finding]:
-    """Return the causes of a hang, and put the file that it was stuck in among `facts.suspects`.
+    """Explain a hang from where its processes were stuck, and put that file among `facts.suspects`.
 
     `from_text` holds the findings from what the process printed before it hung.
     """
-    places = _describe_places(process)
+    places = _describe_stuck_places(process)
     for call in process.stuck:
         if call.preloaded:
             return [_hang_in_ld_preload(call.preloaded, call.symbol, places, facts)]
@@ -255,19 +266,8 @@ def explain_hang(
     return [hang, *(found for found in from_text if found.cause != "unknown")]
 
 
-def find_stuck_module(process: ProcessFacts, preloads: Sequence[str]) -> StuckModule | None:
-    """Find the preload, or the module that one imported, in whose code the process hung."""
-    for call in process.stuck:
-        for preload in preloads:
-            for module in (preload, *process.brought.get(preload, ())):
-                path = re.escape(module.replace(".", "/"))
-                if call.file and module.partition(".")[0] != "torch" and re.search(rf"/{path}(\.py$|/)", call.file):
-                    return StuckModule(preload, module, call.file)
-    return None
-
-
 def _stuck_package(process: ProcessFacts) -> str | None:
-    package = _PACKAGE.search(" ".join(call.library or call.file or "" for call in process.stuck))
+    package = _PACKAGE_IN_PATH.search(" ".join(call.library or call.file or "" for call in process.stuck))
     # A wait in torch is most often for something else, and one in this plugin is for another rank.
     if package and package[1] not in ("torch", "pytest_gpucompat"):
         return package[1]
@@ -287,7 +287,7 @@ def _hang_in_ld_preload(library: str, symbol: str | None, places: Sequence[str],
     return found
 
 
-def _describe_places(process: ProcessFacts) -> list[str]:
+def _describe_stuck_places(process: ProcessFacts) -> list[str]:
     """Return a line for each place where ranks were stuck."""
     ranks_by_place: dict[str, list[str]] = {}
     for rank, call in enumerate(process.stuck):
@@ -297,4 +297,4 @@ def _describe_places(process: ProcessFacts) -> list[str]:
     for place, ranks in ranks_by_place.items():
         who = f"rank {', '.join(ranks)}: " if len(process.stuck) > 1 else ""
         lines.append(f"{who}stuck in {place}")
-    return lines[:_MOST_PLACES]
+    return lines[:_MOST_STUCK_PLACES]

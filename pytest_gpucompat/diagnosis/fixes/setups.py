@@ -1,4 +1,4 @@
-"""What a command must fit: the requirement that an error states, and this environment or the one in a log."""
+"""What a command must fit: the requirement that an error states, and the environment and GPUs that it is for."""
 
 from __future__ import annotations
 
@@ -27,12 +27,15 @@ _OFFICIAL = re.compile(r"\d+\.\d+\.\d+(\.post\d+)?(\+(cpu|cu\d+))?")
 
 
 class Advice(NamedTuple):
+    """A fix that is built from what an error says."""
+
     fix: str
     # A requirement that would cure the fault, such as "numpy>=1.22". A bare name stands for the newest release.
     needs: str = ""
 
 
 def need_line(requirement: str) -> str:
+    """Return the line of evidence in which a requirement is handed on to the commands."""
     return _NEED + requirement
 
 

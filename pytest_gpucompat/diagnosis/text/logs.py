@@ -1,4 +1,4 @@
-"""Read a log of any size in one pass, and gather what it says of its machine."""
+"""Read a log of any size in one pass, for its errors and for what it says of its machine."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ _PASTES_AT_EACH_END = 2
 _PYTHON_FOLDER = re.compile(r"/(?:site|dist)-packages\b|/lib(?:64)?/python[23]\.\d+t?(?=/(?!site-|dist-)\w)")
 _LONGEST_PATH = 300
 
-# A part of a long log is read for this only if it has one of these.
-MARKERS = (
+# A part of a long log is searched for facts about the machine only if it has one of these.
+_MACHINE_MARKERS = (
     b"NVIDIA-SMI ",
     b"orch version",
     b"orch Version",
@@ -39,7 +39,7 @@ MARKERS = (
 _VERSION = r"(\d{1,4}\.\d{1,4}[\w.+]{0,40})"
 _NUMBERS = r"(\d{1,4}(?:\.\d{1,4}){1,2})"
 _LIST_HEADER = re.compile(r"Package Version|# Name Version")
-_LISTED = re.compile(rf"(?<!\S)([A-Za-z][\w.-]{{0,60}})(?:==| ){_VERSION}(?!\S)")
+_LISTED_PACKAGE = re.compile(rf"(?<!\S)([A-Za-z][\w.-]{{0,60}})(?:==| ){_VERSION}(?!\S)")
 _MOST_PACKAGES = 2000
 _OTHER_PLATFORM = re.compile(r"aarch64|arm64|ppc64|OS: (?:Microsoft|macOS)|WDDM|\\site-packages|NVIDIA G[BH]\d")
 _GPU_NAME = re.compile(
@@ -67,6 +67,29 @@ _CAPABILITIES = {
 
 
 @dataclass(frozen=True)
+class LoggedMachine:
+    """What a log says of its machine. None of it is to be trusted, and what the log does not say is None."""
+
+    # "2.5.1+cu121", and "12.1".
+    torch: str | None = None
+    torch_cuda: str | None = None
+    torch_cpu_only: bool = False
+    python: str | None = None
+    driver: str | None = None
+    # The newest CUDA that the driver runs.
+    driver_cuda: str | None = None
+    # The first GPU: its name, and its compute capability, such as "8.9".
+    gpu: str | None = None
+    capability: str | None = None
+    # On the fullest GPU.
+    free_mib: int | None = None
+    # Versions by normalised name.
+    packages: dict[str, str] = field(default_factory=dict)
+    # It shows Windows, macOS or an Arm processor.
+    other_platform: bool = False
+
+
+@dataclass(frozen=True)
 class ParsedLog:
     # The catalogue's error texts, wherever they were found.
     hits: list[Hit]
@@ -82,13 +105,13 @@ class ParsedLog:
 
 
 def read_log(path: str) -> ParsedLog:
-    """Read a file, or standard input for "-". Raise OSError if it cannot be read."""
+    """Read a file, or standard input for "-", plain or compressed. Raise OSError if it cannot be read."""
     # This and xopen are imported late, since `check --python` runs the rest of this file without them.
     import webencodings
 
     decoder = webencodings.IncrementalDecoder("utf-8")
-    as_decoded = LogParser()
-    as_utf8 = LogParser()
+    as_decoded = _LogParser()
+    as_utf8 = _LogParser()
     with sys.stdin.buffer if path == "-" else open(path, "rb") as file:
         for piece in _unpacked(file.fileno()):
             as_decoded.feed(decoder.decode(piece))
@@ -100,6 +123,20 @@ def read_log(path: str) -> ParsedLog:
     if (continued.hits or continued.chain) and not decoded.hits:
         return continued
     return decoded
+
+
+def read_text(text: str) -> ParsedLog:
+    """Read a log that is already in memory."""
+    parser = _LogParser()
+    for at in range(0, len(text), BLOCK):
+        parser.feed(text[at : at + BLOCK])
+    return parser.finish()
+
+
+def cuda_of_build(version: str) -> str | None:
+    """Return the CUDA that a version names: "12.1" for one that ends in +cu121."""
+    build = re.search(r"\+cu(\d{1,2})(\d)$", version)
+    return f"{build[1]}.{build[2]}" if build else None
 
 
 def _unpacked(descriptor: int) -> Iterator[bytes]:
@@ -123,15 +160,7 @@ def _unpacked(descriptor: int) -> Iterator[bytes]:
             raise OSError(f"it is not a readable compressed file ({error})") from None
 
 
-def read_text(text: str) -> ParsedLog:
-    """Read a log that is already in memory."""
-    parser = LogParser()
-    for at in range(0, len(text), BLOCK):
-        parser.feed(text[at : at + BLOCK])
-    return parser.finish()
-
-
-class LogParser:
+class _LogParser:
     """Parses a log without holding it whole.
 
     Call `feed` with each piece, then `finish` once. Only the few parts that have structure are kept and parsed.
@@ -159,7 +188,7 @@ class LogParser:
             hits,
             final_chain(exception),
             [line[-_LONGEST_LINE:] for line in ending.splitlines()[-_LAST_LINES:]],
-            machine_in(pastes_and_ending),
+            _machine_in(pastes_and_ending),
             _python_folders(f"{exception}\n{pastes_and_ending}"),
             self._ranks,
         )
@@ -171,7 +200,7 @@ class LogParser:
         start = max(len(self._recent) - 100, 0)
         if NAME_ENDING.search(text, start):
             self._with_the_last_exception = text
-        if any(text.find(marker, start) >= 0 for marker in MARKERS):
+        if any(text.find(marker, start) >= 0 for marker in _MACHINE_MARKERS):
             self._pastes.append(text[start:])
             del self._pastes[_PASTES_AT_EACH_END:-_PASTES_AT_EACH_END]
         self._recent = (self._recent + body)[-_LONGEST_CHAIN:]
@@ -192,37 +221,17 @@ def _tidy(plain: bytes) -> str:
     return b"\n".join(filter(None, lines)).decode()
 
 
-@dataclass(frozen=True)
-class LoggedMachine:
-    """All of it comes from the log, so none of it is to be trusted. What the log does not say is None."""
+def _machine_in(text: str) -> LoggedMachine:
+    """Find the facts in a pasted collect_env, nvidia-smi, pip list, pip freeze or conda list.
 
-    # "2.5.1+cu121", and "12.1".
-    torch: str | None = None
-    torch_cuda: str | None = None
-    torch_cpu_only: bool = False
-    python: str | None = None
-    driver: str | None = None
-    # The newest CUDA that the driver runs.
-    driver_cuda: str | None = None
-    # The first GPU: its name, and its compute capability, such as "8.9".
-    gpu: str | None = None
-    capability: str | None = None
-    # On the fullest GPU.
-    free_mib: int | None = None
-    # Versions by normalised name.
-    packages: dict[str, str] = field(default_factory=dict)
-    # It shows Windows, macOS or an Arm processor.
-    other_platform: bool = False
-
-
-def machine_in(text: str) -> LoggedMachine:
-    """Find the facts in a cleaned text that has single spaces and line breaks."""
+    The text must be cleaned, with single spaces and line breaks.
+    """
 
     def first(pattern: str) -> str | None:
         found = re.search(pattern, text)
         return found[1] if found else None
 
-    packages = _packages(text)
+    packages = _listed_packages(text)
     torch = first(rf"(?i:\b(?:py)?torch version(?: \(GPU\?\))?) ?: ?{_VERSION}") or packages.get("torch")
     torch = torch or packages.get("pytorch")
     # From driver 610 on, nvidia-smi says KMD Version and CUDA UMD Version.
@@ -249,17 +258,11 @@ def machine_in(text: str) -> LoggedMachine:
     )
 
 
-def cuda_of_build(version: str) -> str | None:
-    """Return the CUDA that a version names: "12.1" for one that ends in +cu121."""
-    build = re.search(r"\+cu(\d{1,2})(\d)$", version)
-    return f"{build[1]}.{build[2]}" if build else None
-
-
-def _packages(text: str) -> dict[str, str]:
+def _listed_packages(text: str) -> dict[str, str]:
     """Return the listed versions. Outside a list, `torch==2.1` is only a requirement unless it starts a line."""
     header = _LIST_HEADER.search(text)
     packages: dict[str, str] = {}
-    for entry in _LISTED.finditer(text):
+    for entry in _LISTED_PACKAGE.finditer(text):
         starts_a_line = entry.start() == 0 or text.endswith(
             ("\n", "\n, ", "[pip3] ", "[pip] ", "[conda] "), 0, entry.start()
         )

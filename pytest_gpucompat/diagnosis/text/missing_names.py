@@ -1,6 +1,7 @@
 """Explain an error that says that a module, a name or a parameter is missing, by whose code asked for it.
 
-Each public function returns the candidates for one kind of error, or none if no compiled part is involved.
+Such an error may be the only sign of a package whose compiled part is missing. Each `_unbuilt_for_*` function looks for
+that in one kind of error, and returns no candidates if no compiled part is involved.
 """
 
 from __future__ import annotations
@@ -102,9 +103,9 @@ def hits_of_missing_names(errors: Sequence[LoggedError], machine: LoggedMachine)
             error = _without_getattr_frame(error, found["module"] or "")
             candidates = _for_missing_name(found, error, machine)
         elif found := _UNDEFINED.search(message):
-            candidates = for_undefined_name(found[1], error)
+            candidates = _unbuilt_for_undefined_name(found[1], error)
         elif found := _IS_NONE.search(message):
-            candidates = for_none_object(found[1] or "", error)
+            candidates = _unbuilt_for_none(found[1] or "", error)
         elif found := _NO_MODULE.search(message):
             candidates = _for_missing_module(found[1], error, machine)
         elif found := _refused_call(error):
@@ -131,7 +132,7 @@ def _for_missing_module(module: str, error: LoggedError, machine: LoggedMachine)
         return [_mismatch(error.innermost_package or (package if is_well_known(module) else None), error)]
     if "is not a package" in error.first_line:
         return [Candidate("not-environment", Confidence.LIKELY, fix=_SHADOWING_FIX)]
-    if unbuilt := for_missing_module(module, error):
+    if unbuilt := _unbuilt_for_module(module, error):
         return unbuilt
     # Python names the first part that it cannot find, so with a dot the package itself is there.
     is_there = "." in module and module not in _IN_A_NAMESPACE
@@ -156,9 +157,9 @@ def _for_missing_name(found: re.Match[str], error: LoggedError, machine: LoggedM
     own_files = [frame.path for frame in error.frames if not frame.installed]
     if _SHADOWING_FILE.search(error.message) or any(f"/{path}".endswith(f"/{module}.py") for path in own_files):
         return [Candidate("not-environment", Confidence.POSSIBLE, fix=_SHADOWING_FIX)]
-    if unbuilt := for_missing_name(name, module, package, error):
+    if unbuilt := _unbuilt_for_name(name, module, package, error):
         return unbuilt
-    if found.re is _NO_NAME and (unbuilt := for_failed_from_import(name, module, package, error)):
+    if found.re is _NO_NAME and (unbuilt := _unbuilt_for_from_import(name, module, package, error)):
         return unbuilt
     if module.partition(".")[0] in _STANDARD_MODULES:
         return [_mismatch(error.raised_by_package, error)]
@@ -249,7 +250,7 @@ def _notes(complaint: str, error: LoggedError, candidate: Candidate, machine: Lo
     return tuple(notes)
 
 
-def for_missing_module(module: str, error: LoggedError) -> list[Candidate]:
+def _unbuilt_for_module(module: str, error: LoggedError) -> list[Candidate]:
     """Explain "No module named X", where X looks compiled."""
     package, importer = package_of_module(module), error.innermost_package
     top, *parts = module.split(".")
@@ -270,7 +271,7 @@ def for_missing_module(module: str, error: LoggedError) -> list[Candidate]:
     return []
 
 
-def for_failed_from_import(name: str, module: str, package: str | None, error: LoggedError) -> list[Candidate]:
+def _unbuilt_for_from_import(name: str, module: str, package: str | None, error: LoggedError) -> list[Candidate]:
     """Explain a failed `from module import name`, where the name may be that of a compiled module."""
     is_a_class = not (name.islower() or name.isupper())
     if is_a_class or _FROM_A_PLAIN_MODULE.search(error.message) or not has_own_kernels(package or ""):
@@ -289,7 +290,7 @@ def for_failed_from_import(name: str, module: str, package: str | None, error: L
     return []
 
 
-def for_missing_name(name: str, module: str, package: str | None, error: LoggedError) -> list[Candidate]:
+def _unbuilt_for_name(name: str, module: str, package: str | None, error: LoggedError) -> list[Candidate]:
     """Explain a missing name that is that of a compiled module, or that a compiled module lacks."""
     if package == "torch":
         return []
@@ -306,7 +307,7 @@ def for_missing_name(name: str, module: str, package: str | None, error: LoggedE
     return []
 
 
-def for_undefined_name(name: str, error: LoggedError) -> list[Candidate]:
+def _unbuilt_for_undefined_name(name: str, error: LoggedError) -> list[Candidate]:
     """Explain a NameError: a library failed to import its extension, went on, and used it later."""
     owners = _owners_of_what_was_called(name, error)
     if not (error.raised_by_package or looks_compiled(name)):
@@ -321,7 +322,7 @@ def for_undefined_name(name: str, error: LoggedError) -> list[Candidate]:
     return [Candidate("missing-package", Confidence.POSSIBLE)]
 
 
-def for_none_object(attribute: str, error: LoggedError) -> list[Candidate]:
+def _unbuilt_for_none(attribute: str, error: LoggedError) -> list[Candidate]:
     """Explain a None that a library put in place of its extension. With no `attribute`, None was called."""
     calls = _calls_of(attribute, error)
     modules = [*(call.partition(".")[0] for call in calls), *re.findall(r"getattr\((\w+)", error.source)]
