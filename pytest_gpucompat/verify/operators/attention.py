@@ -1,7 +1,4 @@
-"""Fused attention: the flash, efficient and cuDNN kernels, on padded or packed sequences, and the CPU's flash kernel.
-
-Each sequence is judged as a batch of one, by the rule for dense attention.
-"""
+"""Fused attention: the flash, efficient and cuDNN kernels, and the CPU's flash kernel."""
 
 from __future__ import annotations
 
@@ -18,11 +15,16 @@ from .parts import Expected, Operand, Part, Reference, Rule
 from .randomness import attention_mask, share_kept
 from .rounding import growth, narrow_unit, operand_unit, underflow, working_unit
 
+_KERNELS = [
+    f"_scaled_dot_product_{kernel}"
+    for kernel in ("flash_attention", "efficient_attention", "cudnn_attention", "flash_attention_for_cpu")
+]
+
 # Before, a row that is masked throughout was meant to give NaN.
 _MASKED_ROWS_ARE_ZERO = torch.__version__ >= "2.5"
 
 # Options for which the dense rule has no counterpart
-_OTHER_OPTIONS = ("seqused_k", "alibi_slopes", "block_table")
+_PACKED_ONLY_OPTIONS = ("seqused_k", "alibi_slopes", "block_table")
 
 
 class _Attention:
@@ -110,7 +112,7 @@ class _Attention:
         return Part(inputs, outputs, reference, scratch=scratch, contagious=contagious, stays_finite=stays_finite)
 
 
-def _forward(call: OperatorCall) -> Iterator[Part]:
+def _dense_forward(call: OperatorCall) -> Iterator[Part]:
     attention = _Attention(call)
 
     def reference(*tensors: Tensor) -> list[Expected]:
@@ -135,7 +137,7 @@ def _forward(call: OperatorCall) -> Iterator[Part]:
     yield from attention.dropout_rate()
 
 
-def _backward(call: OperatorCall) -> Iterator[Part]:
+def _dense_backward(call: OperatorCall) -> Iterator[Part]:
     attention = _Attention(call)
     incoming = call["grad_out_"] if call["grad_out"] is None else call["grad_out"]
     wanted = call["grad_input_mask"] or [True, True, True, False]
@@ -186,14 +188,25 @@ def _backward(call: OperatorCall) -> Iterator[Part]:
     yield attention.part(operands("bh..", "bh.k"), outputs, by_key)
 
 
-def _packed(call: OperatorCall) -> Iterator[Part]:
+def _refuse_packed(call: OperatorCall) -> Iterator[Part]:
     raise CannotVerify(RANDOM if call["dropout_p"] else NO_REFERENCE)
 
 
-_KERNELS = [
-    f"_scaled_dot_product_{kernel}"
-    for kernel in ("flash_attention", "efficient_attention", "cudnn_attention", "flash_attention_for_cpu")
-]
+def _packed_flash_forward(call: OperatorCall) -> Iterator[Part]:
+    """Flash attention on packed sequences, as nested tensors and `torch.nn.attention.varlen` call it."""
+    op = torch.ops.aten._scaled_dot_product_flash_attention.default
+    for queries, keys in _sequences(call):
+        result = _as_dense(call.result[0], queries), _packed_normaliser(call, call.result[1], queries)
+        yield from _dense_parts(call, op, queries, keys, result)
+
+
+def _packed_flash_backward(call: OperatorCall) -> Iterator[Part]:
+    op = torch.ops.aten._scaled_dot_product_flash_attention_backward.default
+    for queries, keys in _sequences(call):
+        result = [_as_dense(gradient, positions) for gradient, positions in zip(call.result, (queries, keys, keys))]
+        saved = {name: _as_dense(call[name], queries) for name in ("grad_out", "out")}
+        saved["logsumexp"] = _packed_normaliser(call, call["logsumexp"], queries)
+        yield from _dense_parts(call, op, queries, keys, result, **saved)
 
 
 def _sequences(call: OperatorCall) -> Iterator[tuple[slice, slice]]:
@@ -201,7 +214,7 @@ def _sequences(call: OperatorCall) -> Iterator[tuple[slice, slice]]:
     if call["dropout_p"]:
         raise CannotVerify(RANDOM)
     has_window = call["window_size_left"] not in (None, -1) or call["window_size_right"] not in (None, -1, 0)
-    if has_window or call["query"].dim() != 3 or any(call[name] is not None for name in _OTHER_OPTIONS):
+    if has_window or call["query"].dim() != 3 or any(call[name] is not None for name in _PACKED_ONLY_OPTIONS):
         raise CannotVerify(NO_REFERENCE)
     queries, keys = call["cum_seq_q"].tolist(), call["cum_seq_k"].tolist()
     for at in range(len(queries) - 1):
@@ -209,22 +222,23 @@ def _sequences(call: OperatorCall) -> Iterator[tuple[slice, slice]]:
             yield slice(queries[at], queries[at + 1]), slice(keys[at], keys[at + 1])
 
 
-def _dense(packed: Tensor, positions: slice) -> Tensor:
+def _as_dense(packed: Tensor, positions: slice) -> Tensor:
     """View [position, head, feature] as [1, head, position, feature]."""
     return packed[positions].transpose(0, 1)[None]
 
 
-def _normaliser(call: OperatorCall, logsumexp: Tensor, queries: slice) -> Tensor:
+def _packed_normaliser(call: OperatorCall, logsumexp: Tensor, queries: slice) -> Tensor:
     if logsumexp.shape != (call["query"].shape[1], len(call["query"])):  # Older releases pad each sequence.
         raise CannotVerify(NO_REFERENCE)
     return logsumexp[None, :, queries]
 
 
 def _dense_parts(call: OperatorCall, op: Any, queries: slice, keys: slice, result: Any, **more: Any) -> Iterator[Part]:
+    """Judge one of the packed sequences as a batch of one, by the rule for dense attention."""
     arguments = {
-        "query": _dense(call["query"], queries),
-        "key": _dense(call["key"], keys),
-        "value": _dense(call["value"], keys),
+        "query": _as_dense(call["query"], queries),
+        "key": _as_dense(call["key"], keys),
+        "value": _as_dense(call["value"], keys),
         "dropout_p": 0.0,
         "is_causal": call["is_causal"] or call["window_size_right"] == 0,
         "scale": call["scale"],
@@ -236,30 +250,18 @@ def _dense_parts(call: OperatorCall, op: Any, queries: slice, keys: slice, resul
         yield replace(part, outputs=outputs)
 
 
-def _packed_flash_forward(call: OperatorCall) -> Iterator[Part]:
-    op = torch.ops.aten._scaled_dot_product_flash_attention.default
-    for queries, keys in _sequences(call):
-        result = _dense(call.result[0], queries), _normaliser(call, call.result[1], queries)
-        yield from _dense_parts(call, op, queries, keys, result)
-
-
-def _packed_flash_backward(call: OperatorCall) -> Iterator[Part]:
-    op = torch.ops.aten._scaled_dot_product_flash_attention_backward.default
-    for queries, keys in _sequences(call):
-        result = [_dense(gradient, positions) for gradient, positions in zip(call.result, (queries, keys, keys))]
-        saved = {name: _dense(call[name], queries) for name in ("grad_out", "out")}
-        saved["logsumexp"] = _normaliser(call, call["logsumexp"], queries)
-        yield from _dense_parts(call, op, queries, keys, result, **saved)
-
-
-RULES: dict[str, Rule] = {
-    **dict.fromkeys(_KERNELS, _forward),
-    **{f"{kernel}_backward": _backward for kernel in _KERNELS},
+# All but flash attention on packed sequences, which gets no trial on made-up inputs
+GENERAL_RULES: dict[str, Rule] = {
+    **dict.fromkeys(_KERNELS, _dense_forward),
+    **{f"{kernel}_backward": _dense_backward for kernel in _KERNELS},
     **{
-        f"_{kernel}_attention_{direction}": _packed
+        f"_{kernel}_attention_{direction}": _refuse_packed
         for kernel in ("efficient", "cudnn")
         for direction in ("forward", "backward")
     },
+}
+RULES: dict[str, Rule] = {
+    **GENERAL_RULES,
     "_flash_attention_forward": _packed_flash_forward,
     "_flash_attention_backward": _packed_flash_backward,
 }

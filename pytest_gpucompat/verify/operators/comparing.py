@@ -1,10 +1,7 @@
-"""Comparing a part with its reference, block by block, with the infinities and NaNs in either.
+"""Comparing a part with its reference, block by block.
 
-A verdict always comes from the CPU. For a large part, the GPU first compares every element in float64, only to find
-the block that the CPU should see. Without a GPU, checksums do that for matrix products.
-
-One that float64 does not have is wrong, and so is a NaN of the inputs that vanishes. Where a correct kernel could give
-either, the element is excused, and its call then counts as not verified.
+A verdict always comes from the CPU. For a large part, the GPU first compares every element in float64, only to find the
+block that the CPU should see. Without a GPU, checksums do that for matrix products.
 """
 
 from __future__ import annotations
@@ -87,6 +84,15 @@ def compare(parts: Iterable[Part], device: torch.device, gpu_bytes: int) -> Judg
     return Matched(sampled, closeness, relative_error=relative_error)
 
 
+def widened(tensor: Tensor, device: torch.device = _CPU) -> Tensor:
+    # Moved first, so that the narrow type travels and the CPU itself converts it.
+    moved = tensor.detach().to(device)
+    if tensor.layout != torch.strided:
+        return moved.to(wide(tensor.dtype))
+    # Contiguous, so that a fault for one layout is not in the reference too.
+    return moved.to(wide(tensor.dtype), memory_format=torch.contiguous_format).resolve_conj().resolve_neg()
+
+
 def _sample(part: Part, device: torch.device, gpu_bytes: int) -> list[_BlockOutcome] | None:
     """None if the CPU has to compare it all."""
     extents = part.extents()
@@ -129,20 +135,11 @@ def _located(part: Part) -> list[_BlockOutcome] | None:
     return [_assess(part, block, _CPU) for block in (suspect, first)]
 
 
-def widened(tensor: Tensor, device: torch.device = _CPU) -> Tensor:
-    # Moved first, so that the narrow type travels and the CPU itself converts it.
-    moved = tensor.detach().to(device)
-    if tensor.layout != torch.strided:
-        return moved.to(wide(tensor.dtype))
-    # Contiguous, so that a fault for one layout is not in the reference too.
-    return moved.to(wide(tensor.dtype), memory_format=torch.contiguous_format).resolve_conj().resolve_neg()
-
-
 def _assess(part: Part, block: Block, device: torch.device) -> _BlockOutcome:
     inputs = [None if each.tensor is None else widened(each.cut(block), device) for each in part.inputs]
 
     def look(reference: Reference) -> _BlockOutcome:
-        given = BlockInputs(part, inputs, reference)
+        given = _BlockInputs(part, inputs, reference)
         outcomes = []
         for position, (output, expected) in enumerate(zip(part.outputs.values(), reference(*inputs))):
             if output.tensor is not None:
@@ -157,7 +154,7 @@ def _assess(part: Part, block: Block, device: torch.device) -> _BlockOutcome:
     return look(part.second_look) if outcome.mismatch and part.second_look else outcome
 
 
-def _assess_output(inputs: BlockInputs, position: int, expected: Expected, block: Block) -> _BlockOutcome:
+def _assess_output(inputs: _BlockInputs, position: int, expected: Expected, block: Block) -> _BlockOutcome:
     name, output = list(inputs.part.outputs.items())[position]
     value, slack = expected
     narrow = output.cut(block)
@@ -177,7 +174,7 @@ def _assess_output(inputs: BlockInputs, position: int, expected: Expected, block
     compared, excused = value.numel(), 0
     closeness, at = _largest(shares)
     if not closeness <= 1:
-        unjudged, excused = settle(shares, actual, value, bound, position, inputs)
+        unjudged, excused = _judge_non_finite(shares, actual, value, bound, position, inputs)
         compared -= unjudged
         closeness, at = _largest(shares)
     elif not closeness:  # The result is exact, or any would do.
@@ -219,7 +216,7 @@ def _unravel(at: int, shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(at // math.prod(shape[dim + 1 :]) % size for dim, size in enumerate(shape))
 
 
-class Settled(NamedTuple):
+class _NonFiniteCounts(NamedTuple):
     """How many elements could not be judged, and how many of those are finite on one side only."""
 
     unjudged: int
@@ -227,7 +224,7 @@ class Settled(NamedTuple):
 
 
 @dataclass
-class BlockInputs:
+class _BlockInputs:
     """The inputs of one block of a part, in float64, and the reference that was run on them."""
 
     part: Part
@@ -239,7 +236,7 @@ class BlockInputs:
         reached = torch.zeros((), dtype=torch.bool, device=like.device)
         for contagious in self.part.contagious:
             places = [at for at, operand in enumerate(self.part.inputs) if _is_view_of(operand.tensor, contagious)]
-            if not places and not is_finite(contagious):
+            if not places and not _is_finite(contagious):
                 return ~torch.zeros_like(reached)
             for at in places:
                 tensor = self.tensors[at]
@@ -259,14 +256,21 @@ class BlockInputs:
         return one.isfinite() & other.isfinite() & ((one - other).abs() > one_slack + other_slack)
 
 
-def settle(shares: Tensor, actual: Tensor, value: Tensor, bound: Tensor, position: int, inputs: BlockInputs) -> Settled:
-    """Correct each error's share of its bound, in place, for the output at `position` of a part."""
+def _judge_non_finite(
+    shares: Tensor, actual: Tensor, value: Tensor, bound: Tensor, position: int, inputs: _BlockInputs
+) -> _NonFiniteCounts:
+    """Judge the elements in which an infinity or a NaN is involved, for the output at `position` of a part.
+
+    An infinity or a NaN that float64 does not have is wrong, and so is a NaN of the inputs that vanishes. Where a
+    correct kernel could give either, the element is excused, and its call then counts as not verified. Each error's
+    share of its bound is corrected in place.
+    """
     part = inputs.part
     output = list(part.outputs.values())[position]
     assert output.tensor is not None
     dtype = output.tensor.dtype
     if not inexact(dtype):
-        return Settled(int((~bound.isfinite()).sum()), 0)
+        return _NonFiniteCounts(int((~bound.isfinite()).sum()), 0)
 
     actual_finite, value_finite, is_bounded = actual.isfinite(), value.isfinite(), bound.isfinite()
     largest = torch.finfo(dtype).max
@@ -290,10 +294,10 @@ def settle(shares: Tensor, actual: Tensor, value: Tensor, bound: Tensor, positio
             spread &= ~(vanished & inputs.depends_on_a_nan(position))
         open_ended |= spread
     shares.nan_to_num_(nan=math.inf, posinf=math.inf).masked_fill_(agree | overflows | open_ended, 0)
-    return Settled(int((open_ended & ~agree).sum()), int((open_ended & disputed).sum()))
+    return _NonFiniteCounts(int((open_ended & ~agree).sum()), int((open_ended & disputed).sum()))
 
 
-def is_finite(tensor: Tensor) -> bool:
+def _is_finite(tensor: Tensor) -> bool:
     """Tell whether all values are finite, without a copy of the tensor."""
     if not tensor.numel() or not inexact(tensor.dtype) or tensor.element_size() == 1:
         return True

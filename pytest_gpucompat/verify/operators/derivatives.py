@@ -23,6 +23,7 @@ from .judgements import FaultKind, Mismatched
 from .rules import is_pointwise, is_random
 
 Function = Callable[[Tensor], Tensor]
+T = TypeVar("T")
 
 # A formula is the same for every shape, so a few small calls of each operator are enough.
 _MOST_ELEMENTS = 1 << 14
@@ -50,8 +51,6 @@ _TRANSFORMS = {"_jvp_with_argnums": FORWARD, "_vjp_with_argnums": REVERSE, "grad
 
 _checks: Counter[object] = Counter()
 
-T = TypeVar("T")
-
 
 @dataclass(frozen=True)
 class Differentiation:
@@ -78,17 +77,6 @@ def differentiation_of(op: Any, arguments: Arguments) -> Differentiation | None:
     return Differentiation(tuple(names), tuple(modes))
 
 
-def _modes() -> list[str]:
-    """List the modes of the transforms that are under way. torch hides its own list of them from an operator."""
-    transforms = sys.modules.get("torch._functorch.eager_transforms")
-    # In a backward pass, the stack may be another thread's, and autograd's engine is busy.
-    if transforms is None or torch._C._current_autograd_node() is not None:
-        return [FORWARD] * getattr(transforms, "JVP_NESTING", 0)
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_globals is vars(transforms)]
-    modes = [_TRANSFORMS[frame.f_code.co_name] for frame in frames if frame.f_code.co_name in _TRANSFORMS]
-    return modes if torch.is_grad_enabled() else [mode for mode in modes if mode == FORWARD]
-
-
 def wrong_derivative(call: OperatorCall, differentiation: Differentiation) -> Mismatched | None:
     """Return how a derivative of this call is wrong, if it is."""
     arguments = _small_arguments(call)
@@ -110,6 +98,35 @@ def wrong_derivative(call: OperatorCall, differentiation: Differentiation) -> Mi
         return check_on(call.device) if mismatch and not call.on_cpu else mismatch
     except Exception:  # It has no derivative, or no kernel for float64.
         return None
+
+
+def in_a_clean_thread(work: Callable[[], T]) -> T:
+    """Run code of our own that needs autograd, from inside one of the program's operators, and return its result.
+
+    Inside an operator autograd is switched off, and the program's modes, transforms and hooks are in force. All that is
+    kept for each thread, so `work` gets a new one. It is not one of `threading`, since those are watched.
+    """
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    _thread.start_new_thread(run, ())
+    return future.result()
+
+
+def _modes() -> list[str]:
+    """List the modes of the transforms that are under way. torch hides its own list of them from an operator."""
+    transforms = sys.modules.get("torch._functorch.eager_transforms")
+    # In a backward pass, the stack may be another thread's, and autograd's engine is busy.
+    if transforms is None or torch._C._current_autograd_node() is not None:
+        return [FORWARD] * getattr(transforms, "JVP_NESTING", 0)
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_globals is vars(transforms)]
+    modes = [_TRANSFORMS[frame.f_code.co_name] for frame in frames if frame.f_code.co_name in _TRANSFORMS]
+    return modes if torch.is_grad_enabled() else [mode for mode in modes if mode == FORWARD]
 
 
 def _small_arguments(call: OperatorCall) -> Arguments | None:
@@ -236,21 +253,3 @@ def _worst(actual: Tensor, slope: Tensor, error: Tensor, name: str = "") -> Mism
     got, want = float(actual[index]), float(slope[index])
     counts = int((shares > 1).sum()), shares.numel()
     return Mismatched(name, index, got, want, abs(got - want), float(bound[index]), *counts, kind=FaultKind.DERIVATIVE)
-
-
-def in_a_clean_thread(work: Callable[[], T]) -> T:
-    """Call `work` in a new thread, and wait for its result.
-
-    Inside an operator autograd is switched off, and the program's modes, transforms and hooks are in force. All that
-    is kept for each thread. The thread is not one of `threading`, since those are watched.
-    """
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    _thread.start_new_thread(run, ())
-    return future.result()

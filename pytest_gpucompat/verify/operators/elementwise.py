@@ -1,8 +1,4 @@
-"""Operators whose every result follows from one element of each input, with copies and constants.
-
-The same kernel in float64 would repeat a mistake in that approximation. So a few elements are also computed with
-mpmath, which is installed with torch.
-"""
+"""Operators whose every result follows from one element of each input, with copies and constants."""
 
 from __future__ import annotations
 
@@ -39,7 +35,8 @@ _UNTAGGED = """
     masked_fill complex polar rsub where copysign heaviside eq ne lt le gt ge fill
 """
 
-_SAMPLES = 24
+# How many elements of a special function's result are computed with mpmath
+_EXACT_SAMPLES = 24
 # mpmath takes long for larger arguments.
 _LARGEST_ARGUMENT = 1e4
 # This looks for mistakes, and not for the last digits of an approximation.
@@ -91,6 +88,45 @@ def elementwise(call: OperatorCall) -> Iterator[Part]:
     yield Part([broadcast(each, axes) for each in rerun.inputs], outputs, looks[0], looks[1])
 
 
+def foreach(call: OperatorCall) -> Iterator[Part]:
+    for at, single in enumerate(_one_tensor_each(call)):
+        for part in elementwise(single):
+            yield replace(part, outputs={name.replace("[0]", f"[{at}]"): each for name, each in part.outputs.items()})
+
+
+def members_of(call: OperatorCall, span: slice) -> OperatorCall:
+    """A foreach call with only that part of each of its lists."""
+
+    def pick(name: str, value: Any) -> Any:
+        is_list = isinstance(value, (list, tuple)) or (name == "scalars" and isinstance(value, Tensor))
+        return value[span] if is_list else value
+
+    return replace(
+        call,
+        arguments={name: pick(name, value) for name, value in call.arguments.items()},
+        written={name: pick(name, value) for name, value in call.written.items()},
+        result=pick("", call.result),
+    )
+
+
+def copied(name: str, output: Tensor, source: Tensor) -> Part:
+    axes = axes_except(output.dim())
+
+    def reference(values: Tensor) -> list[Expected]:
+        if values.is_complex() and not output.is_complex() and output.dtype != torch.bool:
+            values = values.real
+        if inexact(output.dtype):
+            return [Expected(values)]
+        if output.dtype == torch.bool or not values.is_floating_point():
+            return [Expected(values.to(output.dtype))]
+        # C leaves it open what becomes of a number that the integer type cannot hold.
+        limits = torch.iinfo(output.dtype)
+        fits = (values > limits.min - 1.0) & (values < limits.max + 1.0)
+        return [Expected(values.to(output.dtype), torch.zeros_like(values).masked_fill_(~fits, math.inf))]
+
+    return Part([Operand(source.expand(output.shape), axes)], {name: Operand(output, axes)}, reference)
+
+
 def _with_nans_kept(reference: Reference, *tensors: Tensor) -> list[Expected]:
     ((value, slack),) = reference(*tensors)
     if value.is_floating_point():
@@ -123,50 +159,11 @@ def _in_common_type(rerun: Rerun, tensors: tuple[Tensor, ...]) -> list[Tensor] |
     return rerun(rounded, other=torch.tensor(sides[1], dtype=wide(common), device="cpu").to(common).item())
 
 
-def members_of(call: OperatorCall, span: slice) -> OperatorCall:
-    """A foreach call with only that part of each of its lists."""
-
-    def pick(name: str, value: Any) -> Any:
-        is_list = isinstance(value, (list, tuple)) or (name == "scalars" and isinstance(value, Tensor))
-        return value[span] if is_list else value
-
-    return replace(
-        call,
-        arguments={name: pick(name, value) for name, value in call.arguments.items()},
-        written={name: pick(name, value) for name, value in call.written.items()},
-        result=pick("", call.result),
-    )
-
-
-def one_tensor_each(call: OperatorCall) -> Iterator[OperatorCall]:
+def _one_tensor_each(call: OperatorCall) -> Iterator[OperatorCall]:
     """A foreach call as calls with lists of one."""
     lists = next(value for value in call.arguments.values() if isinstance(value, (list, tuple)))
     for at in range(len(lists)):
         yield members_of(call, slice(at, at + 1))
-
-
-def foreach(call: OperatorCall) -> Iterator[Part]:
-    for at, single in enumerate(one_tensor_each(call)):
-        for part in elementwise(single):
-            yield replace(part, outputs={name.replace("[0]", f"[{at}]"): each for name, each in part.outputs.items()})
-
-
-def copied(name: str, output: Tensor, source: Tensor) -> Part:
-    axes = axes_except(output.dim())
-
-    def reference(values: Tensor) -> list[Expected]:
-        if values.is_complex() and not output.is_complex() and output.dtype != torch.bool:
-            values = values.real
-        if inexact(output.dtype):
-            return [Expected(values)]
-        if output.dtype == torch.bool or not values.is_floating_point():
-            return [Expected(values.to(output.dtype))]
-        # C leaves it open what becomes of a number that the integer type cannot hold.
-        limits = torch.iinfo(output.dtype)
-        fits = (values > limits.min - 1.0) & (values < limits.max + 1.0)
-        return [Expected(values.to(output.dtype), torch.zeros_like(values).masked_fill_(~fits, math.inf))]
-
-    return Part([Operand(source.expand(output.shape), axes)], {name: Operand(output, axes)}, reference)
 
 
 def _refuse_exact_on_cpu(call: OperatorCall, *tensors: Tensor) -> None:
@@ -221,7 +218,7 @@ def _polygamma(mp: Any, order: float, x: float) -> Any:
 
 
 # Each takes mpmath and the operator's arguments. It gives None where torch has a convention of its own.
-_FORMULAS: dict[str, Callable[..., Any]] = {
+_SPECIAL_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "polygamma": _polygamma,
     "digamma": lambda mp, x: _polygamma(mp, 0, x),
     "lgamma": lambda mp, x: math.inf if _is_pole(x) else mp.loggamma(x).real,
@@ -246,6 +243,11 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
 
 
 def _special_function(call: OperatorCall) -> Iterator[Part]:
+    """Judge a special function, whose kernels share one approximation on all devices and in all types.
+
+    The same kernel in float64 would repeat a mistake in that approximation. So a few elements are also computed with
+    mpmath, which is installed with torch.
+    """
     output = call.result
     if output.is_floating_point() and output.numel():
         yield _exact_part(call, output)
@@ -261,7 +263,7 @@ def _exact_part(call: OperatorCall, output: Tensor) -> Part:
     import mpmath
 
     count = output.numel()
-    flat = sorted({sample * (count - 1) // (_SAMPLES - 1) for sample in range(_SAMPLES)})
+    flat = sorted({sample * (count - 1) // (_EXACT_SAMPLES - 1) for sample in range(_EXACT_SAMPLES)})
     places = []
     for position in flat:
         places.append(tuple(position // math.prod(output.shape[dim + 1 :]) % n for dim, n in enumerate(output.shape)))
@@ -274,7 +276,7 @@ def _exact_part(call: OperatorCall, output: Tensor) -> Part:
     actual, values, slacks = [], [], []
     for place in places:
         numbers = [float(each.expand(output.shape)[place]) if isinstance(each, Tensor) else each for each in given]
-        expected = _exact_value(_FORMULAS[call.name], context, numbers, output.dtype)
+        expected = _exact_value(_SPECIAL_FUNCTIONS[call.name], context, numbers, output.dtype)
         actual.append(output[place])
         # An element without an exact value is compared with itself.
         values.append(expected[0] if expected else float(output[place]))
@@ -305,10 +307,11 @@ def _exact_value(
     return value, moved + abs(value) * (_RELATIVE_ERROR + 4 * narrow_unit(dtype)) + _ABSOLUTE_ERROR
 
 
-RULES: dict[str, Rule] = {
+# All but the special functions
+GENERAL_RULES: dict[str, Rule] = {
     **for_all(_UNTAGGED, elementwise),
     **for_all("copy _to_copy clone", _copy),
     **for_all("zero zeros zeros_like new_zeros ones ones_like new_ones full full_like new_full", _constant),
     "_amp_foreach_non_finite_check_and_unscale": _unscale,
-    **dict.fromkeys(_FORMULAS, _special_function),
 }
+RULES: dict[str, Rule] = {**GENERAL_RULES, **dict.fromkeys(_SPECIAL_FUNCTIONS, _special_function)}

@@ -1,4 +1,8 @@
-"""Batch, layer, group and RMS norm, which differ only in the dimensions that they average over, and SyncBatchNorm."""
+"""Batch, layer, group and RMS norm, which differ only in the dimensions that they average over.
+
+SyncBatchNorm has an operator for each of its steps, since the ranks exchange statistics between them. torch has those
+for GPUs only.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +17,15 @@ from .calls import OperatorCall
 from .judgements import expect_shape
 from .parts import Expected, Operand, Part, Rule, axes_except, for_all
 from .rounding import growth, narrow_unit, sum_slack, underflow, unit, working_unit
+
+_FORWARD = """
+    native_batch_norm cudnn_batch_norm miopen_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training
+    _batch_norm_with_update _batch_norm_no_update native_layer_norm native_group_norm _fused_rms_norm
+"""
+_BACKWARD = """
+    native_batch_norm_backward cudnn_batch_norm_backward miopen_batch_norm_backward batch_norm_backward
+    native_layer_norm_backward native_group_norm_backward _fused_rms_norm_backward
+"""
 
 
 @dataclass
@@ -203,44 +216,19 @@ def _backward(call: OperatorCall) -> Iterator[Part]:
     yield Part(operands(axes), outputs, parameter_gradients, contagious=given)
 
 
-_FORWARD = """
-    native_batch_norm cudnn_batch_norm miopen_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training
-    _batch_norm_with_update _batch_norm_no_update native_layer_norm native_group_norm _fused_rms_norm
-"""
-_BACKWARD = """
-    native_batch_norm_backward cudnn_batch_norm_backward miopen_batch_norm_backward batch_norm_backward
-    native_layer_norm_backward native_group_norm_backward _fused_rms_norm_backward
-"""
-
-
-def _by_channel(call: OperatorCall, tensor: Tensor | None) -> Operand:
-    """Data as it is, and one number for each channel so that it broadcasts against the data."""
-    if tensor is None or tensor.dim() > 1:
-        return Operand(tensor, ".c")
-    return Operand(tensor.reshape(1, -1, *[1] * (call["input"].dim() - 2)), ".c", tensor.shape)
-
-
-def _operands(call: OperatorCall, names: str) -> list[Operand]:
-    return [_by_channel(call, call[name]) for name in names.split()]
-
-
-def _others(x: Tensor) -> list[int]:
-    return [0, *range(2, x.dim())]
-
-
-def _statistics(call: OperatorCall) -> Iterator[Part]:
+def _sync_statistics(call: OperatorCall) -> Iterator[Part]:
     share = growth(call["input"].numel() / call["input"].shape[1], call["input"].dtype)
 
     def reference(x: Tensor) -> list[Expected]:
-        variance, mean = torch.var_mean(x, _others(x), unbiased=False, keepdim=True)
+        variance, mean = torch.var_mean(x, _non_channel_dims(x), unbiased=False, keepdim=True)
         mean_square, scale = variance + mean.square(), (variance + call["eps"]).rsqrt()
         return [Expected(mean, share * mean_square.sqrt()), Expected(scale, share * (scale + mean_square * scale**3))]
 
     outputs = {name: _by_channel(call, each) for name, each in zip(("mean", "invstd"), call.result)}
-    yield Part(_operands(call, "input"), outputs, reference)
+    yield Part(_operands_by_channel(call, "input"), outputs, reference)
 
 
-def _gathered_statistics(call: OperatorCall) -> Iterator[Part]:
+def _sync_gathered_statistics(call: OperatorCall) -> Iterator[Part]:
     epsilon, momentum = call["eps"], call["momentum"]
     share = growth(len(call["mean"]), call["mean"].dtype)
 
@@ -263,7 +251,7 @@ def _gathered_statistics(call: OperatorCall) -> Iterator[Part]:
     yield Part(inputs, {name: Operand(each) for name, each in outputs.items()}, reference)
 
 
-def _normalise(call: OperatorCall) -> Iterator[Part]:
+def _sync_normalise(call: OperatorCall) -> Iterator[Part]:
     step = 8 * working_unit(call["input"].dtype)
 
     def reference(x: Tensor, mean: Tensor, scale: Tensor, weight: Tensor | None, bias: Tensor | None) -> list[Expected]:
@@ -271,15 +259,19 @@ def _normalise(call: OperatorCall) -> Iterator[Part]:
         shift = torch.zeros_like(gain) if bias is None else bias
         return [Expected((x - mean) * gain + shift, step * ((x.abs() + mean.abs()) * gain.abs() + shift.abs()))]
 
-    yield Part(_operands(call, "input mean invstd weight bias"), {"result": _by_channel(call, call.result)}, reference)
+    yield Part(
+        _operands_by_channel(call, "input mean invstd weight bias"),
+        {"result": _by_channel(call, call.result)},
+        reference,
+    )
 
 
-def _gradient_sums(call: OperatorCall) -> Iterator[Part]:
+def _sync_gradient_sums(call: OperatorCall) -> Iterator[Part]:
     dtype, count = call["input"].dtype, call["input"].numel() / call["input"].shape[1]
 
     def total(terms: Tensor) -> Expected:
-        value = terms.sum(_others(terms), keepdim=True)
-        spread = torch.linalg.vector_norm(terms, 2, _others(terms), keepdim=True)
+        value = terms.sum(_non_channel_dims(terms), keepdim=True)
+        spread = torch.linalg.vector_norm(terms, 2, _non_channel_dims(terms), keepdim=True)
         return Expected(value, sum_slack(value, spread, count, dtype) + 4 * narrow_unit(dtype) * spread)
 
     def reference(gradient: Tensor, x: Tensor, mean: Tensor, scale: Tensor) -> list[Expected]:
@@ -289,10 +281,10 @@ def _gradient_sums(call: OperatorCall) -> Iterator[Part]:
     names = "sum_dy", "sum_dy_xmu", "grad_weight", "grad_bias"
     wanted = call["input_g"], call["input_g"], call["weight_g"], call["bias_g"]
     outputs = {name: _by_channel(call, each if want else None) for name, each, want in zip(names, call.result, wanted)}
-    yield Part(_operands(call, "grad_out input mean invstd"), outputs, reference)
+    yield Part(_operands_by_channel(call, "grad_out input mean invstd"), outputs, reference)
 
 
-def _input_gradient(call: OperatorCall) -> Iterator[Part]:
+def _sync_input_gradient(call: OperatorCall) -> Iterator[Part]:
     step, count = 16 * working_unit(call["input"].dtype), float(call["count"].sum())
 
     def reference(
@@ -302,16 +294,32 @@ def _input_gradient(call: OperatorCall) -> Iterator[Part]:
         size = gradient.abs() + plain.abs() / count + (x.abs() + mean.abs()) * slope.abs()
         return [Expected((gradient - plain / count - (x - mean) * slope) * gain, step * size * gain.abs())]
 
-    inputs = _operands(call, "grad_out input mean invstd weight sum_dy sum_dy_xmu")
+    inputs = _operands_by_channel(call, "grad_out input mean invstd weight sum_dy sum_dy_xmu")
     yield Part(inputs, {"result": _by_channel(call, call.result)}, reference)
 
 
+def _by_channel(call: OperatorCall, tensor: Tensor | None) -> Operand:
+    """Data as it is, and one number for each channel so that it broadcasts against the data."""
+    if tensor is None or tensor.dim() > 1:
+        return Operand(tensor, ".c")
+    return Operand(tensor.reshape(1, -1, *[1] * (call["input"].dim() - 2)), ".c", tensor.shape)
+
+
+def _operands_by_channel(call: OperatorCall, names: str) -> list[Operand]:
+    return [_by_channel(call, call[name]) for name in names.split()]
+
+
+def _non_channel_dims(x: Tensor) -> list[int]:
+    return [0, *range(2, x.dim())]
+
+
+# All but the steps of SyncBatchNorm, which get no trial with made-up statistics or weights
+GENERAL_RULES: dict[str, Rule] = {**for_all(_FORWARD, _forward), **for_all(_BACKWARD, _backward)}
 RULES: dict[str, Rule] = {
-    **for_all(_FORWARD, _forward),
-    **for_all(_BACKWARD, _backward),
-    "batch_norm_stats": _statistics,
-    "batch_norm_gather_stats_with_counts": _gathered_statistics,
-    "batch_norm_elemt": _normalise,
-    "batch_norm_backward_reduce": _gradient_sums,
-    "batch_norm_backward_elemt": _input_gradient,
+    **GENERAL_RULES,
+    "batch_norm_stats": _sync_statistics,
+    "batch_norm_gather_stats_with_counts": _sync_gathered_statistics,
+    "batch_norm_elemt": _sync_normalise,
+    "batch_norm_backward_reduce": _sync_gradient_sums,
+    "batch_norm_backward_elemt": _sync_input_gradient,
 }

@@ -1,7 +1,4 @@
-"""Matrix products, and the bound that they share with convolutions.
-
-A weighted sum of some columns of `left @ right` equals `left` times the same sum of the columns of `right`.
-"""
+"""Matrix products, and the bound that they share with convolutions."""
 
 from __future__ import annotations
 
@@ -30,7 +27,7 @@ _MOST_NARROW_SPLITS, _TERMS_OF_A_SPLIT, _MOST_SPLIT_RESULTS = 64, 64, 1 << 20
 _MOST_PRODUCTS = 1 << 31
 
 # Summing more columns would hide one wrong element behind the rounding of the others.
-_COLUMNS = 32
+_CHECKSUM_COLUMNS = 32
 _ROWS_AT_ONCE = 512
 
 
@@ -163,7 +160,7 @@ def _matmul(call: OperatorCall) -> Iterator[Part]:
     part = product.part("result", Operand(output, axes), *operands)
     is_plain = axes == "ij" and not output.is_complex() and (product.alpha, product.beta) == (1, 1)
     if is_plain and output.numel() * product.terms > _MOST_PRODUCTS:
-        part.locate = lambda: worst_place(left, right, output, addend)
+        part.locate = lambda: _worst_place(left, right, output, addend)
     yield part
 
 
@@ -212,36 +209,45 @@ def _grouped_matmul(call: OperatorCall) -> Iterator[Part]:
             yield _matrix_product(call, a, b).part(f"result (group {group})", *operands)
 
 
-RULES: dict[str, Rule] = {
-    **for_all("mm bmm addmm baddbmm addbmm mv addmv dot vdot", _matmul),
-    "_int_mm": _integer_matmul,
-    **for_all("_scaled_mm _scaled_mm_v2", _scaled_matmul),
-    "_grouped_mm": _grouped_matmul,
-}
+def _worst_place(left: Tensor, right: Tensor, product: Tensor, addend: Tensor | None) -> Block | None:
+    """Find the row `i` and the columns `j` that hold the largest error. Return None if a value is not finite.
 
-
-def _sums(rows: Tensor) -> Tensor:
-    return pad(rows, (0, -rows.shape[-1] % _COLUMNS)).unflatten(-1, (-1, _COLUMNS)).sum(-1)
-
-
-def worst_place(left: Tensor, right: Tensor, product: Tensor, addend: Tensor | None) -> Block | None:
-    """The row `i` and the columns `j` that hold the largest error. None if a value is not finite."""
+    Checksums do this for a small share of the work of multiplying again: a weighted sum of some columns of `left @
+    right` equals `left` times the same sum of the columns of `right`.
+    """
     generator = torch.Generator().manual_seed(0)
     noise = torch.rand(right.shape[1], generator=generator, dtype=torch.float64, device="cpu") - 0.5
     weights = noise + noise.sign()
-    pieces = [(_sums(rows * weights), _sums(rows * rows)) for rows in map(widened, right.split(_ROWS_AT_ONCE))]
+    pieces = [
+        (_column_sums(rows * weights), _column_sums(rows * rows)) for rows in map(widened, right.split(_ROWS_AT_ONCE))
+    ]
     sums, squares = (torch.cat(each) for each in zip(*pieces))
 
     errors = []
     for start in range(0, len(left), _ROWS_AT_ONCE):
         span = slice(start, start + _ROWS_AT_ONCE)
         rows, actual = widened(left[span]), widened(product[span])
-        sizes = (rows * rows) @ squares + _sums(actual * actual)
+        sizes = (rows * rows) @ squares + _column_sums(actual * actual)
         if addend is not None:
             actual = actual - widened(addend.expand(product.shape)[span])
-        errors.append((_sums(actual * weights) - rows @ sums).abs() / (sizes.sqrt() + 1e-300))
+        errors.append((_column_sums(actual * weights) - rows @ sums).abs() / (sizes.sqrt() + 1e-300))
     largest, at = torch.cat(errors).flatten().max(0)
     if not largest.isfinite():
         return None
     row, group = divmod(int(at), sums.shape[1])
-    return {"i": range(row, row + 1), "j": range(group * _COLUMNS, min((group + 1) * _COLUMNS, right.shape[1]))}
+    return {
+        "i": range(row, row + 1),
+        "j": range(group * _CHECKSUM_COLUMNS, min((group + 1) * _CHECKSUM_COLUMNS, right.shape[1])),
+    }
+
+
+def _column_sums(rows: Tensor) -> Tensor:
+    return pad(rows, (0, -rows.shape[-1] % _CHECKSUM_COLUMNS)).unflatten(-1, (-1, _CHECKSUM_COLUMNS)).sum(-1)
+
+
+RULES: dict[str, Rule] = {
+    **for_all("mm bmm addmm baddbmm addbmm mv addmv dot vdot", _matmul),
+    "_int_mm": _integer_matmul,
+    **for_all("_scaled_mm _scaled_mm_v2", _scaled_matmul),
+    "_grouped_mm": _grouped_matmul,
+}

@@ -1,4 +1,4 @@
-"""Operators that draw random numbers. What they draw is free, but not how many are dropped, nor their range."""
+"""Dropout and other random operators: what can be judged of a result without knowing the numbers that were drawn."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from .judgements import ILL_CONDITIONED, RANDOM, CannotVerify, FaultKind, Mismat
 from .parts import Expected, Operand, Part, Rule, axes_except
 from .rounding import unit, working_unit
 
-# That a sound generator is blamed
-_CHANCE = 1e-12
+# The chance that a sound generator is blamed
+_FALSE_ALARM_CHANCE = 1e-12
 # The host holds a byte for each.
 _MOST_ATTENTION_WEIGHTS = 1 << 30
 
 # No sound generator gives this many equal numbers in a row, but memory that was never written does.
-_TAIL = 256
+_TAIL_LENGTH = 256
 _CONTINUOUS = ("rand", "rand_like", "randn", "randn_like")
 
 
@@ -32,32 +32,9 @@ def draws_a_mask(call: OperatorCall) -> bool:
 
 def share_kept(mask: Tensor, draws: int, probability: float) -> Part:
     """By Hoeffding's inequality. A kernel may also draw only eight bits for each element."""
-    slack = math.sqrt(math.log(2 / _CHANCE) / (2 * draws)) + 2 / 256
+    slack = math.sqrt(math.log(2 / _FALSE_ALARM_CHANCE) / (2 * draws)) + 2 / 256
     share, expected = torch.tensor([int(mask.cpu().count_nonzero()) / draws, probability], device="cpu").double()
     return Part([], {"the share that is kept": Operand(share)}, lambda: [Expected(expected, slack)])
-
-
-def _dropout(call: OperatorCall) -> Iterator[Part]:
-    (output, mask), axes = call.result, axes_except(call["input"].dim())
-    keeps = 1.0 if call["train"] is False else 1 - call["p"]
-
-    def reference(values: Tensor, kept: Tensor) -> list[Expected]:
-        value = values * kept / (keeps or 1)
-        return [Expected(value, value.abs().mul_(4 * working_unit(output.dtype)))]
-
-    inputs = [Operand(call["input"], axes), Operand(mask, axes)]
-    yield Part(inputs, {"result": Operand(output, axes)}, reference, contagious=[call["input"]])
-    if mask.numel():
-        yield share_kept(mask, mask.numel(), keeps)
-
-
-def _bernoulli(call: OperatorCall) -> Iterator[Part]:
-    """What cannot be a draw is wrong. What can be one is still not verified."""
-    mask, axes = call.result, axes_except(call.result.dim())
-    yield Part([Operand(mask, axes)], {"result": Operand(mask, axes)}, lambda x: [Expected(x.ne(0).to(x.dtype))])
-    if mask.numel() and isinstance(call["p"], float):
-        yield share_kept(mask, mask.numel(), call["p"])
-    raise CannotVerify(RANDOM)
 
 
 def attention_mask(call: OperatorCall) -> Tensor:
@@ -92,6 +69,54 @@ def attention_mask(call: OperatorCall) -> Tensor:
     return mask
 
 
+def impossible_draw(call: OperatorCall) -> Mismatched | None:
+    """Return what shows that random numbers cannot have been drawn. Those that can are still not verified."""
+    draws = call.result
+    if not isinstance(draws, Tensor) or draws.layout != torch.strided or not draws.numel() or draws.is_complex():
+        return None
+    if call.name == "multinomial":
+        chances = call["self"].gather(-1, draws.clamp(0, call["self"].shape[-1] - 1))
+        return _outside("the least probability of a drawn class", float(chances.amin()), 5e-324, math.inf)
+    if call.name == "randperm" and draws.dtype == torch.int64:
+        seen = torch.zeros(len(draws), dtype=torch.bool, device=draws.device)
+        seen[draws.clamp(0, len(draws) - 1)] = True
+        return _outside("the number of different values", int(seen.count_nonzero()), len(draws), len(draws))
+
+    limits = _limits(call, draws.dtype)
+    if limits is None:
+        return None
+    least, most = draws.amin().item(), draws.amax().item()
+    fault = _outside("the least value", least, *limits) or _outside("the largest value", most, *limits)
+    if not fault and call.name in _CONTINUOUS and draws.numel() >= _TAIL_LENGTH and draws.is_contiguous():
+        different = len(set(draws.view(-1)[-_TAIL_LENGTH:].tolist()))
+        fault = _outside(f"the number of different values among the last {_TAIL_LENGTH}", different, 2, _TAIL_LENGTH)
+    return fault
+
+
+def _dropout(call: OperatorCall) -> Iterator[Part]:
+    """Which elements it drops is random, but how many, and what becomes of the others, is not."""
+    (output, mask), axes = call.result, axes_except(call["input"].dim())
+    keeps = 1.0 if call["train"] is False else 1 - call["p"]
+
+    def reference(values: Tensor, kept: Tensor) -> list[Expected]:
+        value = values * kept / (keeps or 1)
+        return [Expected(value, value.abs().mul_(4 * working_unit(output.dtype)))]
+
+    inputs = [Operand(call["input"], axes), Operand(mask, axes)]
+    yield Part(inputs, {"result": Operand(output, axes)}, reference, contagious=[call["input"]])
+    if mask.numel():
+        yield share_kept(mask, mask.numel(), keeps)
+
+
+def _bernoulli(call: OperatorCall) -> Iterator[Part]:
+    """What cannot be a draw is wrong. What can be one is still not verified."""
+    mask, axes = call.result, axes_except(call.result.dim())
+    yield Part([Operand(mask, axes)], {"result": Operand(mask, axes)}, lambda x: [Expected(x.ne(0).to(x.dtype))])
+    if mask.numel() and isinstance(call["p"], float):
+        yield share_kept(mask, mask.numel(), call["p"])
+    raise CannotVerify(RANDOM)
+
+
 def _saved_for_backward(call: OperatorCall) -> Arguments:
     known = {"attn_bias": None, **{argument.name: call[argument.name] for argument in call.op._schema.arguments}}
     if not call.name.endswith("backward"):
@@ -116,33 +141,6 @@ def _zeros_in_layout(tensor: Tensor | None) -> Tensor | None:
     )
 
 
-RULES: dict[str, Rule] = {"native_dropout": _dropout, "bernoulli": _bernoulli}
-
-
-def impossible_draw(call: OperatorCall) -> Mismatched | None:
-    """Return what shows that a random operator's result is wrong, if anything does."""
-    draws = call.result
-    if not isinstance(draws, Tensor) or draws.layout != torch.strided or not draws.numel() or draws.is_complex():
-        return None
-    if call.name == "multinomial":
-        chances = call["self"].gather(-1, draws.clamp(0, call["self"].shape[-1] - 1))
-        return _outside("the least probability of a drawn class", float(chances.amin()), 5e-324, math.inf)
-    if call.name == "randperm" and draws.dtype == torch.int64:
-        seen = torch.zeros(len(draws), dtype=torch.bool, device=draws.device)
-        seen[draws.clamp(0, len(draws) - 1)] = True
-        return _outside("the number of different values", int(seen.count_nonzero()), len(draws), len(draws))
-
-    limits = _limits(call, draws.dtype)
-    if limits is None:
-        return None
-    least, most = draws.amin().item(), draws.amax().item()
-    fault = _outside("the least value", least, *limits) or _outside("the largest value", most, *limits)
-    if not fault and call.name in _CONTINUOUS and draws.numel() >= _TAIL and draws.is_contiguous():
-        different = len(set(draws.view(-1)[-_TAIL:].tolist()))
-        fault = _outside(f"the number of different values among the last {_TAIL}", different, 2, _TAIL)
-    return fault
-
-
 def _limits(call: OperatorCall, dtype: torch.dtype) -> tuple[float, float] | None:
     """Return the least and the largest value that can be drawn, with room for rounding."""
     if call.name in ("randint", "randint_like") and not dtype.is_floating_point and isinstance(call["high"], int):
@@ -163,3 +161,6 @@ def _outside(name: str, value: float, least: float, most: float) -> Mismatched |
     if least <= value <= most:
         return None
     return Mismatched(name, (), value, most if value > most else least, math.nan, 0.0, 1, 1, kind=FaultKind.BAD_DRAW)
+
+
+RULES: dict[str, Rule] = {"native_dropout": _dropout, "bernoulli": _bernoulli}

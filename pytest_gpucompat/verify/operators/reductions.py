@@ -16,25 +16,7 @@ from .rerun import Rerun, rerun_part
 from .rounding import growth, inexact, narrow_unit, partial_sums, squared, tree_chain, underflow, unit, working_unit
 
 _STREAMED_BYTES = 32 << 20
-
-
-def reduced_dims(call: OperatorCall) -> list[int]:
-    dims, rank = call["dim"], call["self"].dim()
-    dims = [dims] if isinstance(dims, int) else dims or range(rank)
-    return sorted(dim % rank for dim in dims) if rank else []
-
-
-def reduced_axes(tensor: Tensor, dims: Sequence[int], output: Tensor) -> tuple[str, str]:
-    """The axes of a reduction's input and output."""
-    axes = axes_except(tensor.dim(), dims)
-    return axes, axes if output.dim() == tensor.dim() else axes.replace(".", "")
-
-
-def _streamed_sum(tensor: Tensor, of: Callable[[Tensor], Tensor]) -> Tensor:
-    """A sum over a tensor of any size on the CPU, a piece at a time."""
-    whole = Operand(tensor, axes_except(tensor.dim()))
-    pieces = Part([whole], {}, lambda: [])
-    return sum(of(widened(whole.cut(block))) for block in pieces.blocks(pieces.lengths_within(_STREAMED_BYTES)))
+_EXACT = "amax amin aminmax any all count_nonzero"
 
 
 def summed(
@@ -84,8 +66,27 @@ def summed(
     def second_look(x: Tensor) -> list[Expected]:
         return reference(x, partial_sums(x.movedim(in_memory_order, list(range(-len(dims), 0))).flatten(-len(dims))))
 
-    axes, output_axes = reduced_axes(tensor, dims, output)
+    axes, output_axes = _reduced_axes(tensor, dims, output)
     return Part([Operand(tensor, axes)], {name: Operand(output, output_axes)}, reference, second_look)
+
+
+def _reduced_dims(call: OperatorCall) -> list[int]:
+    dims, rank = call["dim"], call["self"].dim()
+    dims = [dims] if isinstance(dims, int) else dims or range(rank)
+    return sorted(dim % rank for dim in dims) if rank else []
+
+
+def _reduced_axes(tensor: Tensor, dims: Sequence[int], output: Tensor) -> tuple[str, str]:
+    """The axes of a reduction's input and output."""
+    axes = axes_except(tensor.dim(), dims)
+    return axes, axes if output.dim() == tensor.dim() else axes.replace(".", "")
+
+
+def _streamed_sum(tensor: Tensor, of: Callable[[Tensor], Tensor]) -> Tensor:
+    """A sum over a tensor of any size on the CPU, a piece at a time."""
+    whole = Operand(tensor, axes_except(tensor.dim()))
+    pieces = Part([whole], {}, lambda: [])
+    return sum(of(widened(whole.cut(block))) for block in pieces.blocks(pieces.lengths_within(_STREAMED_BYTES)))
 
 
 def _chain(tensor: Tensor, dims: Sequence[int]) -> float:
@@ -110,7 +111,7 @@ def _sum(call: OperatorCall) -> Iterator[Part]:
         and tensor.is_complex() == output.is_complex()
         and tensor.numel()
     ):
-        dims = reduced_dims(call)
+        dims = _reduced_dims(call)
         yield summed("result", output, tensor, dims, call.name == "mean", _chain(tensor, dims))
     else:
         yield from _along_dims(call)
@@ -118,7 +119,7 @@ def _sum(call: OperatorCall) -> Iterator[Part]:
 
 def _along_dims(call: OperatorCall) -> Iterator[Part]:
     rerun = Rerun(call, promotes=True)
-    axes, output_axes = reduced_axes(call["self"], reduced_dims(call), next(iter(rerun.outputs.values())))
+    axes, output_axes = _reduced_axes(call["self"], _reduced_dims(call), next(iter(rerun.outputs.values())))
     # Squares vanish in float32 long before their root would.
     is_root = call.name in ("norm", "linalg_vector_norm", "std", "std_mean")
     floor = math.sqrt(call["self"].numel() * underflow(torch.float32)) if is_root else 0.0
@@ -165,7 +166,7 @@ def _adds_one_by_one(norm: Tensor) -> bool:
 
 
 def _norm(call: OperatorCall) -> Iterator[Part]:
-    tensor, order, dims = call["self"], call["ord"], reduced_dims(call)
+    tensor, order, dims = call["self"], call["ord"], _reduced_dims(call)
     if order in (1, 2) and tensor.numel() and len(dims) == tensor.dim():
         yield _whole_norm("result", call.result, tensor, order)
         return
@@ -236,25 +237,8 @@ def _softmax_backward(call: OperatorCall) -> Iterator[Part]:
     yield Part(inputs, {"result": Operand(call.result, axes)}, reference, contagious=[incoming])
 
 
-_EXACT = "amax amin aminmax any all count_nonzero"
-
-
-def _same(one: Tensor, other: Tensor) -> Tensor:
-    return (one == other) | (one.isnan() & other.isnan())
-
-
-def _either(source: Tensor, dim: int, given: Tensor, ours: Tensor) -> Tensor:
-    """The kernel's index where it points at the same value as ours, and ours elsewhere."""
-    if not source.dim() or not given.numel():
-        return ours
-    shape = list(source.shape)
-    shape[dim] = -1
-    inside = given.clamp(0, source.shape[dim] - 1)
-    values = [source.gather(dim, each.reshape(shape)).reshape(ours.shape) for each in (inside, ours)]
-    return torch.where(_same(*values), inside, ours)
-
-
-def _along_a_dim(call: OperatorCall) -> Iterator[Part]:
+def _selection(call: OperatorCall) -> Iterator[Part]:
+    """Operators that pick elements and say where they were. Among equal elements, any index is right."""
     rerun, source = Rerun(call), call["self"]
     if call.name in ("max", "min", "median", "nanmedian") and len(rerun.outputs) == 1:
         yield rerun_part(rerun, exact=True)
@@ -263,7 +247,7 @@ def _along_a_dim(call: OperatorCall) -> Iterator[Part]:
     if dim is None:
         axes = output_axes = ""
     else:
-        axes, output_axes = reduced_axes(source, [dim], indices)
+        axes, output_axes = _reduced_axes(source, [dim], indices)
 
     def reference(values: Tensor, given: Tensor) -> list[Expected]:
         *picked, ours = rerun([values], **({"sorted": True} if call["sorted"] is False else {}))
@@ -274,7 +258,9 @@ def _along_a_dim(call: OperatorCall) -> Iterator[Part]:
             theirs = values.gather(dim, given.clamp(0, values.shape[dim] - 1))
             order = theirs.argsort(dim=dim, descending=call["largest"])
             picked, ours = [picked[0].scatter(dim, order, picked[0])], ours.scatter(dim, order, ours)
-        expected = _either(values.flatten(), 0, given, ours) if dim is None else _either(values, dim, given, ours)
+        expected = (
+            _either_index(values.flatten(), 0, given, ours) if dim is None else _either_index(values, dim, given, ours)
+        )
         if call.name in ("sort", "topk") and values.dim():
             repeats = given.sort(dim).values.diff(dim=dim).eq(0).any(dim, keepdim=True)
             expected = torch.where(repeats, ours, expected)
@@ -284,26 +270,45 @@ def _along_a_dim(call: OperatorCall) -> Iterator[Part]:
     yield Part([Operand(source, axes), Operand(indices, output_axes)], outputs, reference)
 
 
-def _pooling(call: OperatorCall) -> Iterator[Part]:
+def _max_pooling(call: OperatorCall) -> Iterator[Part]:
     rerun, source = Rerun(call), call["self"]
     leading = source.dim() - (3 if "3d" in call.name else 2)
     axes = axes_except(leading)
 
     def reference(images: Tensor, given: Tensor) -> list[Expected]:
         values, ours = rerun([images])
-        return [Expected(values), Expected(_either(images.flatten(leading), leading, given, ours))]
+        return [Expected(values), Expected(_either_index(images.flatten(leading), leading, given, ours))]
 
     outputs = {name: Operand(each, axes) for name, each in rerun.outputs.items()}
     yield Part([Operand(source, axes), Operand(call.result[1], axes)], outputs, reference)
 
 
-RULES: dict[str, Rule] = {
+def _either_index(source: Tensor, dim: int, given: Tensor, ours: Tensor) -> Tensor:
+    """The kernel's index where it points at the same value as ours, and ours elsewhere."""
+    if not source.dim() or not given.numel():
+        return ours
+    shape = list(source.shape)
+    shape[dim] = -1
+    inside = given.clamp(0, source.shape[dim] - 1)
+    values = [source.gather(dim, each.reshape(shape)).reshape(ours.shape) for each in (inside, ours)]
+    return torch.where(_same_values(*values), inside, ours)
+
+
+def _same_values(one: Tensor, other: Tensor) -> Tensor:
+    return (one == other) | (one.isnan() & other.isnan())
+
+
+# All but the operators that pick elements and say where they were
+ARITHMETIC_RULES: dict[str, Rule] = {
     **for_all("sum mean", _sum),
     **for_all(f"{_EXACT} var std var_mean std_mean logsumexp nansum prod norm", _along_dims),
     **for_all("_softmax _log_softmax _safe_softmax", _softmax),
     **for_all("_softmax_backward_data _log_softmax_backward_data", _softmax_backward),
     "linalg_vector_norm": _norm,
     "_foreach_norm": _foreach_norm,
-    **for_all("max min argmax argmin median nanmedian kthvalue mode sort topk cummax cummin", _along_a_dim),
-    **for_all("max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d", _pooling),
+}
+RULES: dict[str, Rule] = {
+    **ARITHMETIC_RULES,
+    **for_all("max min argmax argmin median nanmedian kthvalue mode sort topk cummax cummin", _selection),
+    **for_all("max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d", _max_pooling),
 }

@@ -1,4 +1,4 @@
-"""Operators that their own CPU kernel cannot judge as it is: it is missing, works in another way, or is sparse."""
+"""Operators that a plain rerun on the CPU cannot judge: the kernel is missing or differs, or a tensor is sparse."""
 
 from __future__ import annotations
 
@@ -20,6 +20,55 @@ from .rounding import growth, inexact, narrow_unit, operand_unit, underflow, uni
 _aten = torch.ops.aten
 # cuDNN samples only bilinearly, with zeros outside and with the corners aligned.
 _SAMPLING = {"interpolation_mode": 0, "padding_mode": 0, "align_corners": True}
+
+
+def sparse_part(rerun: Rerun) -> Part:
+    """Judge an operator with a sparse input or output, which may store the same values in many ways.
+
+    Sparse outputs are compared at every place where either side has an entry.
+    """
+    inputs = [widened(each) for each in rerun.inputs]
+    actuals = [widened(each) for each in rerun.outputs.values()]
+    references = rerun(inputs)
+    places = [
+        None
+        if actual.layout == torch.strided
+        else torch.cat([_sparse_entries(actual)[0], _sparse_entries(other)[0]]).unique()
+        for actual, other in zip(actuals, references)
+    ]
+
+    def dense(outputs: Sequence[Tensor]) -> list[Tensor]:
+        return [each if at is None else _sparse_values_at(at, each) for at, each in zip(places, outputs)]
+
+    terms = sum(tensor.numel() if tensor.layout == torch.strided else tensor._nnz() for tensor in inputs)
+    share = growth(terms + 64, rerun.dtype) + 8 * narrow_unit(rerun.dtype)
+
+    def reference() -> list[Expected]:
+        return [Expected(each, share * magnitude(each)) for each in dense(references)]
+
+    def second_look() -> list[Expected]:
+        return with_sensitivity(lambda moved: dense(rerun(moved)), inputs, reference(), 4 * unit(rerun.dtype))
+
+    outputs = {
+        name if at is None else f"{name}.values()": Operand(values.to(given.dtype))
+        for (name, given), at, values in zip(rerun.outputs.items(), places, dense(actuals))
+    }
+    return Part([], outputs, reference, second_look if inexact(rerun.dtype) else None)
+
+
+def _sparse_entries(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """One number for the place of each entry, and the values."""
+    entries = (tensor if tensor.is_sparse else tensor.to_sparse_coo()).coalesce()
+    places = entries.indices().new_zeros(entries._nnz())
+    for size, index in zip(entries.shape, entries.indices()):
+        places = places * size + index
+    return places, entries.values()
+
+
+def _sparse_values_at(places: Tensor, tensor: Tensor) -> Tensor:
+    """`places` are sorted, and include the tensor's own."""
+    own, values = _sparse_entries(tensor)
+    return values.new_zeros(len(places), *values.shape[1:]).index_copy_(0, torch.searchsorted(places, own), values)
 
 
 def _as(call: OperatorCall, op: Any, **arguments: Any) -> OperatorCall:
@@ -165,47 +214,3 @@ RULES: dict[str, Rule] = {
     "_cdist_backward": _distance_backward,
     "_pdist_backward": _distance_backward,
 }
-
-
-def _entries(tensor: Tensor) -> tuple[Tensor, Tensor]:
-    """One number for the place of each entry, and the values."""
-    entries = (tensor if tensor.is_sparse else tensor.to_sparse_coo()).coalesce()
-    places = entries.indices().new_zeros(entries._nnz())
-    for size, index in zip(entries.shape, entries.indices()):
-        places = places * size + index
-    return places, entries.values()
-
-
-def _values_at(places: Tensor, tensor: Tensor) -> Tensor:
-    """`places` are sorted, and include the tensor's own."""
-    own, values = _entries(tensor)
-    return values.new_zeros(len(places), *values.shape[1:]).index_copy_(0, torch.searchsorted(places, own), values)
-
-
-def sparse_part(rerun: Rerun) -> Part:
-    """Sparse outputs are compared at every place where either side has an entry."""
-    inputs = [widened(each) for each in rerun.inputs]
-    actuals = [widened(each) for each in rerun.outputs.values()]
-    references = rerun(inputs)
-    places = [
-        None if actual.layout == torch.strided else torch.cat([_entries(actual)[0], _entries(other)[0]]).unique()
-        for actual, other in zip(actuals, references)
-    ]
-
-    def dense(outputs: Sequence[Tensor]) -> list[Tensor]:
-        return [each if at is None else _values_at(at, each) for at, each in zip(places, outputs)]
-
-    terms = sum(tensor.numel() if tensor.layout == torch.strided else tensor._nnz() for tensor in inputs)
-    share = growth(terms + 64, rerun.dtype) + 8 * narrow_unit(rerun.dtype)
-
-    def reference() -> list[Expected]:
-        return [Expected(each, share * magnitude(each)) for each in dense(references)]
-
-    def second_look() -> list[Expected]:
-        return with_sensitivity(lambda moved: dense(rerun(moved)), inputs, reference(), 4 * unit(rerun.dtype))
-
-    outputs = {
-        name if at is None else f"{name}.values()": Operand(values.to(given.dtype))
-        for (name, given), at, values in zip(rerun.outputs.items(), places, dense(actuals))
-    }
-    return Part([], outputs, reference, second_look if inexact(rerun.dtype) else None)

@@ -1,7 +1,7 @@
 """Finding the calls whose values would hide a fault, and trying them again on made-up inputs of the same layout.
 
-A tensor is blank if it holds only zeros, or if it has overflowed. Three times a zero is still zero, so a wrong kernel
-matches its reference on such a tensor.
+Such values are blank tensors, and steps too small to change anything. A tensor is blank if it holds only zeros, or if
+it has overflowed. Three times a zero is still zero, so a wrong kernel matches its reference on such a tensor.
 
 A trial writes only to tensors of its own, and draws nothing from the program's generators. It keeps the program's
 indices and masks, which are known to be valid. Only operators that are known to take any values get a trial: an
@@ -27,6 +27,8 @@ from .randomness import draws_a_mask
 from .rounding import inexact
 from .rules import is_pointwise
 
+PROVED_NOTHING = "it saw only zeros or overflows"
+
 # These take only a shape and a type from their inputs.
 _CONSTANTS = frozenset("zero zeros_like new_zeros ones_like new_ones full_like new_full fill".split())
 # Zero is an ordinary value of these arguments, and so is minus infinity in a mask.
@@ -36,7 +38,7 @@ _FLAGS = ("found_inf", "state_steps")
 _MAIN_OPERANDS = ("input", "query", "key", "value")
 _MAIN_MATRICES = ("mat1", "mat2", "weight")
 # By operator, the numbers that scale all that it adds, as a learning rate does
-_STEP_SIZES = {
+_STEP_ARGUMENTS = {
     **dict.fromkeys("add sub addmm addmv addbmm baddbmm addr index_add".split(), ("alpha",)),
     **dict.fromkeys("addcmul addcdiv".split(), ("value", "scalars")),
     **dict.fromkeys("_fused_adam _fused_adamw _fused_sgd _fused_adagrad".split(), ("lr",)),
@@ -46,20 +48,17 @@ _STEP_SIZES = {
 # A step of fewer roundings than this is lost in the value that it is added to.
 _FEWEST_ROUNDINGS = 8
 
-PROVED_NOTHING = "it saw only zeros or overflows"
-
-_FAMILIES = (
-    attention,
-    convolutions,
-    elementwise,
-    indexing,
-    normalisations,
-    optimizers,
-    products,
-    reductions,
-    reductions,
+_TABLES = (
+    attention.GENERAL_RULES,
+    convolutions.RULES,
+    elementwise.GENERAL_RULES,
+    indexing.RULES,
+    normalisations.GENERAL_RULES,
+    optimizers.RULES,
+    products.RULES,
+    reductions.RULES,
 )
-_TAKE_ANY_VALUES = frozenset(name for family in _FAMILIES for name in family.RULES).union(
+_TAKE_ANY_VALUES = frozenset(name for table in _TABLES for name in table).union(
     """
     diag_embed block_diag rot90 linalg_cross _chunk_cat split_with_sizes_copy max_unpool2d max_unpool3d
     addr embedding _embedding_bag _embedding_bag_forward_only glu log_sigmoid_forward _trilinear
@@ -79,11 +78,46 @@ _POSITIVE_ARGUMENTS = frozenset(
 )
 # A fused optimizer is tried in a step that is neither skipped nor its first.
 FLAG_VALUES = {"found_inf": 0, "state_steps": 3}
-_STEP_SIZE = 0.375
+_TRIAL_STEP_SIZE = 0.375
 # An optimizer's lists hold the whole model several times over, so they are tried this many bytes at a time.
 _GROUP_BYTES = 256 << 20
 # Beside a trial's own tensors, there must be room for their copies and for the kernel's workspace.
 _ROOM_FACTOR = 3
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    """What is known of a call, once its inputs have been taken into account."""
+
+    judgement: Judgement
+    # True if a later call of this kind, with other values, could show more
+    is_open: bool = False
+    # The trial's call, if that is what was wrong
+    wrong_trial: Captured | None = None
+
+
+def conclude(captured: Captured, result: object, judgement: Judgement, may_try: bool) -> Conclusion:
+    """Decide what a call proves in which no fault was seen, with a trial if it needs one and `may_try` allows it."""
+    with unobserved():
+        call = captured.call(result)
+        names = _replaceable(call)
+        given = _operands(call)
+        is_idle = _has_blank_result(call) or _was_skipped(call)
+        hides_faults = (
+            is_idle or bool(_vanishing_steps(call)) or any(map(is_blank, tensors_in([given[name] for name in names])))
+        )
+        kept = {name: value for name, value in call.arguments.items() if name not in names}
+        if _has_blank_main_operand(replace(call, arguments=kept)):
+            return Conclusion(Unverified(PROVED_NOTHING), is_open=True)
+        if not hides_faults:
+            return Conclusion(judgement)
+        if not (names and may_try):
+            return Conclusion(Unverified(PROVED_NOTHING), is_open=True)
+        trial = _try(replace(call, arguments=captured.given), names)
+        if isinstance(trial.judgement, Matched):
+            # A fault may also depend on the size of the values, which only the program's own will show.
+            return replace(trial, is_open=is_idle or call.name in optimizers.RULES)
+        return trial
 
 
 def holds_numbers(tensor: Tensor) -> bool:
@@ -105,7 +139,13 @@ def is_blank(tensor: Tensor) -> bool:
     return least == most == 0 or not math.isfinite(most)
 
 
-def operands(call: OperatorCall) -> dict[str, list[Tensor]]:
+def domain_of(call: OperatorCall, name: str) -> Domain:
+    if name in _POSITIVE_ARGUMENTS or call.name.replace("_foreach_", "") in _OPERATORS_OF_FRACTIONS:
+        return Domain.FRACTION
+    return Domain.SIGNED
+
+
+def _operands(call: OperatorCall) -> dict[str, list[Tensor]]:
     """By name, the tensors of numbers that the result is computed from."""
     if call.name in _CONSTANTS:
         return {}
@@ -120,9 +160,9 @@ def operands(call: OperatorCall) -> dict[str, list[Tensor]]:
     return found
 
 
-def vanishing_steps(call: OperatorCall) -> list[str]:
+def _vanishing_steps(call: OperatorCall) -> list[str]:
     """The names of the step sizes that are zero, as in a warm-up, or so small that rounding hides the step."""
-    given = operands(call)
+    given = _operands(call)
     if not given:
         return []
     operator = call.name.replace("_foreach_", "")
@@ -130,7 +170,7 @@ def vanishing_steps(call: OperatorCall) -> list[str]:
     # A product keeps its digits however small the factor is.
     limit = 0.0 if operator == "mul" else _FEWEST_ROUNDINGS * torch.finfo(dtype).eps
     names = []
-    for name in _STEP_SIZES.get(operator, ()):
+    for name in _STEP_ARGUMENTS.get(operator, ()):
         if any(abs(size) <= limit for size in _numbers_in(call.arguments.get(name))):
             names.append(name)
     return names
@@ -143,25 +183,25 @@ def _numbers_in(value: Any) -> list[complex]:
     return [number for number in values if isinstance(number, (int, float, complex))]
 
 
-def was_skipped(call: OperatorCall) -> bool:
+def _was_skipped(call: OperatorCall) -> bool:
     """Whether it is a fused optimizer's step that did nothing, since the gradients had overflowed."""
     return call.name.startswith("_fused_") and call["found_inf"] is not None and bool(call["found_inf"])
 
 
-def main_results(call: OperatorCall) -> list[Tensor]:
+def _main_results(call: OperatorCall) -> list[Tensor]:
     """The first result, or that of each member of a foreach call. Later results are statistics and workspaces."""
     results = list(filter(holds_numbers, call.outputs.values()))
     return results if call.name.startswith("_foreach_") else results[:1]
 
 
-def has_blank_result(call: OperatorCall) -> bool:
-    results = main_results(call)
-    return bool(operands(call)) and bool(results) and all(map(is_blank, results))
+def _has_blank_result(call: OperatorCall) -> bool:
+    results = _main_results(call)
+    return bool(_operands(call)) and bool(results) and all(map(is_blank, results))
 
 
-def has_blank_main_operand(call: OperatorCall) -> bool:
+def _has_blank_main_operand(call: OperatorCall) -> bool:
     """Whether an operand is blank without which the call shows next to nothing. A bias or a first state is not one."""
-    for name, tensors in operands(call).items():
+    for name, tensors in _operands(call).items():
         if call.op.namespace == "aten":
             is_main = name in _MAIN_OPERANDS or (name in _MAIN_MATRICES and tensors[0].dim() > 1)
         else:  # An extension's names say nothing, but a bias is a vector.
@@ -171,41 +211,6 @@ def has_blank_main_operand(call: OperatorCall) -> bool:
     return False
 
 
-@dataclass(frozen=True)
-class Conclusion:
-    """What is known of a call, once its inputs have been taken into account."""
-
-    judgement: Judgement
-    # True if a later call of this kind, with other values, could show more
-    is_open: bool = False
-    # The trial's call, if that is what was wrong
-    wrong_trial: Captured | None = None
-
-
-def conclude(captured: Captured, result: object, judgement: Judgement, may_try: bool) -> Conclusion:
-    """Decide what a call proves in which no fault was seen, with a trial if it needs one and `may_try` allows it."""
-    with unobserved():
-        call = captured.call(result)
-        names = _replaceable(call)
-        given = operands(call)
-        is_idle = has_blank_result(call) or was_skipped(call)
-        hides_faults = (
-            is_idle or bool(vanishing_steps(call)) or any(map(is_blank, tensors_in([given[name] for name in names])))
-        )
-        kept = {name: value for name, value in call.arguments.items() if name not in names}
-        if has_blank_main_operand(replace(call, arguments=kept)):
-            return Conclusion(Unverified(PROVED_NOTHING), is_open=True)
-        if not hides_faults:
-            return Conclusion(judgement)
-        if not (names and may_try):
-            return Conclusion(Unverified(PROVED_NOTHING), is_open=True)
-        trial = _try(replace(call, arguments=captured.given), names)
-        if isinstance(trial.judgement, Matched):
-            # A fault may also depend on the size of the values, which only the program's own will show.
-            return replace(trial, is_open=is_idle or call.name in optimizers.RULES)
-        return trial
-
-
 def _replaceable(call: OperatorCall) -> list[str]:
     """The names of the operands for which any values are valid, whatever the others hold."""
     if call.op.namespace != "aten" or draws_a_mask(call):
@@ -213,13 +218,15 @@ def _replaceable(call: OperatorCall) -> list[str]:
     # An RNN's backward kernel uses up the workspace that its forward kernel left.
     if "rnn" in call.name or any(tensor.layout != torch.strided for tensor in tensors_in(call.arguments)):
         return []
-    names = list(operands(call))
-    is_elementwise = is_pointwise(call.op) or call.name in elementwise.RULES or call.name.startswith("_foreach_")
+    names = list(_operands(call))
+    is_elementwise = (
+        is_pointwise(call.op) or call.name in elementwise.GENERAL_RULES or call.name.startswith("_foreach_")
+    )
     if call.name == "convolution_backward" or (is_elementwise and "buffer" not in call.arguments):
         return names
     if "backward" in call.name:
         # The saved input, output and statistics must agree with one another. A norm's weight enters none of them.
-        has_free_weight = call.name in normalisations.RULES
+        has_free_weight = call.name in normalisations.GENERAL_RULES
         return [name for name in names if name.startswith("grad") or (name == "weight" and has_free_weight)]
     return names if call.name in _TAKE_ANY_VALUES else []
 
@@ -255,7 +262,7 @@ def _try_group(call: OperatorCall, names: list[str], maker: ValueMaker) -> Concl
 
 def _gave_numbers(trial: OperatorCall) -> bool:
     """Whether a result holds a finite value other than zero. Infinities may be its purpose, as in `masked_fill`."""
-    results = main_results(trial)
+    results = _main_results(trial)
     for result in results:
         if not is_blank(result) or result.nan_to_num(0.0, 0.0, 0.0).any():
             return True
@@ -263,7 +270,7 @@ def _gave_numbers(trial: OperatorCall) -> bool:
 
 
 def _made_up_arguments(call: OperatorCall, names: list[str], maker: ValueMaker) -> Arguments:
-    vanishing = vanishing_steps(call)
+    vanishing = _vanishing_steps(call)
     overwritten = written_names(call.op)
 
     def stand_in(name: str, tensor: Tensor) -> Tensor:
@@ -277,16 +284,10 @@ def _made_up_arguments(call: OperatorCall, names: list[str], maker: ValueMaker) 
     arguments = {}
     for name, value in call.arguments.items():
         if name in vanishing and not tensors_in(value):
-            arguments[name] = [_STEP_SIZE] * len(value) if isinstance(value, (list, tuple)) else _STEP_SIZE
+            arguments[name] = [_TRIAL_STEP_SIZE] * len(value) if isinstance(value, (list, tuple)) else _TRIAL_STEP_SIZE
         else:
             arguments[name] = map_tensors(partial(stand_in, name), value)
     return arguments
-
-
-def domain_of(call: OperatorCall, name: str) -> Domain:
-    if name in _POSITIVE_ARGUMENTS or call.name.replace("_foreach_", "") in _OPERATORS_OF_FRACTIONS:
-        return Domain.FRACTION
-    return Domain.SIGNED
 
 
 def _groups(call: OperatorCall) -> Iterator[OperatorCall]:
