@@ -1,7 +1,6 @@
 """Compare the replay of a program's own CUDA graph with the calls that were captured in it.
 
-- `tape`: write the calls down during the capture, holding none of the program's GPU memory
-- `replays`: make those calls again on copies of the current inputs, and compare
+A `Tape` writes the calls down during the capture. An `ExpectedReplay` makes them again, and compares.
 """
 
 from __future__ import annotations
@@ -26,14 +25,38 @@ from .records.calls import TensorRecord
 from .records.live import current_settings
 from .references.noise import NoisyMode, NoisyOutput, Precision, judge_with_noise, unravelled
 
-OTHER_KERNELS = "a CUDA graph with kernels that do not pass through torch's dispatcher or Triton"
-
+_OTHER_KERNELS = "a CUDA graph with kernels that do not pass through torch's dispatcher or Triton"
 FREED = "a CUDA graph that reads a tensor which has been freed"
-NO_OUTPUT = "a CUDA graph whose results are all zeros or gone"
+_NO_OUTPUT = "a CUDA graph whose results are all zeros or gone"
+
+# Smaller inputs are always copied, since some operators write to one without saying so, as batch norm does.
+_MOST_COPIED_BYTES = 16 << 20
+_SAME_MEMORY = "Copy new values into the tensor that was captured, with tensor.copy_(new), and keep that tensor alive."
+
+
+@dataclass(frozen=True)
+class _StaleInput:
+    """An input whose current value a replay cannot see."""
+
+    evidence: str
+    fix: str
+
+
+_CACHED_WEIGHT = _StaleInput(
+    "the graph reads autocast's cached copy of a weight, which was made before the capture and no longer matches it",
+    "Capture under torch.autocast(..., cache_enabled=False), or call torch.clear_autocast_cache() just before.",
+)
+_MOVED = _StaleInput(
+    "a tensor has been given other memory since the capture, and the graph reads the old", _SAME_MEMORY
+)
+_HOST_SCALAR = _StaleInput(
+    "a scalar tensor on the CPU has changed since the capture, and the graph holds its old value",
+    "Put that tensor on the GPU before the capture.",
+)
 
 
 @dataclass(eq=False)
-class Memory:
+class _Memory:
     """One storage that the captured calls use."""
 
     storage: StorageWeakRef
@@ -43,14 +66,14 @@ class Memory:
     # The tensor that the program held. It may be given other memory later, by `tensor.data = ...`.
     owner: weakref.ref[Tensor] | None = None
     # If it is autocast's cached copy of a weight: that weight, and the copy's view of this memory
-    cached_from: tuple[weakref.ref[Tensor], View] | None = None
+    cached_from: tuple[weakref.ref[Tensor], _View] | None = None
     # A captured call returned it.
     is_result: bool = False
     # It belongs to the private memory of a graph, which stays when the tensor has gone.
     is_in_pool: bool = False
     # It was allocated during the capture, as by `torch.empty`.
     is_scratch: bool = False
-    written: dict[View, None] = field(default_factory=dict)
+    written: dict[_View, None] = field(default_factory=dict)
     last_use: int = 0
 
     def as_bytes(self) -> Tensor:
@@ -59,10 +82,10 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class View:
+class _View:
     """A tensor, as a part of a memory."""
 
-    memory: Memory
+    memory: _Memory
     dtype: torch.dtype
     offset: int
     shape: tuple[int, ...]
@@ -75,7 +98,7 @@ class View:
 
 
 @dataclass(frozen=True)
-class HostScalar:
+class _HostScalar:
     """A tensor on the CPU that a kernel took by value. A graph keeps the value that it had during the capture."""
 
     tensor: Tensor
@@ -83,25 +106,29 @@ class HostScalar:
 
 
 @dataclass
-class TapedCall:
+class _TapedCall:
     name: str
     function: Callable[..., object]
     args: Any
     kwargs: Any
-    results: list[View | None]
+    results: list[_View | None]
+
+
+_Copies = Dict[_Memory, Tensor]
 
 
 class Tape:
-    """Make it when a capture has begun, pass each captured call through `record`, and `finish` before it ends.
+    """The calls that a CUDA graph has captured. Tensors are held weakly, so the graph's memory is used as without us.
 
-    `refusal` says why the tape is of no use, if it is not. After the capture, call `find_pools`.
+    Make it when a capture has begun, pass each captured call through `record`, and `finish` before it ends. After the
+    capture, call `find_pools`. `refusal` says why the tape is of no use, if it is not.
     """
 
     def __init__(self, cached_casts: dict[int, weakref.ref[Tensor]]) -> None:
-        self.calls: list[TapedCall] = []
+        self.calls: list[_TapedCall] = []
         # By the address of torch's storage object, which a weak reference keeps from being used again
-        self.memories: dict[int, Memory] = {}
-        self.host_scalars: list[HostScalar] = []
+        self.memories: dict[int, _Memory] = {}
+        self.host_scalars: list[_HostScalar] = []
         self.refusal: str | None = None
         self.settings = current_settings()
         self.device = torch.device("cuda", torch.cuda.current_device())
@@ -125,7 +152,7 @@ class Tape:
 
     def _look_for_other_kernels(self) -> None:
         if _count_nodes(self._stream) != self._nodes:
-            self.refusal = OTHER_KERNELS
+            self.refusal = _OTHER_KERNELS
 
     def _attempt(self, action: Callable[[], None]) -> None:
         if self.refusal is None:
@@ -149,7 +176,7 @@ class Tape:
             if tensor.is_cuda:
                 view = self._view(tensor)
                 view.memory.written[view] = None
-        results: list[View | None] = []
+        results: list[_View | None] = []
         for place, tensor in enumerate(returned):
             is_new = isinstance(tensor, Tensor) and tensor.is_cuda
             if not (is_new and tensor.untyped_storage()._cdata not in self.memories):
@@ -160,25 +187,25 @@ class Tape:
             if place == 0 or "backward" in name:  # A forward call's other results may be workspaces, half written.
                 view.memory.written[view] = None
             results.append(view)
-        self.calls.append(TapedCall(name, function, args, kwargs, results))
+        self.calls.append(_TapedCall(name, function, args, kwargs, results))
 
-    def _argument(self, tensor: Tensor) -> View | HostScalar | Tensor:
+    def _argument(self, tensor: Tensor) -> _View | _HostScalar | Tensor:
         if tensor.is_cuda:
             return self._view(tensor)
         if tensor.is_pinned():  # A copy from it reads it anew in each replay.
             return tensor.detach()
         if tensor.dim() or tensor.untyped_storage()._cdata in self._written_on_host:
             return tensor.detach().clone()
-        self.host_scalars.append(HostScalar(tensor.detach(), tensor.detach().clone()))
+        self.host_scalars.append(_HostScalar(tensor.detach(), tensor.detach().clone()))
         return self.host_scalars[-1]
 
-    def _view(self, tensor: Tensor) -> View:
+    def _view(self, tensor: Tensor) -> _View:
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
             raise ValueError("it has an unusual kind of tensor")
         storage = tensor.untyped_storage()
         memory = self.memories.get(storage._cdata)
         if memory is None:
-            memory = self.memories[storage._cdata] = Memory(StorageWeakRef(storage), 0, 0, tensor.device)
+            memory = self.memories[storage._cdata] = _Memory(StorageWeakRef(storage), 0, 0, tensor.device)
             base = tensor if tensor._base is None else tensor._base
             memory.owner = weakref.ref(base)
             if storage._cdata in self._cached_casts:
@@ -200,60 +227,11 @@ class Tape:
                     self.refusal = "a CUDA graph that reads what unseen work has written"
 
 
-def graph_pools() -> list[range]:
-    """List the ranges of addresses that are set aside for CUDA graphs."""
-    segments = [segment for segment in torch.cuda.memory_snapshot() if any(segment["segment_pool_id"])]
-    return [range(segment["address"], segment["address"] + segment["total_size"]) for segment in segments]
-
-
-def _view_of(memory: Memory, tensor: Tensor) -> View:
-    return View(memory, tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
-
-
-@functools.lru_cache(maxsize=None)
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
-
-
-def _count_nodes(stream: int) -> int:
-    """Return how many nodes the stream's graph has so far. If that grows between two calls, we missed some work."""
-    status, graph, count = ctypes.c_int(), ctypes.c_void_p(), ctypes.c_size_t()
-    outputs = ctypes.byref(status), None, ctypes.byref(graph), None, None
-    error = _driver()["cuStreamGetCaptureInfo_v2"](ctypes.c_void_p(stream), *outputs)
-    error = error or _driver()["cuGraphGetNodes"](graph, None, ctypes.byref(count))
-    if error:
-        raise ValueError(f"the driver gave error {error} for its nodes")
-    return count.value
-
-
-Copies = Dict[Memory, Tensor]
-
-# Smaller inputs are always copied, since some operators write to one without saying so, as batch norm does.
-_MOST_COPIED_BYTES = 16 << 20
-_SAME_MEMORY = "Copy new values into the tensor that was captured, with tensor.copy_(new), and keep that tensor alive."
-
-
-@dataclass(frozen=True)
-class StaleInput:
-    """An input whose current value a replay cannot see."""
-
-    evidence: str
-    fix: str
-
-
-_CACHED_WEIGHT = StaleInput(
-    "the graph reads autocast's cached copy of a weight, which was made before the capture and no longer matches it",
-    "Capture under torch.autocast(..., cache_enabled=False), or call torch.clear_autocast_cache() just before.",
-)
-_MOVED = StaleInput("a tensor has been given other memory since the capture, and the graph reads the old", _SAME_MEMORY)
-_HOST_SCALAR = StaleInput(
-    "a scalar tensor on the CPU has changed since the capture, and the graph holds its old value",
-    "Put that tensor on the GPU before the capture.",
-)
-
-
 class ExpectedReplay:
-    """Make it just before a replay, and `judge` just after. It leaves the program's tensors and random state alone."""
+    """Makes a graph's calls one by one on copies of its current inputs, and holds a replay to what they give.
+
+    Make it just before a replay, and `judge` just after. It leaves the program's tensors and random state alone.
+    """
 
     def __init__(self, tape: Tape) -> None:
         if current_settings() != tape.settings:
@@ -263,10 +241,10 @@ class ExpectedReplay:
         self._random_states = [torch.cuda.get_rng_state(gpu) for gpu in self._gpus]
         self._outputs = [view for memory in tape.memories.values() for view in memory.written if _is_output(view)]
         # The inputs as the graph sees them, and those that the program has changed where the graph cannot see it
-        self._inputs: Copies = {}
-        self._current: Copies = {}
+        self._inputs: _Copies = {}
+        self._current: _Copies = {}
         self._draws_numbers = False
-        self.stale: StaleInput | None = None
+        self.stale: _StaleInput | None = None
         inputs = [memory for memory in tape.memories.values() if not (memory.is_result or memory.is_scratch)]
         # The graph may work by luck, as long as nothing reuses that memory. Another stream is never given it.
         self._stream = torch.cuda.Stream(tape.device) if any(map(_is_freed, inputs)) else None
@@ -287,7 +265,7 @@ class ExpectedReplay:
             finally:
                 torch.cuda.current_stream(self._tape.device).synchronize()
 
-    def _keep_input(self, memory: Memory) -> None:
+    def _keep_input(self, memory: _Memory) -> None:
         current, why = _current_value(memory)
         if _is_freed(memory) and (current is None or not _is_mapped(memory)):
             raise CannotVerify(FREED)
@@ -302,9 +280,9 @@ class ExpectedReplay:
         kept = {view.memory for view in self._outputs}
 
         def restored(value: Any) -> Any:
-            if isinstance(value, HostScalar):
+            if isinstance(value, _HostScalar):
                 return value.tensor if is_current else value.captured
-            if not isinstance(value, View):
+            if not isinstance(value, _View):
                 return value
             if value.memory not in copies:  # These bits are a NaN in every type, which is never compared.
                 copies[value.memory] = torch.full(
@@ -325,23 +303,25 @@ class ExpectedReplay:
                     if view:
                         copies[view.memory] = tensor
                 for view in tree_flatten((call.args, call.kwargs, call.results))[0]:
-                    if isinstance(view, View) and view.memory.last_use == place and view.memory not in kept:
+                    if isinstance(view, _View) and view.memory.last_use == place and view.memory not in kept:
                         copies.pop(view.memory, None)
             states = map(torch.cuda.get_rng_state, self._gpus)
             self._draws_numbers = not all(map(torch.equal, states, self._random_states))
-        return {_name(place, view): view.of(copies[view.memory]) for place, view in enumerate(self._outputs)}
+        return {_output_name(place, view): view.of(copies[view.memory]) for place, view in enumerate(self._outputs)}
 
     def judge(self) -> Judgement:
         with self._on_own_stream():
             return self._judge()
 
     def _judge(self) -> Judgement:
-        actual = {_name(place, view): view.of(view.memory.as_bytes()) for place, view in enumerate(self._outputs)}
+        actual = {
+            _output_name(place, view): view.of(view.memory.as_bytes()) for place, view in enumerate(self._outputs)
+        }
         expected = self._expected
         differing = [name for name in actual if _distance(actual[name], expected[name])]
         if not differing:
             proves_something = any(tensor.double().nan_to_num(0, 0, 0).any() for tensor in expected.values())
-            return Matched() if proves_something else Unverified(NO_OUTPUT)
+            return Matched() if proves_something else Unverified(_NO_OUTPUT)
         if self.stale:  # However little the input has changed so far, the replay follows the old value.
             as_captured = self._run(is_current=False)
             for name in differing:
@@ -366,29 +346,55 @@ def may_go_stale(tape: Tape) -> bool:
     return bool(tape.host_scalars) or any(memory.cached_from for memory in tape.memories.values())
 
 
-def _may_be_written(memory: Memory) -> bool:
+def graph_pools() -> list[range]:
+    """List the ranges of addresses that are set aside for CUDA graphs."""
+    segments = [segment for segment in torch.cuda.memory_snapshot() if any(segment["segment_pool_id"])]
+    return [range(segment["address"], segment["address"] + segment["total_size"]) for segment in segments]
+
+
+def _view_of(memory: _Memory, tensor: Tensor) -> _View:
+    return _View(memory, tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
+
+
+@functools.lru_cache(maxsize=None)
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _count_nodes(stream: int) -> int:
+    """Return how many nodes the stream's graph has so far. If that grows between two calls, we missed some work."""
+    status, graph, count = ctypes.c_int(), ctypes.c_void_p(), ctypes.c_size_t()
+    outputs = ctypes.byref(status), None, ctypes.byref(graph), None, None
+    error = _driver()["cuStreamGetCaptureInfo_v2"](ctypes.c_void_p(stream), *outputs)
+    error = error or _driver()["cuGraphGetNodes"](graph, None, ctypes.byref(count))
+    if error:
+        raise ValueError(f"the driver gave error {error} for its nodes")
+    return count.value
+
+
+def _may_be_written(memory: _Memory) -> bool:
     # A replay may also reuse an input's place in the pool once it has read it.
     return bool(memory.written) or memory.is_in_pool or memory.size <= _MOST_COPIED_BYTES
 
 
-def _is_freed(memory: Memory) -> bool:
+def _is_freed(memory: _Memory) -> bool:
     return memory.storage.expired() and not memory.is_in_pool and memory.size > 0
 
 
-def _is_output(view: View) -> bool:
+def _is_output(view: _View) -> bool:
     if view.memory.storage.expired() or 0 in view.shape:
         return False
     return inexact(view.dtype) or not view.memory.is_scratch
 
 
-def _is_mapped(memory: Memory) -> bool:
+def _is_mapped(memory: _Memory) -> bool:
     for segment in torch.cuda.memory_snapshot():
         if 0 <= memory.address - segment["address"] <= segment["total_size"] - memory.size:
             return True
     return False
 
 
-def _current_value(memory: Memory) -> tuple[Tensor | None, StaleInput | None]:
+def _current_value(memory: _Memory) -> tuple[Tensor | None, _StaleInput | None]:
     """Return the bytes that the calls would read if they were made now, if those come from somewhere else."""
     if memory.cached_from:
         weight, view = memory.cached_from[0](), memory.cached_from[1]
@@ -425,6 +431,6 @@ def _largest_difference(name: str, actual: Tensor, expected: Tensor) -> Mismatch
     return Mismatched(name, index, *values, 0.0, int(error.count_nonzero()), error.numel())
 
 
-def _name(place: int, view: View) -> str:
+def _output_name(place: int, view: _View) -> str:
     shown = TensorRecord(str(view.dtype).replace("torch.", ""), "", view.shape, view.strides)
     return f"result {place + 1} ({shown})"

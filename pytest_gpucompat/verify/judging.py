@@ -1,5 +1,7 @@
 """Judge a call from its record and its tensors, and describe a wrong result with the advice that fits it.
 
+Use `capture_call` before the call runs, `examine` on its result, and `wrong_result_fault` if that is wrong.
+
 An operator of torch is judged by the rules in `operators/`, and anything else by a reference that the caller gives.
 Tolerances follow the settings in the record, whatever torch's settings are by then.
 """
@@ -40,11 +42,20 @@ from .operators.workarounds import tried_workaround
 from .records.calls import OPERATOR, CallRecord, MeasuredError
 from .records.live import arguments_of, overload_of
 
-__all__ = ["CapturedCall", "Conclusion", "capture_call", "examine", "measured_error", "unobserved"]
+__all__ = [
+    "CapturedCall",
+    "Conclusion",
+    "capture_call",
+    "examine",
+    "fix_for",
+    "measured_error",
+    "unobserved",
+    "with_workaround",
+    "wrong_result_fault",
+]
 
-RACED = "another process may have changed its inputs"
-
-MADE_UP = "the inputs were made up, in the layout of the program's, whose zeros or overflows would hide the fault"
+_RACED = "another process may have changed its inputs"
+_MADE_UP = "the inputs were made up, in the layout of the program's, whose zeros or overflows would hide the fault"
 _REPEATS = {
     True: "it is wrong again when repeated",
     False: "it was right when repeated: the fault comes and goes",
@@ -187,10 +198,10 @@ def examine(captured: CapturedCall, result: object, may_try: bool = True) -> Con
             return Conclusion(Unverified(PROVED_NOTHING), is_open=True)
         return Conclusion(judgement)
     if isinstance(judgement, Mismatched):
-        return Conclusion(Unverified(RACED) if _was_raced(captured, result) else judgement)
+        return Conclusion(Unverified(_RACED) if _was_raced(captured, result) else judgement)
     hidden = captured.hidden_fault(result, may_repeat=may_try and isinstance(judgement, Matched))
     if hidden:
-        return Conclusion(Unverified(RACED) if _is_shared(captured.call(result)) else hidden)
+        return Conclusion(Unverified(_RACED) if _is_shared(captured.call(result)) else hidden)
     if isinstance(judgement, Unverified) and judgement.reason == NOT_FINITE:
         # In the backward pass a GradScaler overflows on purpose, and other values can show what these cannot.
         if torch._C._current_autograd_node() is None:
@@ -206,43 +217,12 @@ def measured_error(judgement: Judgement) -> MeasuredError | None:
     return MeasuredError(judgement.relative_error, judgement.closeness)
 
 
-def _tensors_of(value: object) -> list[Tensor]:
-    return [leaf for leaf in tree_flatten(value)[0] if isinstance(leaf, Tensor)]
-
-
-def _is_all_blank(result: object) -> bool:
-    numbers = list(filter(holds_numbers, _tensors_of(result)))
-    with unobserved():
-        return bool(numbers) and all(map(is_blank, numbers))
-
-
-def _was_raced(captured: Captured, result: object) -> bool:
-    """Tell whether a wrong call has inputs in shared memory, as in Hogwild training, and is right on private copies."""
-    call = captured.call(result)
-    if not _is_shared(call):
-        return False
-    call = replace(call, arguments=tree_map_only(Tensor, _private_copy, call.arguments))
-    again = Captured(call.op, call.arguments, call.settings)
-    return isinstance(again.judge(invoke(call.op, call.arguments)), Matched)
-
-
-def _is_shared(call: OperatorCall) -> bool:
-    dense = [tensor for tensor in tensors_in(call.arguments) if tensor.layout == torch.strided]
-    return any(tensor.is_cpu and tensor.is_shared() for tensor in dense)
-
-
-def _private_copy(tensor: Tensor) -> Tensor:
-    """Copy a tensor with its strides, since a fault may depend on them."""
-    layout = tensor.storage_offset(), tensor.shape, tensor.stride()
-    return tensor.new_empty(0).set_(tensor.untyped_storage().clone(), *layout)
-
-
 def wrong_result_fault(
     call: CallRecord, captured: CapturedCall, mismatch: Mismatched, is_trial: bool, repro: Repro | None
 ) -> Fault:
     """Look further into a wrong call, by repeating it and by trying other ways, and return what is to be reported."""
     reason = f"{call.name} gave a wrong result"
-    evidence = [f"{mismatch.describe()}; {MADE_UP}" if is_trial else mismatch.describe()]
+    evidence = [f"{mismatch.describe()}; {_MADE_UP}" if is_trial else mismatch.describe()]
     if mismatch.kind in _EXPLAINED:  # A script that only makes the call would not show these.
         explanation, fix = _EXPLAINED[mismatch.kind]
         return Fault(reason, WRONG_RESULT, call.name, (*evidence, explanation), fix, call=call, repeats=True)
@@ -283,3 +263,34 @@ def fix_for(call: CallRecord, repeats: bool | None) -> str:
     if call.name.startswith(("aten._fused_adam", "aten._fused_sgd", "aten._fused_adagrad")):
         return _FUSED_FIX + _REPEATABLE_FIX
     return _REPEATABLE_FIX
+
+
+def _tensors_of(value: object) -> list[Tensor]:
+    return [leaf for leaf in tree_flatten(value)[0] if isinstance(leaf, Tensor)]
+
+
+def _is_all_blank(result: object) -> bool:
+    numbers = list(filter(holds_numbers, _tensors_of(result)))
+    with unobserved():
+        return bool(numbers) and all(map(is_blank, numbers))
+
+
+def _was_raced(captured: Captured, result: object) -> bool:
+    """Tell whether a wrong call has inputs in shared memory, as in Hogwild training, and is right on private copies."""
+    call = captured.call(result)
+    if not _is_shared(call):
+        return False
+    call = replace(call, arguments=tree_map_only(Tensor, _private_copy, call.arguments))
+    again = Captured(call.op, call.arguments, call.settings)
+    return isinstance(again.judge(invoke(call.op, call.arguments)), Matched)
+
+
+def _is_shared(call: OperatorCall) -> bool:
+    dense = [tensor for tensor in tensors_in(call.arguments) if tensor.layout == torch.strided]
+    return any(tensor.is_cpu and tensor.is_shared() for tensor in dense)
+
+
+def _private_copy(tensor: Tensor) -> Tensor:
+    """Copy a tensor with its strides, since a fault may depend on them."""
+    layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+    return tensor.new_empty(0).set_(tensor.untyped_storage().clone(), *layout)

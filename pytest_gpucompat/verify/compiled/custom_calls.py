@@ -1,7 +1,7 @@
-"""Custom operators and the program's own Triton kernels inside a region.
+"""Give a reference the results of a region's custom operators and of the program's own Triton kernels.
 
-The compiler builds such a kernel again, and has to work out what it writes to. A reference launches it as eager code
-would, on memory of its own. There is no float64 form of it, so its twins are only rounded and passed through it.
+A custom operator may have side effects, so a reference never runs one: it is given the program's own results. A Triton
+kernel, launched directly or wrapped by `torch.library.triton_op`, is launched again.
 """
 
 from __future__ import annotations
@@ -47,44 +47,6 @@ def is_collective(namespace: str) -> bool:
     return any(word in namespace for word in _COLLECTIVES)
 
 
-class _Recording(TorchDispatchMode):  # type: ignore[misc]
-    supports_higher_order_operators = True
-
-    def __init__(self, calls: list[CustomCall]) -> None:
-        super().__init__()
-        self._calls = calls
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    def __torch_dispatch__(self, overload: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not isinstance(overload, torch._ops.OpOverload):
-            return overload(*args, **kwargs)
-        kind = kind_of(overload)
-        if kind.is_torchs or is_collective(overload.namespace):
-            return overload(*args, **kwargs)
-        arguments = kind.by_name(args, kwargs)
-        inputs = _copies(tensors_in(arguments))
-        result = overload(*args, **kwargs)
-        written = tensors_in([arguments.get(name) for name in kind.written_names(arguments)])
-        outputs = _copies([result, written])
-        if inputs is not None and outputs is not None:
-            overwritten = count_overwritten(tensors_in(arguments), written)
-            self._calls.append(CustomCall(overload, inputs, outputs[0], outputs[1], overwritten))
-        return result
-
-
-def _copies(value: object) -> Any:
-    """Copy the tensors in a value, unseen by other modes. Return None if that cannot be done."""
-    if not all(map(is_plain, tensors_in(value))):
-        return None
-    with contextlib.suppress(RuntimeError), torch._C._DisableTorchDispatch():
-        return map_tensors(lambda tensor: tensor.detach().clone(), value)
-    return None
-
-
 @contextlib.contextmanager
 def recording(calls: list[CustomCall]) -> Iterator[None]:
     """Add the calls of custom operators that are made inside to `calls`."""
@@ -128,16 +90,8 @@ class Replay:
         return map_tensors(Tensor.clone, call.result)
 
 
-def _distance(recorded: Sequence[Tensor], tensors: Sequence[Tensor]) -> float:
-    total = 0.0
-    for first, second in zip(recorded, tensors):
-        wide = torch.complex64 if first.is_complex() else torch.float32
-        total += float((first.to(wide) - second.to(wide)).abs().nan_to_num(0.0).sum())
-    return total if math.isfinite(total) else math.inf
-
-
 def kernels_of(overload: Any, kwargs: Mapping[str, Any]) -> Sequence[Any] | None:
-    """List the kernels that a call launches, as far as torch knows them. Return None for any other kind of call."""
+    """List the Triton kernels that a call launches, as far as torch knows them. Return None for other calls."""
     if isinstance(overload, torch._ops.HigherOrderOperator):
         from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 
@@ -166,7 +120,12 @@ class TwinLaunch:
 
 
 def launch_with_twins(overload: Any, args: Any, kwargs: Any) -> TwinLaunch:
-    """Make a call on its own tensors, and on rounded copies of their twins. No generator moves on."""
+    """Launch a kernel on its own tensors, and on rounded copies of their twins. No generator moves on.
+
+    The compiler builds the program's Triton kernel again, and has to work out what it writes to. A reference launches
+    it as eager code would, on memory of its own. There is no float64 form of it, so its twins are only rounded and
+    passed through it.
+    """
     inputs = tensors_in([args, kwargs])
     gpus = list({tensor.device for tensor in inputs if tensor.is_cuda})
 
@@ -191,6 +150,52 @@ def launch_with_twins(overload: Any, args: Any, kwargs: Any) -> TwinLaunch:
         if not all(map(torch.equal, now, earlier)):
             pairs.append((tensor, copy))
     return TwinLaunch(result, pairs, drew_random_numbers)
+
+
+class _Recording(TorchDispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True
+
+    def __init__(self, calls: list[CustomCall]) -> None:
+        super().__init__()
+        self._calls = calls
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, overload: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(overload, torch._ops.OpOverload):
+            return overload(*args, **kwargs)
+        kind = kind_of(overload)
+        if kind.is_torchs or is_collective(overload.namespace):
+            return overload(*args, **kwargs)
+        arguments = kind.by_name(args, kwargs)
+        inputs = _copies(tensors_in(arguments))
+        result = overload(*args, **kwargs)
+        written = tensors_in([arguments.get(name) for name in kind.written_names(arguments)])
+        outputs = _copies([result, written])
+        if inputs is not None and outputs is not None:
+            overwritten = count_overwritten(tensors_in(arguments), written)
+            self._calls.append(CustomCall(overload, inputs, outputs[0], outputs[1], overwritten))
+        return result
+
+
+def _copies(value: object) -> Any:
+    """Copy the tensors in a value, unseen by other modes. Return None if that cannot be done."""
+    if not all(map(is_plain, tensors_in(value))):
+        return None
+    with contextlib.suppress(RuntimeError), torch._C._DisableTorchDispatch():
+        return map_tensors(lambda tensor: tensor.detach().clone(), value)
+    return None
+
+
+def _distance(recorded: Sequence[Tensor], tensors: Sequence[Tensor]) -> float:
+    total = 0.0
+    for first, second in zip(recorded, tensors):
+        wide = torch.complex64 if first.is_complex() else torch.float32
+        total += float((first.to(wide) - second.to(wide)).abs().nan_to_num(0.0).sum())
+    return total if math.isfinite(total) else math.inf
 
 
 def _random_states(gpus: Sequence[torch.device]) -> list[Tensor]:

@@ -1,4 +1,7 @@
-"""The twin of a tensor: the same values, computed in float64, with or without the noise of correct kernels."""
+"""The twin of a tensor: the same values, computed in float64, with or without the noise of correct kernels.
+
+A twin hangs on the tensor's storage, so that views share it.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from ..operators.rounding import inexact, underflow, unit, wide, working_unit
 _ATTRIBUTE = "_gpucompat_twin"
 _PARTS = {torch.complex32: torch.float16, torch.complex64: torch.float32, torch.complex128: torch.float64}
 
-# In units of one rounding. The root mean square is then three times that of real rounding.
+# The size of the noise, in units of one rounding. The root mean square is then three times that of real rounding.
 _NARROW_UNITS = 2.5
 # Generated code uses approximate instructions for float32 division, roots and exponentials.
 _WIDE_UNITS = 32
@@ -116,33 +119,11 @@ def fills_its_storage(tensor: Tensor) -> bool:
     return without_repeats(tensor, tensor).numel() * tensor.element_size() >= tensor.untyped_storage().nbytes()
 
 
-def _number_type(tensor: Tensor) -> torch.dtype:
-    return _PARTS.get(tensor.dtype, tensor.dtype)
-
-
-def _fits(twin: Twin, tensor: Tensor) -> bool:
-    dtype = _number_type(tensor)
-    if twin.flat is None or twin.dtype != dtype:
-        return False
-    return twin.flat.numel() == tensor.untyped_storage().nbytes() // dtype.itemsize
-
-
-def _numbers(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """Return all of a tensor's storage, as real numbers of its own type or of `dtype`."""
-    return torch.empty(0, dtype=dtype or _number_type(tensor), device=tensor.device).set_(tensor.untyped_storage())
-
-
-def _view(flat: Tensor, tensor: Tensor) -> Tensor:
-    if tensor.is_complex():
-        flat = torch.view_as_complex(flat[: flat.numel() // 2 * 2].view(-1, 2))
-    view = flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-    if tensor.is_conj():
-        view = view.conj()
-    return torch._neg_view(view) if tensor.is_neg() else view
-
-
 class RoundingNoise:
-    """The errors of one run. Runs 0 and 1, 2 and 3 and so on have opposite errors, so one of each pair tips a tie."""
+    """Random errors a few times as large as those of correct kernels. They show how far a right result may stray.
+
+    Each instance is for one run. Runs 0 and 1, 2 and 3 and so on have opposite errors, so one of each pair tips a tie.
+    """
 
     def __init__(self, run: int) -> None:
         self._seed = run // 2
@@ -192,3 +173,28 @@ def error_of_sum(name: str, inputs: Sequence[Tensor], result: Tensor) -> float:
     if "conv" in name and step >= unit(torch.float32):
         return max(error, _CONVOLUTION_ERROR)
     return error
+
+
+def _number_type(tensor: Tensor) -> torch.dtype:
+    return _PARTS.get(tensor.dtype, tensor.dtype)
+
+
+def _fits(twin: Twin, tensor: Tensor) -> bool:
+    dtype = _number_type(tensor)
+    if twin.flat is None or twin.dtype != dtype:
+        return False
+    return twin.flat.numel() == tensor.untyped_storage().nbytes() // dtype.itemsize
+
+
+def _numbers(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Return all of a tensor's storage, as real numbers of its own type or of `dtype`."""
+    return torch.empty(0, dtype=dtype or _number_type(tensor), device=tensor.device).set_(tensor.untyped_storage())
+
+
+def _view(flat: Tensor, tensor: Tensor) -> Tensor:
+    if tensor.is_complex():
+        flat = torch.view_as_complex(flat[: flat.numel() // 2 * 2].view(-1, 2))
+    view = flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    if tensor.is_conj():
+        view = view.conj()
+    return torch._neg_view(view) if tensor.is_neg() else view

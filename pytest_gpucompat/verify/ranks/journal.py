@@ -1,4 +1,4 @@
-"""Each rank's journal of the collectives that it has entered, and who waits for whom according to those.
+"""Each rank's journal of the collectives that it has entered, and what the journals show of who waits for whom.
 
 A job has a folder in the run directory, with these files:
 
@@ -30,8 +30,8 @@ _SLOT_BYTES = 384
 _STATE_BYTES = 2048
 _MOST_OPEN_FILES = 32
 
-_PAIRED = ("send", "recv")
-_MOST_LINES = 6
+_PAIRED_CALLS = ("send", "recv")
+_MOST_STANDOFF_LINES = 6
 
 
 @dataclass(frozen=True)
@@ -75,14 +75,6 @@ class RankState:
     failed_in: str | None = None
     failed_at: float = 0.0
     error: str = ""
-
-
-class _JournalFile:
-    """A file to write to, which is closed when the object is dropped. Opening it for each collective would be slow."""
-
-    def __init__(self, path: Path) -> None:
-        self.descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
-        weakref.finalize(self, os.close, self.descriptor).atexit = False
 
 
 class Journal:
@@ -137,6 +129,14 @@ class Journal:
                 os.pwrite(file.descriptor, data, offset)
 
         self._directory.attempt(write)
+
+
+class _JournalFile:
+    """A file to write to, which is closed when the object is dropped. Opening it for each collective would be slow."""
+
+    def __init__(self, path: Path) -> None:
+        self.descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
 
 
 def job_folders(directory: RunDirectory) -> list[Path]:
@@ -220,33 +220,19 @@ class Standoff:
             return f"{name_ranks(others)} {verb} for {name_culprits(culprits)} in {usual.name} at {usual.source}"
         odd = self.entered[culprits[0]]
         if odd.name == usual.name:
-            return f"rank {culprits[0]} called {_call(odd)} where rank {others[0]} called {_call(usual)}"
+            return f"rank {culprits[0]} called {_call_words(odd)} where rank {others[0]} called {_call_words(usual)}"
         return f"rank {culprits[0]} called {odd.name} where {name_ranks(others)} called {usual.name}"
 
     def describe(self) -> list[str]:
         """Return a line for each place at which ranks have entered it."""
         places: dict[str, list[int]] = {}
         for rank, entry in sorted(self.entered.items()):
-            places.setdefault(f"{_call(entry)} at {entry.source}", []).append(rank)
+            places.setdefault(f"{_call_words(entry)} at {entry.source}", []).append(rank)
         lines = []
-        for place, ranks in sorted(places.items(), key=lambda pair: len(pair[1]))[:_MOST_LINES]:
+        for place, ranks in sorted(places.items(), key=lambda pair: len(pair[1]))[:_MOST_STANDOFF_LINES]:
             lines.append(f"{name_ranks(ranks)}: {place}")
         group = self.group
         return [*lines, f"that is call {self.number} between {name_ranks(group.ranks)}, over {group.backend}"]
-
-
-def _call(entry: Entry) -> str:
-    return f"{entry.name}({entry.terms})" if entry.terms else entry.name
-
-
-def _agree(entries: Sequence[Entry], group: Group) -> bool:
-    if entries[0].name in _PAIRED:
-        return True
-    calls = {(entry.name, entry.terms) for entry in entries}
-    if group.backend == "nccl" and ("barrier", "") in calls:
-        # NCCL's barrier is an all-reduce of one value, and meets one.
-        return all(name == "barrier" or (name == "all_reduce" and "[1]" in terms) for name, terms in calls)
-    return len(calls) == 1
 
 
 def find_standoff(group: Group, journals: Mapping[int, Sequence[Entry]]) -> Standoff | None:
@@ -274,24 +260,6 @@ def stuck_ranks(standoff: Standoff, states: Mapping[int, RankState]) -> list[int
     return stuck
 
 
-def _needed_ranks(standoff: Standoff, rank: int) -> set[int]:
-    """Return the absent ranks without which this one surely cannot finish its part."""
-    entry, absent = standoff.entered[rank], set(standoff.absent)
-    if "root " in entry.terms:
-        root = standoff.group.ranks[int(entry.terms.rpartition("root ")[2])]
-        if entry.name in ("broadcast", "scatter") and rank != root:
-            return absent & {root}
-        if entry.name in ("broadcast", "scatter") or rank != root:  # It only sends.
-            return _receivers_needed(standoff)
-    return _receivers_needed(standoff) if entry.name == "send" else absent
-
-
-def _receivers_needed(standoff: Standoff) -> set[int]:
-    # NCCL leaves a small message in a buffer. gloo waits for its receiver, who in a larger group may be any rank.
-    is_needed = standoff.group.backend == "gloo" and len(standoff.group.ranks) == 2
-    return set(standoff.absent) if is_needed else set()
-
-
 def find_deadlock(
     standoffs: Sequence[Standoff], states: Mapping[int, RankState], finished: Collection[int]
 ) -> list[Standoff]:
@@ -314,3 +282,35 @@ def find_deadlock(
             del needs[rank]
     in_circle = [waits[rank] for rank in needs]
     return [standoff for standoff in standoffs if standoff in in_circle]
+
+
+def _call_words(entry: Entry) -> str:
+    return f"{entry.name}({entry.terms})" if entry.terms else entry.name
+
+
+def _agree(entries: Sequence[Entry], group: Group) -> bool:
+    if entries[0].name in _PAIRED_CALLS:
+        return True
+    calls = {(entry.name, entry.terms) for entry in entries}
+    if group.backend == "nccl" and ("barrier", "") in calls:
+        # NCCL's barrier is an all-reduce of one value, and meets one.
+        return all(name == "barrier" or (name == "all_reduce" and "[1]" in terms) for name, terms in calls)
+    return len(calls) == 1
+
+
+def _needed_ranks(standoff: Standoff, rank: int) -> set[int]:
+    """Return the absent ranks without which this one surely cannot finish its part."""
+    entry, absent = standoff.entered[rank], set(standoff.absent)
+    if "root " in entry.terms:
+        root = standoff.group.ranks[int(entry.terms.rpartition("root ")[2])]
+        if entry.name in ("broadcast", "scatter") and rank != root:
+            return absent & {root}
+        if entry.name in ("broadcast", "scatter") or rank != root:  # It only sends.
+            return _receivers_needed(standoff)
+    return _receivers_needed(standoff) if entry.name == "send" else absent
+
+
+def _receivers_needed(standoff: Standoff) -> set[int]:
+    # NCCL leaves a small message in a buffer. gloo waits for its receiver, who in a larger group may be any rank.
+    is_needed = standoff.group.backend == "gloo" and len(standoff.group.ranks) == 2
+    return set(standoff.absent) if is_needed else set()

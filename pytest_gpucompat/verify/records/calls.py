@@ -1,7 +1,4 @@
-"""The record of one call, and its form in strict JSON. It holds all but the values in the call's tensors.
-
-A value that JSON lacks becomes an object with one key, which names its type: {"dtype": "float16"}, {"float": "-inf"}.
-"""
+"""The record of one call: all that is known of it, apart from the values in its tensors."""
 
 from __future__ import annotations
 
@@ -172,19 +169,12 @@ def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
-def _in_words(value: object) -> str:
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{name}: {_in_words(member)}" for name, member in value.items()) + "}"
-    if not isinstance(value, (list, tuple)):
-        return str(value)
-    words = [_in_words(member) for member in value]
-    if len(words) > _MOST_LISTED and not isinstance(value[0], int):
-        words[_MOST_LISTED:] = [f"and {len(words) - _MOST_LISTED} more"]
-    return f"[{', '.join(words)}]"
-
-
 def record_to_json(record: CallRecord) -> dict[str, Any]:
-    """Return the record as plain values, for `json.dump`."""
+    """Return the record as plain values, which `json.dump` writes as strict JSON.
+
+    A value that JSON lacks becomes an object with one key, which names its type, such as {"dtype": "float16"} or
+    {"float": "-inf"}.
+    """
     data = dict(vars(record))
     data["args"] = _encode(list(record.args))
     data["kwargs"] = _encode_values(record.kwargs)
@@ -207,6 +197,17 @@ def record_from_json(data: Mapping[str, Any]) -> CallRecord:
         return CallRecord(**values)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"this is not the record of a call: {error!r}") from None
+
+
+def _in_words(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{name}: {_in_words(member)}" for name, member in value.items()) + "}"
+    if not isinstance(value, (list, tuple)):
+        return str(value)
+    words = [_in_words(member) for member in value]
+    if len(words) > _MOST_LISTED and not isinstance(value[0], int):
+        words[_MOST_LISTED:] = [f"and {len(words) - _MOST_LISTED} more"]
+    return f"[{', '.join(words)}]"
 
 
 def _encode_values(values: Mapping[str, object]) -> dict[str, Any]:

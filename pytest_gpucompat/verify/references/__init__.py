@@ -1,7 +1,7 @@
 """`reference_for`, and the references that it has registered. This module does not import torch.
 
-- `arguments`: find the tensors of a call, and pass its arguments on to a reference
-- `comparing`: run a reference in float64, measure what rounding could do to it, and judge a result
+- `comparing`: pass a call's arguments on to its reference, run that in float64, and judge the result
+- `noise`: measure what rounding could do to a reference
 - `gradients`: see what a call's own backward pass takes and gives
 - `libraries/`: the references that come with this package
 """

@@ -21,135 +21,10 @@ from . import Reference
 from .noise import PROVED_NOTHING, NoisyMode, NoisyOutput, Precision, judge_with_noise
 
 # How deep to look into containers and modules. Anything deeper reaches the reference as it is.
-_DEEPEST = 12
+_DEEPEST_NESTING = 12
 
-NO_MEMORY = "too little free memory for its reference"
+_NO_MEMORY = "too little free memory for its reference"
 Tensors = Dict[str, Tensor]
-
-
-@dataclass(frozen=True)
-class Parameters:
-    """What is known of the real function's parameters."""
-
-    # Those that can be given by position, in order
-    names: Sequence[str] = ()
-    defaults: Mapping[str, object] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, function: Any, skipped: int = 0) -> Parameters:
-        try:
-            parameters = list(inspect.signature(function).parameters.values())[skipped:]
-        except (TypeError, ValueError):  # A compiled extension's
-            return cls()
-        names = [parameter.name for parameter in parameters if parameter.kind < parameter.VAR_POSITIONAL]
-        return cls(names, {parameter.name: parameter.default for parameter in parameters})
-
-    def named(self, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, object]:
-        """Return all arguments by name, with "argument 3" and the like where there is none."""
-        names = [*self.names, *(f"argument {place + 1}" for place in range(len(self.names), len(args)))]
-        return {**dict(zip(names, args)), **kwargs}
-
-    def call(self, reference: Callable[..., Any], args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
-        """Call a reference, which may name its parameters otherwise, or leave out those that have their defaults."""
-        try:
-            signature = inspect.signature(reference)
-        except ValueError:  # One of torch's own functions
-            return reference(*args, **kwargs)
-        named = self.named(args, kwargs)
-        chosen = {name: value for name, value in named.items() if not self._is_default(name, value)}
-        shortened = list(args)
-        while 0 < len(shortened) <= len(self.names) and self.names[len(shortened) - 1] not in chosen:
-            shortened.pop()
-        ways: list[tuple[Sequence[object], Mapping[str, object]]] = [(args, kwargs)]
-        if not any(parameter.kind == parameter.VAR_POSITIONAL for parameter in signature.parameters.values()):
-            known = {name: value for name, value in named.items() if name in chosen or name in signature.parameters}
-            ways.insert(0, ((), known))
-        ways.append((shortened, {name: value for name, value in kwargs.items() if name in chosen}))
-        for positional, by_name in ways:
-            with contextlib.suppress(TypeError):
-                signature.bind(*positional, **by_name)
-                break
-        else:
-            positional, by_name = args, kwargs
-        return reference(*positional, **by_name)
-
-    def _is_default(self, name: str, value: object) -> bool:
-        default = self.defaults.get(name, inspect.Parameter.empty)
-        return value is default or (type(value) in (int, float, str) and value == default)
-
-
-def replace_tensors(value: Any, replace: Callable[[str, Tensor], Tensor], path: str = "", depth: int = 0) -> Any:
-    """Return a copy of `value` with `replace(path, tensor)` for each tensor in it.
-
-    This reaches into containers, into modules, and into other objects that hold a tensor themselves, such as `self`.
-    """
-    if isinstance(value, Tensor):
-        return replace(path, value)
-    if depth > _DEEPEST:
-        return value
-
-    def inner(member: Any, suffix: str) -> Any:
-        return replace_tensors(member, replace, path + suffix, depth + 1)
-
-    if type(value) in (list, tuple) or hasattr(value, "_make"):
-        members = [inner(member, f"[{place}]") for place, member in enumerate(value)]
-        return value._make(members) if hasattr(value, "_make") else type(value)(members)
-    if isinstance(value, tuple) and type(value).__module__ == "torch.return_types":
-        return inner(tuple(value), "")
-    if isinstance(value, dict):
-        mapping = copy.copy(value)  # Of its own class, which may give its members as attributes too
-        for key, member in value.items():
-            replaced = inner(member, f"[{key!r}]")
-            if replaced is not member:
-                mapping[key] = replaced
-        return mapping
-    if isinstance(value, torch.nn.Module):
-        module = object.__new__(type(value))
-        for name, member in vars(value).items():
-            if name in ("_parameters", "_buffers", "_modules"):
-                member = {key: inner(part, f".{key}") for key, part in member.items()}
-            elif name.endswith("_hooks"):  # The program's hooks must not see our calls.
-                member = type(member)()
-            elif isinstance(member, Tensor):
-                member = inner(member, f".{name}")
-            vars(module)[name] = member
-        return module
-    attributes = {} if isinstance(value, (type, ModuleType, FunctionType)) else getattr(value, "__dict__", {})
-    held = {name: member for name, member in attributes.items() if isinstance(member, (Tensor, torch.nn.Module))}
-    if not held:
-        return value
-    holder = copy.copy(value)
-    vars(holder).update({name: inner(member, f".{name}") for name, member in held.items()})
-    return holder
-
-
-def tensors_by_path(named: Mapping[str, object]) -> dict[str, Tensor]:
-    """Return the tensors in named values, each once, under a path such as "self.weight" or "result[1]"."""
-    found: dict[int, tuple[str, Tensor]] = {}
-
-    def note(path: str, tensor: Tensor) -> Tensor:
-        found.setdefault(id(tensor), (path, tensor))
-        return tensor
-
-    for name, value in named.items():
-        replace_tensors(value, note, name)
-    return dict(found.values())
-
-
-def results_by_path(result: object) -> dict[str, Tensor]:
-    """Return what a call gave, by a path that is the same for a lone tensor and for the first of several."""
-    members = result if isinstance(result, (list, tuple)) else [result]
-    found = {}
-
-    def note(path: str, tensor: Tensor) -> Tensor:
-        found[path] = tensor
-        return tensor
-
-    for place, member in enumerate(members):
-        if isinstance(member, float):
-            member = torch.tensor(member, dtype=torch.float64, device="cpu")
-        replace_tensors(member, note, f"result[{place}]" if place else "result")
-    return found
 
 
 class BadReference(Exception):
@@ -173,7 +48,7 @@ class ReferencedCall:
         with _enough_memory():
             self._before = {path: tensor.detach().clone() for path, tensor in inputs.items()}
         copies = {id(tensor): self._before[path] for path, tensor in inputs.items()}
-        self._args, self._kwargs = replace_tensors((tuple(args), dict(kwargs)), lambda _, tensor: copies[id(tensor)])
+        self._args, self._kwargs = _replace_tensors((tuple(args), dict(kwargs)), lambda _, tensor: copies[id(tensor)])
         # The coarsest of these sets the precision.
         self._dtypes = {tensor.dtype for tensor in inputs.values()}
         if self._device.type == "cuda" and torch.is_autocast_enabled():
@@ -197,9 +72,9 @@ class ReferencedCall:
         def evaluate(noise: NoisyMode) -> Tensors:
             with torch.no_grad():
                 copies = self._copies(noise)
-                versions = {path: copy._version for path, copy in copies.items()}
+                versions = {path: tensor._version for path, tensor in copies.items()}
                 expected = self._run(noise, copies)
-            written = [path for path, copy in copies.items() if copy._version != versions[path]]
+            written = [path for path, tensor in copies.items() if tensor._version != versions[path]]
             if stands_for_changed:  # The function only writes to its inputs. A reference may return those instead.
                 expected = {} if written else dict(zip(map(_after_the_call, changed), expected.values()))
             if not compared:
@@ -229,7 +104,7 @@ class ReferencedCall:
             leaves = {path: copies[path].requires_grad_() for path in of_inputs}
             # Copies of the leaves, since the reference may work in place
             copies.update({path: leaf.clone() for path, leaf in leaves.items()})
-            outputs = {**{_after_the_call(path): copy for path, copy in copies.items()}, **self._run(noise, copies)}
+            outputs = {**{_after_the_call(path): tensor for path, tensor in copies.items()}, **self._run(noise, copies)}
             terms = []
             for path, gradient in of_results.items():
                 if path in outputs and outputs[path].requires_grad:
@@ -260,13 +135,13 @@ class ReferencedCall:
     def _copies(self, noise: NoisyMode) -> Tensors:
         copies = {}
         for path, tensor in self._before.items():
-            copy = tensor.to(self._widenings[0](tensor.dtype), copy=True)
-            copies[path] = noise.disturb(copy, noise.precision.relative)
+            widened = tensor.to(self._widenings[0](tensor.dtype), copy=True)
+            copies[path] = noise.disturb(widened, noise.precision.relative)
         return copies
 
     def _run(self, noise: NoisyMode, copies: Tensors) -> Tensors:
         by_id = {id(tensor): copies[path] for path, tensor in self._before.items()}
-        args, kwargs = replace_tensors((self._args, self._kwargs), lambda _, tensor: by_id[id(tensor)])
+        args, kwargs = _replace_tensors((self._args, self._kwargs), lambda _, tensor: by_id[id(tensor)])
         with self._blaming_the_reference(), noise:
             result = self._parameters.call(self._reference.function, args, kwargs)
         return results_by_path(result)
@@ -322,13 +197,138 @@ class ReferencedCall:
                 del self._widenings[0]
 
 
-def _after_the_call(path: str) -> str:
-    return f"{path} after the call"
+@dataclass(frozen=True)
+class Parameters:
+    """What is known of the real function's parameters, by which its arguments are passed on to a reference."""
+
+    # Those that can be given by position, in order
+    names: Sequence[str] = ()
+    defaults: Mapping[str, object] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, function: Any, skipped: int = 0) -> Parameters:
+        try:
+            parameters = list(inspect.signature(function).parameters.values())[skipped:]
+        except (TypeError, ValueError):  # A compiled extension's
+            return cls()
+        names = [parameter.name for parameter in parameters if parameter.kind < parameter.VAR_POSITIONAL]
+        return cls(names, {parameter.name: parameter.default for parameter in parameters})
+
+    def named(self, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, object]:
+        """Return all arguments by name, with "argument 3" and the like where there is none."""
+        names = [*self.names, *(f"argument {place + 1}" for place in range(len(self.names), len(args)))]
+        return {**dict(zip(names, args)), **kwargs}
+
+    def call(self, reference: Callable[..., Any], args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
+        """Call a reference, which may name its parameters otherwise, or leave out those that have their defaults."""
+        try:
+            signature = inspect.signature(reference)
+        except ValueError:  # One of torch's own functions
+            return reference(*args, **kwargs)
+        named = self.named(args, kwargs)
+        chosen = {name: value for name, value in named.items() if not self._is_default(name, value)}
+        shortened = list(args)
+        while 0 < len(shortened) <= len(self.names) and self.names[len(shortened) - 1] not in chosen:
+            shortened.pop()
+        ways: list[tuple[Sequence[object], Mapping[str, object]]] = [(args, kwargs)]
+        if not any(parameter.kind == parameter.VAR_POSITIONAL for parameter in signature.parameters.values()):
+            known = {name: value for name, value in named.items() if name in chosen or name in signature.parameters}
+            ways.insert(0, ((), known))
+        ways.append((shortened, {name: value for name, value in kwargs.items() if name in chosen}))
+        for positional, by_name in ways:
+            with contextlib.suppress(TypeError):
+                signature.bind(*positional, **by_name)
+                break
+        else:
+            positional, by_name = args, kwargs
+        return reference(*positional, **by_name)
+
+    def _is_default(self, name: str, value: object) -> bool:
+        default = self.defaults.get(name, inspect.Parameter.empty)
+        return value is default or (type(value) in (int, float, str) and value == default)
+
+
+def tensors_by_path(named: Mapping[str, object]) -> dict[str, Tensor]:
+    """Return the tensors in named values, each once, under a path such as "self.weight" or "result[1]"."""
+    found: dict[int, tuple[str, Tensor]] = {}
+
+    def note(path: str, tensor: Tensor) -> Tensor:
+        found.setdefault(id(tensor), (path, tensor))
+        return tensor
+
+    for name, value in named.items():
+        _replace_tensors(value, note, name)
+    return dict(found.values())
+
+
+def results_by_path(result: object) -> dict[str, Tensor]:
+    """Return what a call gave, by a path that is the same for a lone tensor and for the first of several."""
+    members = result if isinstance(result, (list, tuple)) else [result]
+    found = {}
+
+    def note(path: str, tensor: Tensor) -> Tensor:
+        found[path] = tensor
+        return tensor
+
+    for place, member in enumerate(members):
+        if isinstance(member, float):
+            member = torch.tensor(member, dtype=torch.float64, device="cpu")
+        _replace_tensors(member, note, f"result[{place}]" if place else "result")
+    return found
 
 
 def changed_inputs(inputs: Tensors, versions: Mapping[str, int]) -> Tensors:
     """Return the inputs that a call wrote to in a way that autograd follows, under their names as results."""
     return {_after_the_call(path): inputs[path] for path in versions if inputs[path]._version != versions[path]}
+
+
+def _replace_tensors(value: Any, change: Callable[[str, Tensor], Tensor], path: str = "", depth: int = 0) -> Any:
+    """Return a copy of `value` with `change(path, tensor)` for each tensor in it.
+
+    This reaches into containers, into modules, and into other objects that hold a tensor themselves, such as `self`.
+    """
+    if isinstance(value, Tensor):
+        return change(path, value)
+    if depth > _DEEPEST_NESTING:
+        return value
+
+    def inner(member: Any, suffix: str) -> Any:
+        return _replace_tensors(member, change, path + suffix, depth + 1)
+
+    if type(value) in (list, tuple) or hasattr(value, "_make"):
+        members = [inner(member, f"[{place}]") for place, member in enumerate(value)]
+        return value._make(members) if hasattr(value, "_make") else type(value)(members)
+    if isinstance(value, tuple) and type(value).__module__ == "torch.return_types":
+        return inner(tuple(value), "")
+    if isinstance(value, dict):
+        mapping = copy.copy(value)  # Of its own class, which may give its members as attributes too
+        for key, member in value.items():
+            replaced = inner(member, f"[{key!r}]")
+            if replaced is not member:
+                mapping[key] = replaced
+        return mapping
+    if isinstance(value, torch.nn.Module):
+        module = object.__new__(type(value))
+        for name, member in vars(value).items():
+            if name in ("_parameters", "_buffers", "_modules"):
+                member = {key: inner(part, f".{key}") for key, part in member.items()}
+            elif name.endswith("_hooks"):  # The program's hooks must not see our calls.
+                member = type(member)()
+            elif isinstance(member, Tensor):
+                member = inner(member, f".{name}")
+            vars(module)[name] = member
+        return module
+    attributes = {} if isinstance(value, (type, ModuleType, FunctionType)) else getattr(value, "__dict__", {})
+    held = {name: member for name, member in attributes.items() if isinstance(member, (Tensor, torch.nn.Module))}
+    if not held:
+        return value
+    holder = copy.copy(value)
+    vars(holder).update({name: inner(member, f".{name}") for name, member in held.items()})
+    return holder
+
+
+def _after_the_call(path: str) -> str:
+    return f"{path} after the call"
 
 
 def _at_least_float32(dtype: torch.dtype) -> torch.dtype:
@@ -348,4 +348,4 @@ def _enough_memory() -> Iterator[None]:
     try:
         yield
     except (torch.cuda.OutOfMemoryError, MemoryError):
-        raise CannotVerify(NO_MEMORY) from None
+        raise CannotVerify(_NO_MEMORY) from None

@@ -31,7 +31,7 @@ from ..supervising.policy import ProgramEnding, StalledCall
 from ..supervising.unwatched import ADVICE
 
 _ANOTHER_ERROR = "During handling of the above exception"
-_MOST_OTHERS = 3
+_MOST_OTHER_FAULTS = 3
 _MOST_WARNING_LINES = 5
 
 CUT_SHORT = "the program was cut short there: later stages, or the other runs of a sweep, were not verified"
@@ -90,107 +90,6 @@ def found_warnings(log: EventLog) -> list[tuple[Fault, Finding]]:
     return warnings
 
 
-def _grouped_faults(log: EventLog, severity: Severity) -> list[list[FaultFound]]:
-    groups: dict[object, list[FaultFound]] = {}
-    for event in log.of_type(FaultFound):
-        fault = event.fault
-        if fault.severity == severity:
-            device = fault.call.device if fault.call else None
-            groups.setdefault((fault.cause, fault.culprit, device), []).append(event)
-    return list(groups.values())
-
-
-def _finding_of(fault: Fault, evidence: list[str]) -> Finding:
-    found = finding(fault.cause, fault.culprit, evidence, fault.fix, fault.severity, fault.confidence)
-    return replace(found, fix_verified=fault.fix_verified)
-
-
-def _evidence_of(fault: Fault, others: Sequence[FaultFound]) -> list[str]:
-    """Describe a fault in full, and say what is new in the first few others of its group."""
-    lines = fault.call.describe() if fault.call else []
-    lines += fault.evidence or [fault.reason]
-    also = "also wrong" if fault.cause == WRONG_RESULT else "also"
-    for other in others[:_MOST_OTHERS]:
-        if other.fault.call:
-            lines.append(f"{also}: {other.fault.call.describe()[0]}")
-        else:
-            lines += [line for line in other.fault.evidence if line not in lines]
-    return lines
-
-
-def unhandled_errors(
-    log: EventLog, uncaught: Sequence[UncaughtError], given_up: Collection[int] = ()
-) -> list[ProgramProblem]:
-    """Return the errors of calls that got out, or that were the last work of a process in `given_up`."""
-    # By process id, with the traceback that shows it
-    fatal: dict[int, tuple[CallRaised, str]] = {}
-    for raised in log.of_type(CallRaised):
-        traceback = _traceback_of(raised, uncaught)
-        # The program caught it only to print it and exit, unless it expected it and then met a bug of its own.
-        gave_up = raised.pid in given_up and log.last_errors.get(raised.pid) is raised
-        if raised.bad_arguments and uncaught:
-            gave_up = False
-        if not (traceback or gave_up):
-            continue
-        # After an error in a kernel, each later call raises the same.
-        if raised.pid in fatal and "CUDA error" in raised.text and fatal[raised.pid][0].first_line == raised.first_line:
-            continue
-        fatal[raised.pid] = raised, traceback
-
-    # All ranks tend to meet the same error.
-    problems: dict[tuple[str, str], ProgramProblem] = {}
-    for raised, traceback in fatal.values():
-        problems.setdefault((raised.call.name, raised.first_line), _error_of_a_call(raised, traceback))
-    return list(problems.values())
-
-
-def _traceback_of(raised: CallRaised, uncaught: Sequence[UncaughtError]) -> str:
-    """Return the traceback in which a call's error got out, or nothing if it never did."""
-    for error in uncaught:
-        text = error.traceback
-        if raised.bad_arguments:  # A bug in the handler of an expected error is not that error.
-            text = text.split(_ANOTHER_ERROR)[-1]
-        if raised.first_line in text:
-            return error.traceback
-    return ""
-
-
-def _error_of_a_call(raised: CallRaised, traceback: str) -> ProgramProblem:
-    message = f"{raised.error_type}: {raised.first_line}"
-    return ProgramProblem(
-        f"{raised.call.name} raised {message}",
-        message,
-        traceback or f"{raised.error_type}: {raised.text}",
-        raised.facts,
-        is_likely_the_programs=raised.bad_arguments,
-        culprit=raised.call.name,
-        call=raised.call,
-        evidence=raised.call.describe(),
-        repro=raised.repro,
-    )
-
-
-def lost_work(log: EventLog) -> list[Finding]:
-    """Return a warning for a program that went on after an error, or without some of its threads or helpers."""
-    lines = []
-    for raised in log.of_type(CallRaised):
-        if not raised.bad_arguments:
-            lines.append(f"{raised.call.name} raised {raised.error_type}: {raised.first_line}; the program went on")
-    for error in log.of_type(UncaughtError):
-        lines.append(f"a {'thread' if error.in_thread else 'process'} ended with {error.headline}")
-    for worker in log.of_type(WorkerFailed):
-        lines.append(f"the process {worker.name} ended with a failure")
-    return program_warning(lines, "Read the program's own output. What that part would have computed was not verified.")
-
-
-def program_warning(lines: Sequence[str], fix: str) -> list[Finding]:
-    """Return a warning about the user's program with the first few of these lines, or none if there are no lines."""
-    if not lines:
-        return []
-    evidence = list(dict.fromkeys(lines))[:_MOST_WARNING_LINES]
-    return [finding("not-environment", None, evidence, fix, Severity.WARNING, Confidence.POSSIBLE)]
-
-
 def ending_problems(log: EventLog, ending: ProgramEnding) -> list[ProgramProblem]:
     """Return what kept the program, or one of its processes, from finishing its work."""
     if ending.mismatch:  # It explains the ranks' timeouts, aborts and interrupts.
@@ -222,6 +121,147 @@ def ending_problems(log: EventLog, ending: ProgramEnding) -> list[ProgramProblem
 
     other = _failure_outside_calls(log, ending, uncaught, has_failed)
     return [other] if other else []
+
+
+def why_unfinished(log: EventLog, ending: ProgramEnding, steps_wanted: int | None) -> str | None:
+    """Say why a run with no problem still proves too little, if it does."""
+    if ending.interrupted_by:
+        return f"interrupted by {ending.interrupted_by.name}{whereabouts(ending.interrupted_in)}"
+    if ending.unwatched:
+        return f"{ending.unwatched[0]} used torch without being verified: {ADVICE}"
+    if steps_wanted is None:
+        return None
+    if not log.steps:
+        return (
+            f"the program made none of the {steps_wanted} optimizer steps, so no training was verified; "
+            "if it has no torch.optim optimizer, leave out --steps"
+        )
+    stalled = (ending.stopped.pids & set(log.steps)) - log.finished - log.launchers
+    if log.finished and stalled:
+        return f"process {min(stalled)} stood still before it had made its steps, while the others had made theirs"
+    return None  # A program that ended after fewer steps was seen whole.
+
+
+def step_lines(log: EventLog, steps_wanted: int | None) -> list[str]:
+    """Say how far the program came, if its steps were counted."""
+    if steps_wanted is None:
+        return []
+    if log.finished:
+        return [f"stopped after optimizer step {steps_wanted}", CUT_SHORT]
+    made = max(log.steps.values(), default=0)
+    if made == steps_wanted:
+        return [f"it ended before each of its optimizers had made {made} steps"]
+    return [f"it made {made} of {steps_wanted} optimizer steps"]
+
+
+def unhandled_errors(
+    log: EventLog, uncaught: Sequence[UncaughtError], given_up: Collection[int] = ()
+) -> list[ProgramProblem]:
+    """Return the errors of calls that got out, or that were the last work of a process in `given_up`."""
+    # By process id, with the traceback that shows it
+    fatal: dict[int, tuple[CallRaised, str]] = {}
+    for raised in log.of_type(CallRaised):
+        traceback = _traceback_of(raised, uncaught)
+        # The program caught it only to print it and exit, unless it expected it and then met a bug of its own.
+        gave_up = raised.pid in given_up and log.last_errors.get(raised.pid) is raised
+        if raised.bad_arguments and uncaught:
+            gave_up = False
+        if not (traceback or gave_up):
+            continue
+        # After an error in a kernel, each later call raises the same.
+        if raised.pid in fatal and "CUDA error" in raised.text and fatal[raised.pid][0].first_line == raised.first_line:
+            continue
+        fatal[raised.pid] = raised, traceback
+
+    # All ranks tend to meet the same error.
+    problems: dict[tuple[str, str], ProgramProblem] = {}
+    for raised, traceback in fatal.values():
+        problems.setdefault((raised.call.name, raised.first_line), _error_of_a_call(raised, traceback))
+    return list(problems.values())
+
+
+def lost_work(log: EventLog) -> list[Finding]:
+    """Return a warning for a program that went on after an error, or without some of its threads or helpers."""
+    lines = []
+    for raised in log.of_type(CallRaised):
+        if not raised.bad_arguments:
+            lines.append(f"{raised.call.name} raised {raised.error_type}: {raised.first_line}; the program went on")
+    for error in log.of_type(UncaughtError):
+        lines.append(f"a {'thread' if error.in_thread else 'process'} ended with {error.headline}")
+    for worker in log.of_type(WorkerFailed):
+        lines.append(f"the process {worker.name} ended with a failure")
+    return program_warning(lines, "Read the program's own output. What that part would have computed was not verified.")
+
+
+def program_warning(lines: Sequence[str], fix: str) -> list[Finding]:
+    """Return a warning about the user's program with the first few of these lines, or none if there are no lines."""
+    if not lines:
+        return []
+    evidence = list(dict.fromkeys(lines))[:_MOST_WARNING_LINES]
+    return [finding("not-environment", None, evidence, fix, Severity.WARNING, Confidence.POSSIBLE)]
+
+
+def whereabouts(calls: Sequence[OpenCall]) -> str:
+    """Return words to add to a sentence, such as ", in aten.mm"."""
+    return f", in {calls[0].name}" if calls else ""
+
+
+def stacks_text(stacks: dict[int, str]) -> str:
+    return "\n".join(f"process {pid}:\n{text}" for pid, text in stacks.items())
+
+
+def _grouped_faults(log: EventLog, severity: Severity) -> list[list[FaultFound]]:
+    groups: dict[object, list[FaultFound]] = {}
+    for event in log.of_type(FaultFound):
+        fault = event.fault
+        if fault.severity == severity:
+            device = fault.call.device if fault.call else None
+            groups.setdefault((fault.cause, fault.culprit, device), []).append(event)
+    return list(groups.values())
+
+
+def _finding_of(fault: Fault, evidence: list[str]) -> Finding:
+    found = finding(fault.cause, fault.culprit, evidence, fault.fix, fault.severity, fault.confidence)
+    return replace(found, fix_verified=fault.fix_verified)
+
+
+def _evidence_of(fault: Fault, others: Sequence[FaultFound]) -> list[str]:
+    """Describe a fault in full, and say what is new in the first few others of its group."""
+    lines = fault.call.describe() if fault.call else []
+    lines += fault.evidence or [fault.reason]
+    also = "also wrong" if fault.cause == WRONG_RESULT else "also"
+    for other in others[:_MOST_OTHER_FAULTS]:
+        if other.fault.call:
+            lines.append(f"{also}: {other.fault.call.describe()[0]}")
+        else:
+            lines += [line for line in other.fault.evidence if line not in lines]
+    return lines
+
+
+def _traceback_of(raised: CallRaised, uncaught: Sequence[UncaughtError]) -> str:
+    """Return the traceback in which a call's error got out, or nothing if it never did."""
+    for error in uncaught:
+        text = error.traceback
+        if raised.bad_arguments:  # A bug in the handler of an expected error is not that error.
+            text = text.split(_ANOTHER_ERROR)[-1]
+        if raised.first_line in text:
+            return error.traceback
+    return ""
+
+
+def _error_of_a_call(raised: CallRaised, traceback: str) -> ProgramProblem:
+    message = f"{raised.error_type}: {raised.first_line}"
+    return ProgramProblem(
+        f"{raised.call.name} raised {message}",
+        message,
+        traceback or f"{raised.error_type}: {raised.text}",
+        raised.facts,
+        is_likely_the_programs=raised.bad_arguments,
+        culprit=raised.call.name,
+        call=raised.call,
+        evidence=raised.call.describe(),
+        repro=raised.repro,
+    )
 
 
 def _left_without_a_bug(log: EventLog, uncaught: Sequence[UncaughtError]) -> set[int]:
@@ -269,46 +309,6 @@ def _was_still_wanted(log: EventLog, pid: int) -> bool:
         return True
     # Pools and servers are ended by signals, but nothing that trains is done when it is sent SIGKILL.
     return sent[0] == signal.SIGKILL and pid in log.latest(TrainingBegan)
-
-
-def why_unfinished(log: EventLog, ending: ProgramEnding, steps_wanted: int | None) -> str | None:
-    """Say why a run with no problem still proves too little, if it does."""
-    if ending.interrupted_by:
-        return f"interrupted by {ending.interrupted_by.name}{whereabouts(ending.interrupted_in)}"
-    if ending.unwatched:
-        return f"{ending.unwatched[0]} used torch without being verified: {ADVICE}"
-    if steps_wanted is None:
-        return None
-    if not log.steps:
-        return (
-            f"the program made none of the {steps_wanted} optimizer steps, so no training was verified; "
-            "if it has no torch.optim optimizer, leave out --steps"
-        )
-    stalled = (ending.stopped.pids & set(log.steps)) - log.finished - log.launchers
-    if log.finished and stalled:
-        return f"process {min(stalled)} stood still before it had made its steps, while the others had made theirs"
-    return None  # A program that ended after fewer steps was seen whole.
-
-
-def step_lines(log: EventLog, steps_wanted: int | None) -> list[str]:
-    """Say how far the program came, if its steps were counted."""
-    if steps_wanted is None:
-        return []
-    if log.finished:
-        return [f"stopped after optimizer step {steps_wanted}", CUT_SHORT]
-    made = max(log.steps.values(), default=0)
-    if made == steps_wanted:
-        return [f"it ended before each of its optimizers had made {made} steps"]
-    return [f"it made {made} of {steps_wanted} optimizer steps"]
-
-
-def whereabouts(calls: Sequence[OpenCall]) -> str:
-    """Return words to add to a sentence, such as ", in aten.mm"."""
-    return f", in {calls[0].name}" if calls else ""
-
-
-def stacks_text(stacks: dict[int, str]) -> str:
-    return "\n".join(f"process {pid}:\n{text}" for pid, text in stacks.items())
 
 
 def _hang(stuck: StalledCall, stacks: str) -> ProgramProblem:

@@ -1,4 +1,4 @@
-"""Make a watched program's report rows: one for each device, with its tally, its problems and their scripts."""
+"""Make a watched program's report rows: one for each device, with its tally, diagnosed problems and repro scripts."""
 
 from __future__ import annotations
 
@@ -44,43 +44,6 @@ _PROGRAMS_FIX = "Look in your own code, at the line that is named. The error wou
 _MOST_NAMED = 5
 
 
-def tally_of(log: EventLog, devices: Collection[str]) -> Tally:
-    """Count what was compared on these devices."""
-    judged = [event for event in log.judged if event.call.device in devices]
-    reasons = {event.name: {event.reason} for event in log.of_type(WorkNotSeen)}
-    by_name: dict[str, WorkTally] = {}
-    for share in time_shares(log, devices):
-        work = by_name.setdefault(share.name, WorkTally(compared=0, seconds=0.0, verified_seconds=0.0))
-        work["seconds"] = round(work["seconds"] + share.seconds, 9)
-        work["verified_seconds"] = round(work["verified_seconds"] + share.verified_seconds, 9)
-        if share.reason:
-            reasons.setdefault(share.name, set()).add(share.reason)
-    for event in judged:
-        work = by_name.setdefault(event.call.name, WorkTally(compared=0, seconds=0.0, verified_seconds=0.0))
-        work["compared"] += not event.unverified
-    calls = log.calls_by_device
-    return Tally(
-        coverage=coverage_of(by_name),
-        calls=sum(calls[device] for device in devices),
-        distinct=len(judged),
-        compared=sum(not event.unverified for event in judged),
-        sampled=sum(event.sampled for event in judged),
-        mismatched=sum(event.mismatched for event in judged),
-        unverified={name: "; ".join(sorted(reasons[name])) for name in sorted(reasons)},
-        by_name=dict(sorted(by_name.items())),
-    )
-
-
-def hold_to_coverage(rows: Sequence[Row], least_percent: float, option: str) -> None:
-    """Turn each pass with too little of its device's time verified into a skip that makes the run incomplete."""
-    for row in rows:
-        shortfall = shortfall_of(row.details["operators"], row.device, least_percent, option)
-        if shortfall and row.outcome == Outcome.PASSED:
-            row.outcome = Outcome.SKIPPED
-            row.reason = shortfall
-            row.details["operators"]["min_coverage"] = least_percent / 100
-
-
 class RowBuilder:
     """Makes the rows of one verification from its log.
 
@@ -103,7 +66,7 @@ class RowBuilder:
         self._options = directory.options()
         self._log = log
         self._diagnose = diagnose
-        self._scripts = ReproFiles(script_folder)
+        self._scripts = _ReproFiles(script_folder)
         self._started_at = time.monotonic()
 
     def rows_so_far(self) -> list[Row]:
@@ -244,6 +207,43 @@ class RowBuilder:
         return self._scripts.write(repro, "_".join(filter(None, words)))
 
 
+def tally_of(log: EventLog, devices: Collection[str]) -> Tally:
+    """Count what was compared on these devices."""
+    judged = [event for event in log.judged if event.call.device in devices]
+    reasons = {event.name: {event.reason} for event in log.of_type(WorkNotSeen)}
+    by_name: dict[str, WorkTally] = {}
+    for share in time_shares(log, devices):
+        work = by_name.setdefault(share.name, WorkTally(compared=0, seconds=0.0, verified_seconds=0.0))
+        work["seconds"] = round(work["seconds"] + share.seconds, 9)
+        work["verified_seconds"] = round(work["verified_seconds"] + share.verified_seconds, 9)
+        if share.reason:
+            reasons.setdefault(share.name, set()).add(share.reason)
+    for event in judged:
+        work = by_name.setdefault(event.call.name, WorkTally(compared=0, seconds=0.0, verified_seconds=0.0))
+        work["compared"] += not event.unverified
+    calls = log.calls_by_device
+    return Tally(
+        coverage=coverage_of(by_name),
+        calls=sum(calls[device] for device in devices),
+        distinct=len(judged),
+        compared=sum(not event.unverified for event in judged),
+        sampled=sum(event.sampled for event in judged),
+        mismatched=sum(event.mismatched for event in judged),
+        unverified={name: "; ".join(sorted(reasons[name])) for name in sorted(reasons)},
+        by_name=dict(sorted(by_name.items())),
+    )
+
+
+def hold_to_coverage(rows: Sequence[Row], least_percent: float, option: str) -> None:
+    """Turn each pass with too little of its device's time verified into a skip that makes the run incomplete."""
+    for row in rows:
+        shortfall = shortfall_of(row.details["operators"], row.device, least_percent, option)
+        if shortfall and row.outcome == Outcome.PASSED:
+            row.outcome = Outcome.SKIPPED
+            row.reason = shortfall
+            row.details["operators"]["min_coverage"] = least_percent / 100
+
+
 def _noted_details(log: EventLog, device: str) -> dict[str, Any]:
     """Return the entries that instruments gave for a device's row."""
     latest = {}
@@ -276,8 +276,11 @@ def _with_place(problem: ProgramProblem, findings: list[Finding]) -> list[Findin
     return [first, *others]
 
 
-class ReproFiles:
-    """The scripts of one run. Rows are made again as the program goes on, and each script is written only once."""
+class _ReproFiles:
+    """Writes a run's repro scripts and their tensors where the user can find them, never over an earlier file.
+
+    Rows are made again as the program goes on, and each script is written only once.
+    """
 
     def __init__(self, folder: Path | None = None) -> None:
         """Without a `folder`, a temporary one is made for the first script, and is kept."""
@@ -290,13 +293,13 @@ class ReproFiles:
         if (name, repro) not in self._written:
             try:
                 self._folder = self._folder or Path(tempfile.mkdtemp(prefix="gpucompat-repro-"))
-                self._written[name, repro] = _save(repro, self._folder, name)
+                self._written[name, repro] = _save_repro(repro, self._folder, name)
             except OSError:
                 return None  # The report still holds its text.
         return self._written[name, repro]
 
 
-def _save(repro: Repro, folder: Path, name: str) -> Path:
+def _save_repro(repro: Repro, folder: Path, name: str) -> Path:
     """Write the script, and move its tensors beside it. Return the script's path."""
     script = _claim_script(folder, name)
     tensors = script.with_suffix(".pt")

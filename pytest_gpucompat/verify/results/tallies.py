@@ -1,4 +1,7 @@
-"""Count how much was verified, and say so. Every pytest session with checks loads this, so it imports little."""
+"""Count how much was verified, and say so: the calls that were compared, and their share of a device's time.
+
+Every pytest session with checks loads this, so it imports little.
+"""
 
 from __future__ import annotations
 
@@ -11,17 +14,17 @@ from ..events import CAPTURED, CallJudged, TimeSpent, WorkTime
 from ..operators.judgements import COLLECTIVE, NO_VALUES, RANDOM, SAME_KERNEL
 from ..records.calls import OPERATOR
 
+VERIFY_PREFIX = ID_PREFIX + "verify-"
+
 # These move data or wait for it, so their time says little about how much was computed.
-_COPIES = frozenset(["aten._to_copy", "aten.copy_", "aten._local_scalar_dense", "aten.lift_fresh_copy"])
+_COPY_OPERATORS = frozenset(["aten._to_copy", "aten.copy_", "aten._local_scalar_dense", "aten.lift_fresh_copy"])
 # Parts of the names of random operators that compute more than their random numbers
 _RANDOM_LAYERS = ("attention", "rnn", "lstm", "gru")
-NOT_WATCHED = "it was never compared"
+_NOT_WATCHED = "it was never compared"
 # Up to this much of a call on the CPU is dispatch. Counting a few labels or flags is no unverified computation.
 _DISPATCH_SECONDS = 1e-4
 # For the calls of a process that ended before it could tell its times
 _UNTIMED_SECONDS = 2e-6
-
-VERIFY_PREFIX = ID_PREFIX + "verify-"
 
 # Less unverified time than this is within the noise of timing, and decides no verdict.
 _NOISE_SECONDS = 1e-3
@@ -36,6 +39,31 @@ _WAYS_TO_COVER = {
 }
 _GIVE_A_REFERENCE = "Say in plain torch what it should compute, with @reference_for."
 _ON_A_GPU = "On the CPU, only types narrower than float64 have a reference: run it in float32, or on a GPU."
+
+
+class WorkTally(TypedDict):
+    """What is known of all the calls of one name."""
+
+    # How many of its distinct calls were compared
+    compared: int
+    # Of device time
+    seconds: float
+    verified_seconds: float
+
+
+class Tally(TypedDict):
+    """A row's `details.operators`. Where too little was verified, it also has `min_coverage`, from 0 to 1."""
+
+    # The share of device time that was verified, from 0 to 1
+    coverage: float
+    calls: int
+    distinct: int
+    compared: int
+    sampled: int
+    mismatched: int
+    # By name, the reason
+    unverified: dict[str, str]
+    by_name: dict[str, WorkTally]
 
 
 class TimeShare(NamedTuple):
@@ -62,88 +90,6 @@ def time_shares(log: EventLog, devices: Collection[str]) -> Iterator[TimeShare]:
             if number not in timed and event.unverified != CAPTURED:  # It runs only as part of a replay.
                 work.append(WorkTime(event.call.name, event.call.device, number, None, 1, _UNTIMED_SECONDS, 1e-4))
         yield from _ProcessTime(work, calls).shares(devices)
-
-
-class _ProcessTime:
-    """The timed work of one process. Work that runs inside other work is counted once, and is verified with it."""
-
-    def __init__(self, work: list[WorkTime], calls: dict[int, CallJudged]) -> None:
-        self._work = work
-        self._calls = calls
-
-    def shares(self, devices: Collection[str]) -> Iterator[TimeShare]:
-        inner_seconds = [0.0] * len(self._work)
-        for entry in self._work:
-            for outer, runs in entry.runs_inside.items():
-                inner_seconds[outer] += runs * entry.seconds
-        for place, entry in enumerate(self._work):
-            if _device_name(entry.device) not in devices:
-                continue
-            seconds = max(entry.runs * entry.seconds - inner_seconds[place], entry.runs * _UNTIMED_SECONDS)
-            verified = self._verified_share(place)
-            if verified == 1:
-                seconds += entry.start_up_seconds
-            elif self._reason(entry) == SAME_KERNEL and entry.name.startswith("aten."):
-                seconds = max(seconds - entry.runs * _DISPATCH_SECONDS, entry.runs * _UNTIMED_SECONDS / 10)
-            if not self._counts(entry):
-                seconds = 0.0
-            yield TimeShare(entry.name, seconds, seconds * verified, None if verified == 1 else self._reason(entry))
-
-    def _call(self, entry: WorkTime) -> CallJudged | None:
-        return None if entry.number is None else self._calls.get(entry.number)
-
-    def _reason(self, entry: WorkTime) -> str | None:
-        event = self._call(entry)
-        return event.unverified if event else entry.reason or NOT_WATCHED
-
-    def _verified_share(self, place: int, inner: frozenset[int] = frozenset()) -> float:
-        """Return the share of a piece's runs that were compared, by themselves or as part of other work."""
-        entry = self._work[place]
-        if self._reason(entry) is None:
-            return 1.0
-        runs = 0.0
-        for outer, count in entry.runs_inside.items():
-            if outer != place and outer not in inner:
-                runs += count * self._verified_share(outer, inner | {place})
-        return runs / entry.runs
-
-    def _counts(self, entry: WorkTime) -> bool:
-        event, reason = self._call(entry), self._reason(entry) or ""
-        if entry.name in _COPIES or "c10d" in entry.name or (event and event.call.kind == "collective"):
-            return False
-        if reason in (COLLECTIVE, NO_VALUES) or reason.startswith("it raised"):
-            return False
-        is_a_fill = event and event.call.kind == OPERATOR and entry.name.startswith("aten.") and reason == RANDOM
-        return not is_a_fill or any(word in entry.name for word in _RANDOM_LAYERS)
-
-
-def _device_name(device: str) -> str:
-    return "cuda:0" if device == "cuda" else device
-
-
-class WorkTally(TypedDict):
-    """What is known of all the calls of one name."""
-
-    # How many of its distinct calls were compared
-    compared: int
-    # Of device time
-    seconds: float
-    verified_seconds: float
-
-
-class Tally(TypedDict):
-    """A row's `details.operators`. Where too little was verified, it also has `min_coverage`, from 0 to 1."""
-
-    # The share of device time that was verified, from 0 to 1
-    coverage: float
-    calls: int
-    distinct: int
-    compared: int
-    sampled: int
-    mismatched: int
-    # By name, the reason
-    unverified: dict[str, str]
-    by_name: dict[str, WorkTally]
 
 
 def coverage_of(by_name: dict[str, WorkTally]) -> float:
@@ -182,18 +128,8 @@ def shortfall_of(tally: Tally, device: str, least_percent: float, option: str) -
         names.append(f"{name} ({percent(missing[name] / seconds)}: {tally['unverified'].get(name, 'in part')})")
     way = _way_to_cover(largest[0], tally["unverified"].get(largest[0], ""))
     advice = f"and {option} asks for {least_percent:g}%. Not verified: {', '.join(names)}. {way}"
-    headline = f"only {share_words(tally, device)}".replace("only under", "under")
+    headline = f"only {_share_words(tally, device)}".replace("only under", "under")
     return f"{headline}, {advice} Or lower {option}."
-
-
-def _way_to_cover(name: str, reason: str) -> str:
-    if name.startswith("aten.") and "its own reference" in reason:
-        return _ON_A_GPU
-    return next((way for words, way in _WAYS_TO_COVER.items() if words in reason), _GIVE_A_REFERENCE)
-
-
-def share_words(tally: Tally, device: str) -> str:
-    return f"{percent(tally['coverage'])} of the {'CPU' if device == 'cpu' else 'GPU'}'s time was verified"
 
 
 def tally_lines(rows: Sequence[Row]) -> list[str]:
@@ -207,7 +143,7 @@ def tally_lines(rows: Sequence[Row]) -> list[str]:
     names_by_reason: dict[str, dict[str, None]] = {}
     for device, of_device in tallies.items():
         total = total_of(of_device)
-        lines.append(f"{device}: {share_words(total, device)}")
+        lines.append(f"{device}: {_share_words(total, device)}")
         lines.append(f"{device}: {tally_words(total)}")
         for name, reason in total["unverified"].items():
             names_by_reason.setdefault(reason, {})[name] = None
@@ -224,3 +160,70 @@ def tally_words(tally: Tally) -> str:
     if tally["mismatched"]:
         notes.append(f"{tally['mismatched']} wrong")
     return f"{counts} ({', '.join(notes)})" if notes else counts
+
+
+class _ProcessTime:
+    """The timed work of one process. Work that runs inside other work is counted once, and is verified with it."""
+
+    def __init__(self, work: list[WorkTime], calls: dict[int, CallJudged]) -> None:
+        self._work = work
+        self._calls = calls
+
+    def shares(self, devices: Collection[str]) -> Iterator[TimeShare]:
+        inner_seconds = [0.0] * len(self._work)
+        for entry in self._work:
+            for outer, runs in entry.runs_inside.items():
+                inner_seconds[outer] += runs * entry.seconds
+        for place, entry in enumerate(self._work):
+            if _device_name(entry.device) not in devices:
+                continue
+            seconds = max(entry.runs * entry.seconds - inner_seconds[place], entry.runs * _UNTIMED_SECONDS)
+            verified = self._verified_share(place)
+            if verified == 1:
+                seconds += entry.start_up_seconds
+            elif self._reason(entry) == SAME_KERNEL and entry.name.startswith("aten."):
+                seconds = max(seconds - entry.runs * _DISPATCH_SECONDS, entry.runs * _UNTIMED_SECONDS / 10)
+            if not self._counts(entry):
+                seconds = 0.0
+            yield TimeShare(entry.name, seconds, seconds * verified, None if verified == 1 else self._reason(entry))
+
+    def _call(self, entry: WorkTime) -> CallJudged | None:
+        return None if entry.number is None else self._calls.get(entry.number)
+
+    def _reason(self, entry: WorkTime) -> str | None:
+        event = self._call(entry)
+        return event.unverified if event else entry.reason or _NOT_WATCHED
+
+    def _verified_share(self, place: int, inner: frozenset[int] = frozenset()) -> float:
+        """Return the share of a piece's runs that were compared, by themselves or as part of other work."""
+        entry = self._work[place]
+        if self._reason(entry) is None:
+            return 1.0
+        runs = 0.0
+        for outer, count in entry.runs_inside.items():
+            if outer != place and outer not in inner:
+                runs += count * self._verified_share(outer, inner | {place})
+        return runs / entry.runs
+
+    def _counts(self, entry: WorkTime) -> bool:
+        event, reason = self._call(entry), self._reason(entry) or ""
+        if entry.name in _COPY_OPERATORS or "c10d" in entry.name or (event and event.call.kind == "collective"):
+            return False
+        if reason in (COLLECTIVE, NO_VALUES) or reason.startswith("it raised"):
+            return False
+        is_a_fill = event and event.call.kind == OPERATOR and entry.name.startswith("aten.") and reason == RANDOM
+        return not is_a_fill or any(word in entry.name for word in _RANDOM_LAYERS)
+
+
+def _device_name(device: str) -> str:
+    return "cuda:0" if device == "cuda" else device
+
+
+def _way_to_cover(name: str, reason: str) -> str:
+    if name.startswith("aten.") and "its own reference" in reason:
+        return _ON_A_GPU
+    return next((way for words, way in _WAYS_TO_COVER.items() if words in reason), _GIVE_A_REFERENCE)
+
+
+def _share_words(tally: Tally, device: str) -> str:
+    return f"{percent(tally['coverage'])} of the {'CPU' if device == 'cpu' else 'GPU'}'s time was verified"

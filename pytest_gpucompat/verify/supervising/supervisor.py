@@ -1,9 +1,4 @@
-"""Run the user's program to its end, with their terminal and their signals, and find out how it ended.
-
-A terminal, `timeout`, torchrun and Slurm signal a whole group of processes, and then the program has the signal
-already. Docker and `kill PID` signal this process alone. A signal does not say which way it was sent, so an idle
-process, the witness, stands beside the program: what has reached the witness has reached the program too.
-"""
+"""Run the user's program to its end, with their terminal and their signals, and find out how it ended."""
 
 from __future__ import annotations
 
@@ -36,11 +31,11 @@ _SECONDS_TO_DUMP = 0.5
 _GRACE_SECONDS = 5.0
 
 # These ask a program to end. The others mean whatever the program makes of them.
-ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU, signal.SIGURG, signal.SIGPWR)
 # Slurm and systemd signal a job's processes one after another.
 _SECONDS_TO_REACH_ALL = 0.2
-# It has all signals blocked, and answers whether the one that it is asked about is pending.
+# The witness of `_SignalRelay`. It has all signals blocked, and answers whether the one asked about is pending.
 _WITNESS = """\
 import os, signal
 while asked := os.read(0, 1):
@@ -84,7 +79,7 @@ class Supervisor:
     def run(self, command: Sequence[str], environ: Mapping[str, str]) -> ProgramEnding:
         directory, log, ending = self._directory, self._log, self._ending
         environ = {**environ, **directory.variables(environ)}
-        with relaying(command) as relay:
+        with _relaying_signals(command) as relay:
             child = ChildProcess.in_foreground(
                 command, directory.channel, environ, directory.processes, dies_with_parent=not self._peers.leads
             )
@@ -92,8 +87,8 @@ class Supervisor:
             try:
                 self._wait(child, relay)
             finally:
-                user_files = None if child.is_running() else child.exit_code
-                ending.code = next(filter(None, [*log.exit_codes, user_files]), 0)
+                own_code = None if child.is_running() else child.exit_code
+                ending.code = next(filter(None, [*log.exit_codes, own_code]), 0)
                 if self._peers.leads and self._must_stop_the_rest():
                     ending.stopped = stop_program(
                         directory, log.open_logs, self._say, is_urgent=lambda: signal.SIGINT in relay.pending
@@ -107,7 +102,7 @@ class Supervisor:
             self._ranks.conclude(ending)
         return ending
 
-    def _wait(self, child: ChildProcess, relay: SignalRelay) -> None:
+    def _wait(self, child: ChildProcess, relay: _SignalRelay) -> None:
         has_exited = False
         for _ in polling(longest_pause=_POLL_SECONDS):
             # Before the heartbeats are read again: Ctrl-C may have ended the call that the program was in.
@@ -129,11 +124,11 @@ class Supervisor:
                 if self._peers.leads and self._must_end():
                     return
 
-    def _pass_signals_on(self, child: ChildProcess, relay: SignalRelay, has_exited: bool) -> bool:
+    def _pass_signals_on(self, child: ChildProcess, relay: _SignalRelay, has_exited: bool) -> bool:
         """Hand the pending signals to the program. Return whether to go on waiting for it."""
         ending = self._ending
         for number in list(relay.pending):
-            if number in ENDING_SIGNALS:
+            if number in _ENDING_SIGNALS:
                 self._clock.look(self._log, time.monotonic())
                 stuck = self._stuck_call(policy.STUCK_SECONDS, [CallPhase.FIRST_CALL, CallPhase.REPEATED_CALL])
                 ending.stuck_at_signal = stuck or ending.stuck_at_signal
@@ -238,8 +233,15 @@ class Supervisor:
         return time.monotonic() - self._first_seen.setdefault(what, time.monotonic())
 
 
-class SignalRelay:
-    """Collects signals while `relaying` is in force. Each stays in `pending` until it is passed on."""
+class _SignalRelay:
+    """Passes signals on to the program, so that it gets each one once.
+
+    A terminal, `timeout`, torchrun and Slurm signal a whole group of processes, and then the program has the signal
+    already. Docker and `kill PID` signal this process alone. A signal does not say which way it was sent, so an idle
+    process, the witness, stands beside the program: what has reached the witness has reached the program too.
+
+    Signals are collected while `_relaying_signals` is in force. Each stays in `pending` until it is passed on.
+    """
 
     def __init__(self, witness: subprocess.Popen[bytes]) -> None:
         self._witness = witness
@@ -268,10 +270,10 @@ class SignalRelay:
 
 
 @contextlib.contextmanager
-def relaying(command: Sequence[str]) -> Iterator[SignalRelay]:
+def _relaying_signals(command: Sequence[str]) -> Iterator[_SignalRelay]:
     """Catch the signals that are meant for the program that `command` starts."""
     # One that is ignored, as under nohup, stays so for the program too.
-    numbers = [number for number in (*ENDING_SIGNALS, *_OTHER_SIGNALS) if signal.getsignal(number) != signal.SIG_IGN]
+    numbers = [number for number in (*_ENDING_SIGNALS, *_OTHER_SIGNALS) if signal.getsignal(number) != signal.SIG_IGN]
     with subprocess.Popen(
         # With the program's words, `pkill -f train.py` finds the witness as well.
         [sys.executable, "-ISc", _WITNESS, *command[1:]],
@@ -281,7 +283,7 @@ def relaying(command: Sequence[str]) -> Iterator[SignalRelay]:
         bufsize=0,
         preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals()),
     ) as witness:
-        relay = SignalRelay(witness)
+        relay = _SignalRelay(witness)
         before = {number: signal.signal(number, relay.receive) for number in numbers}
         try:
             yield relay

@@ -108,11 +108,33 @@ def workload_of(logs: Sequence[EventLog]) -> Workload:
     if any(call.device != "cpu" for call in calls):
         calls = [call for call in calls if call.device != "cpu"]  # The CPU only prepared the data.
 
-    distinct = merged(map(publishable, _with_attention_settings(calls)))
+    distinct = merged(map(_publishable, _with_attention_settings(calls)))
     distinct.sort(key=lambda call: (call.full_name, call.site.module or "", call_key(call)))
     version = steps[0].torch if steps else ""
     is_compiled = any(step.compiled for step in steps)
     return Workload(tuple(distinct), version, is_compiled, _measured_percent(logs, calls))
+
+
+def workload_text(workload: Workload) -> str:
+    """Return a workload as JSON, with one call on each line, so that a diff of two recordings can be read."""
+    header = {"format": FORMAT, "version": VERSION, "torch": workload.torch, "compiled": workload.compiled}
+    if workload.measured_percent:
+        header["measured_percent"] = dict(sorted(workload.measured_percent.items()))
+    lines = [f"  {json.dumps(name)}: {json.dumps(value)}," for name, value in header.items()]
+    calls = [f"    {json.dumps(_json_entry(call), allow_nan=False)}" for call in workload.calls]
+    return "\n".join(["{", *lines, '  "calls": [', ",\n".join(calls), "  ]", "}", ""])
+
+
+def typed_or_left_out(call: CallRecord, number: complex) -> object:
+    """Keep a number that a person typed, such as 0.999. Of a computed one, such as a loss, keep only the type."""
+    if any(word in call.name for word in _TIED_TO_SIZES):
+        return number
+    real, imaginary = _typed(number.real), _typed(number.imag)
+    if real is None or imaginary is None:
+        return OpaqueValue(type(number).__name__)
+    if isinstance(number, complex):
+        return complex(real, imaginary)
+    return number if isinstance(number, int) else real
 
 
 def _measured_percent(logs: Sequence[EventLog], calls: Sequence[CallRecord]) -> dict[str, int]:
@@ -133,7 +155,7 @@ def _measured_percent(logs: Sequence[EventLog], calls: Sequence[CallRecord]) -> 
         running += 100 * seconds[name] / total
         percent = _PERCENT_STEP * round(running / _PERCENT_STEP) - sum(percents.values())
         if percent:
-            percents[publishable_label(name) or "library"] = percent
+            percents[_publishable_label(name) or "library"] = percent
     return percents
 
 
@@ -163,13 +185,13 @@ def _rank_of(step: StepRecorded) -> float:
     return min((call.rank for call in step.calls if call.rank is not None), default=math.inf)
 
 
-def publishable(call: CallRecord) -> CallRecord:
-    """Return the record as a workload file may hold it."""
+def _publishable(call: CallRecord) -> CallRecord:
+    """Take out of a call's record all that is private, and all that differs from one recording to the next."""
     if call.kind != OPERATOR:  # It is never replayed, so only its size matters.
-        name = publishable_label(call.name) or call.kind
+        name = _publishable_label(call.name) or call.kind
         call = replace(call, name=name, variant="", args=tuple(tensors_of(call)), kwargs={})
     call = with_arguments(call, partial(_publishable_argument, call))
-    site = Site(module=publishable_label(call.site.module), backward=publishable_label(call.site.backward))
+    site = Site(module=_publishable_label(call.site.module), backward=_publishable_label(call.site.backward))
     return replace(call, device=_device_kind(call.device), site=site, rank=None, step=1, error=None)
 
 
@@ -189,16 +211,11 @@ def _publishable_argument(call: CallRecord, value: object) -> object:
     return value
 
 
-def typed_or_left_out(call: CallRecord, number: complex) -> object:
-    """Keep a number that a person typed, such as 0.999. Of a computed one, such as a loss, keep only the type."""
-    if any(word in call.name for word in _TIED_TO_SIZES):
-        return number
-    real, imaginary = _typed(number.real), _typed(number.imag)
-    if real is None or imaginary is None:
-        return OpaqueValue(type(number).__name__)
-    if isinstance(number, complex):
-        return complex(real, imaginary)
-    return number if isinstance(number, int) else real
+def _publishable_label(text: str | None) -> str | None:
+    """Keep the characters of names. A module's name is the user's own text, and could be a path."""
+    if not text:
+        return None
+    return re.sub(r"[^\w .():<>,-]", "_", re.sub(r"\S*/", "", text))[:_LONGEST_LABEL]
 
 
 def _typed(number: float) -> float | None:
@@ -213,23 +230,7 @@ def _device_kind(device: str) -> str:
     return "cuda" if device.startswith("cuda") else "cpu"
 
 
-def publishable_label(text: str | None) -> str | None:
-    """Keep the characters of names. A module's name is the user's own text, and could be a path."""
-    if not text:
-        return None
-    return re.sub(r"[^\w .():<>,-]", "_", re.sub(r"\S*/", "", text))[:_LONGEST_LABEL]
-
-
-def workload_text(workload: Workload) -> str:
-    header = {"format": FORMAT, "version": VERSION, "torch": workload.torch, "compiled": workload.compiled}
-    if workload.measured_percent:
-        header["measured_percent"] = dict(sorted(workload.measured_percent.items()))
-    lines = [f"  {json.dumps(name)}: {json.dumps(value)}," for name, value in header.items()]
-    calls = [f"    {json.dumps(_entry(call), allow_nan=False)}" for call in workload.calls]
-    return "\n".join(["{", *lines, '  "calls": [', ",\n".join(calls), "  ]", "}", ""])
-
-
-def _entry(call: CallRecord) -> dict[str, Any]:
+def _json_entry(call: CallRecord) -> dict[str, Any]:
     encoded = record_to_json(call)
     entry = {
         "operator": call.full_name,

@@ -44,7 +44,7 @@ _FOR_EACH_MEMBER = ("aten._foreach_", "aten._fused_ada", "aten._fused_sgd")
 _MOST_BYTES_IN_LISTS = 2 << 30
 
 # By a part of an operator's name. The first that matches counts.
-_KINDS = {
+_COLLECTIVE_KINDS = {
     "reducescatter": "reduce_scatter",
     "allreduce": "all_reduce",
     "allgather": "all_gather",
@@ -57,6 +57,17 @@ _KINDS = {
     "recv": "send",
 }
 _SUMMED_DTYPES = ("float64", "float32", "float16", "bfloat16", "int64", "int32", "int8", "uint8")
+
+
+class _Speed(NamedTuple):
+    """A typical device. Only the ratios matter."""
+
+    launch_seconds: float
+    bytes_per_second: float
+    multiplications_per_second: float
+
+
+_SPEEDS = {"cuda": _Speed(2e-6, 2e12, 1e14), "cpu": _Speed(3e-6, 2e10, 3e10)}
 
 
 class WorkloadError(ValueError):
@@ -79,7 +90,19 @@ class Workload:
     @cached_property
     def computations(self) -> list[CallRecord]:
         """The calls to replay on each device."""
-        return merged(piece for call in self.calls if not is_collective(call) for piece in _in_pieces(call))
+        return merged(piece for call in self.calls if not _is_collective(call) for piece in _in_pieces(call))
+
+
+class RecordedCollective(NamedTuple):
+    """A distinct collective, reduced to what holds for any number of ranks."""
+
+    kind: str
+    dtype: str
+    # What one rank gives to an all_gather or gets from a reduce_scatter, and else the size of the whole tensor
+    elements: int
+
+    def __str__(self) -> str:
+        return f"{self.kind} of {self.dtype}[{self.elements}]"
 
 
 def merged(calls: Iterable[CallRecord]) -> list[CallRecord]:
@@ -91,30 +114,8 @@ def merged(calls: Iterable[CallRecord]) -> list[CallRecord]:
     return list(by_key.values())
 
 
-def _in_pieces(call: CallRecord) -> Iterator[CallRecord]:
-    """Cut an optimizer's call on a large model into calls on a few tensors each, so that a smaller card has room."""
-    lists = [value for value in call.args if isinstance(value, list) and value]
-    has_a_vector = any(isinstance(value, TensorRecord) and value.shape for value in call.args)
-    if not call.name.startswith(_FOR_EACH_MEMBER) or len(set(map(len, lists))) != 1 or has_a_vector:
-        yield call
-        return
-    starts, held = [0], 0
-    for place, members in enumerate(zip(*lists)):
-        size = sum(map(tensor_bytes, _tensors_in(members)))
-        if held and held + size > _MOST_BYTES_IN_LISTS:
-            starts.append(place)
-            held = 0
-        held += size
-    for start, end in zip(starts, [*starts[1:], None]):
-        yield replace(call, args=tuple(value[start:end] if isinstance(value, list) else value for value in call.args))
-
-
 def is_torchs_own(call: CallRecord) -> bool:
-    return call.kind == OPERATOR and (call.name.startswith(("aten.", "prims.")) or is_collective(call))
-
-
-def is_collective(call: CallRecord) -> bool:
-    return call.kind == OPERATOR and call.name.partition(".")[0] in COLLECTIVE_NAMESPACES
+    return call.kind == OPERATOR and (call.name.startswith(("aten.", "prims.")) or _is_collective(call))
 
 
 def call_key(call: CallRecord) -> str:
@@ -123,25 +124,8 @@ def call_key(call: CallRecord) -> str:
     return hashlib.sha256(repr(_plain(identity)).encode()).hexdigest()[:12]
 
 
-def _plain(value: object) -> object:
-    """Spell out the parts of a record, so that a key does not change when a record's class gains a field."""
-    if isinstance(value, TensorRecord):
-        return [value.dtype, value.device, value.shape, value.strides, value.offset, value.layout, value.is_conjugate]
-    if isinstance(value, (list, tuple)):
-        return [_plain(member) for member in value]
-    return str(value)
-
-
 def tensors_of(call: CallRecord) -> list[TensorRecord]:
     return list(_tensors_in([call.args, list(call.kwargs.values())]))
-
-
-def _tensors_in(value: object) -> Iterator[TensorRecord]:
-    if isinstance(value, TensorRecord):
-        yield value
-    elif isinstance(value, (list, tuple)):
-        for member in value:
-            yield from _tensors_in(member)
 
 
 def with_arguments(call: CallRecord, change: Callable[[object], object]) -> CallRecord:
@@ -161,67 +145,21 @@ def element_bytes(dtype: str) -> int:
     return max(int(bits[0]) // 8, 1) if bits else 1
 
 
-def tensor_bytes(tensor: TensorRecord) -> int:
-    return math.prod(tensor.shape) * element_bytes(tensor.dtype)
-
-
 def input_bytes(call: CallRecord) -> int:
-    return sum(map(tensor_bytes, tensors_of(call)))
-
-
-class RecordedCollective(NamedTuple):
-    """A distinct collective, whatever the number of ranks."""
-
-    kind: str
-    dtype: str
-    # What one rank gives to an all_gather or gets from a reduce_scatter, and else the size of the whole tensor
-    elements: int
-
-    def __str__(self) -> str:
-        return f"{self.kind} of {self.dtype}[{self.elements}]"
+    return sum(map(_tensor_bytes, tensors_of(call)))
 
 
 def collectives_of(workload: Workload) -> list[RecordedCollective]:
     """Return the distinct collectives that move data, in an order that is the same on every rank."""
-    found = {_collective_of(call) for call in workload.calls if is_collective(call)}
+    found = {_collective_of(call) for call in workload.calls if _is_collective(call)}
     return sorted(collective for collective in found if collective)
-
-
-def _collective_of(call: CallRecord) -> RecordedCollective | None:
-    """Return None for a barrier or a wait, which move no data."""
-    name = call.name.partition(".")[2].replace("_", "")
-    kind = next((kind for part, kind in _KINDS.items() if part in name), None)
-    tensors = [tensor for tensor in tensors_of(call) if math.prod(tensor.shape)]
-    if kind is None or not tensors:
-        return None
-    sizes = [math.prod(tensor.shape) for tensor in tensors]
-    elements = min(sizes) if kind in ("all_gather", "reduce_scatter") else max(sizes)
-    if "coalesced" in name and kind == "all_reduce":
-        elements = sum(sizes)
-    if kind == "reduce_scatter" and len(sizes) == 1:  # The functional form takes only the whole, and a group size.
-        group_size = next((value for value in call.args if isinstance(value, int) and value > 0), 1)
-        elements = max(elements // group_size, 1)
-    dtype = tensors[0].dtype
-    if dtype not in _SUMMED_DTYPES:
-        dtype, elements = "uint8", elements * element_bytes(dtype)
-    return RecordedCollective(kind, dtype, elements)
-
-
-class _Speed(NamedTuple):
-    """A typical device. Only the ratios matter."""
-
-    launch_seconds: float
-    bytes_per_second: float
-    multiplications_per_second: float
-
-
-_SPEEDS = {"cuda": _Speed(2e-6, 2e12, 1e14), "cpu": _Speed(3e-6, 2e10, 3e10)}
 
 
 def step_shares(workload: Workload, left_out: Collection[int]) -> list[float]:
     """Return each computation's share of the step. `left_out` has the places of those that were not replayed.
 
-    The shares add up to less than 1 if some measured work has no calls in the workload.
+    Calls are weighed by their sizes, since one that cannot run here cannot be timed either. The shares add up to less
+    than 1 if some measured work has no calls in the workload.
     """
     # The calls of torch's own operators share what the measured work leaves. Their group is "".
     percents = dict(workload.measured_percent)
@@ -238,13 +176,6 @@ def step_shares(workload: Workload, left_out: Collection[int]) -> list[float]:
     return [percents[group] / whole * seconds / totals[group] for group, seconds in estimates]
 
 
-def _estimated_seconds(call: CallRecord, may_be_a_product: bool) -> float:
-    speed = _SPEEDS[call.device]
-    products = multiplications(call) or (_of_a_product(call) if may_be_a_product else 0)
-    moving = 2 * input_bytes(call) / speed.bytes_per_second
-    return call.count * (speed.launch_seconds + moving + products / speed.multiplications_per_second)
-
-
 def multiplications(call: CallRecord) -> int:
     """Count those of a product, a convolution or attention, roughly. Other calls are limited by memory."""
     name = call.name
@@ -252,7 +183,7 @@ def multiplications(call: CallRecord) -> int:
     if len(shapes) < 2:
         return 0
     if name.endswith("mm"):
-        return _of_a_product(call)
+        return _multiplications_of_a_product(call)
     if "convolution" in name:
         positions = math.prod(shapes[0][2:])
         if name == "aten.convolution" and len(call.args) > 6 and not call.args[6]:  # A stride skips positions.
@@ -263,7 +194,77 @@ def multiplications(call: CallRecord) -> int:
     return 0
 
 
-def _of_a_product(call: CallRecord) -> int:
+def _in_pieces(call: CallRecord) -> Iterator[CallRecord]:
+    """Cut an optimizer's call on a large model into calls on a few tensors each, so that a smaller card has room."""
+    lists = [value for value in call.args if isinstance(value, list) and value]
+    has_a_vector = any(isinstance(value, TensorRecord) and value.shape for value in call.args)
+    if not call.name.startswith(_FOR_EACH_MEMBER) or len(set(map(len, lists))) != 1 or has_a_vector:
+        yield call
+        return
+    starts, held = [0], 0
+    for place, members in enumerate(zip(*lists)):
+        size = sum(map(_tensor_bytes, _tensors_in(members)))
+        if held and held + size > _MOST_BYTES_IN_LISTS:
+            starts.append(place)
+            held = 0
+        held += size
+    for start, end in zip(starts, [*starts[1:], None]):
+        yield replace(call, args=tuple(value[start:end] if isinstance(value, list) else value for value in call.args))
+
+
+def _is_collective(call: CallRecord) -> bool:
+    return call.kind == OPERATOR and call.name.partition(".")[0] in COLLECTIVE_NAMESPACES
+
+
+def _plain(value: object) -> object:
+    """Spell out the parts of a record, so that a key does not change when a record's class gains a field."""
+    if isinstance(value, TensorRecord):
+        return [value.dtype, value.device, value.shape, value.strides, value.offset, value.layout, value.is_conjugate]
+    if isinstance(value, (list, tuple)):
+        return [_plain(member) for member in value]
+    return str(value)
+
+
+def _tensors_in(value: object) -> Iterator[TensorRecord]:
+    if isinstance(value, TensorRecord):
+        yield value
+    elif isinstance(value, (list, tuple)):
+        for member in value:
+            yield from _tensors_in(member)
+
+
+def _tensor_bytes(tensor: TensorRecord) -> int:
+    return math.prod(tensor.shape) * element_bytes(tensor.dtype)
+
+
+def _collective_of(call: CallRecord) -> RecordedCollective | None:
+    """Return None for a barrier or a wait, which move no data."""
+    name = call.name.partition(".")[2].replace("_", "")
+    kind = next((kind for part, kind in _COLLECTIVE_KINDS.items() if part in name), None)
+    tensors = [tensor for tensor in tensors_of(call) if math.prod(tensor.shape)]
+    if kind is None or not tensors:
+        return None
+    sizes = [math.prod(tensor.shape) for tensor in tensors]
+    elements = min(sizes) if kind in ("all_gather", "reduce_scatter") else max(sizes)
+    if "coalesced" in name and kind == "all_reduce":
+        elements = sum(sizes)
+    if kind == "reduce_scatter" and len(sizes) == 1:  # The functional form takes only the whole, and a group size.
+        group_size = next((value for value in call.args if isinstance(value, int) and value > 0), 1)
+        elements = max(elements // group_size, 1)
+    dtype = tensors[0].dtype
+    if dtype not in _SUMMED_DTYPES:
+        dtype, elements = "uint8", elements * element_bytes(dtype)
+    return RecordedCollective(kind, dtype, elements)
+
+
+def _estimated_seconds(call: CallRecord, may_be_a_product: bool) -> float:
+    speed = _SPEEDS[call.device]
+    products = multiplications(call) or (_multiplications_of_a_product(call) if may_be_a_product else 0)
+    moving = 2 * input_bytes(call) / speed.bytes_per_second
+    return call.count * (speed.launch_seconds + moving + products / speed.multiplications_per_second)
+
+
+def _multiplications_of_a_product(call: CallRecord) -> int:
     """Count the multiplications of the first two neighbouring tensors that could be multiplied as matrices."""
     shapes = _matrix_shapes(call)
     if "add" in call.name and len(shapes) > 2:  # The first is the term that is added.

@@ -1,4 +1,4 @@
-"""Propose other ways to make a workload's costly calls, and keep those that are measured as faster and still right."""
+"""Propose other ways to make a workload's costly calls, and keep those that measure much faster and are still right."""
 
 from __future__ import annotations
 
@@ -20,6 +20,11 @@ from .preparing import prepared
 from .timing import CallTimer
 from .verifying import compare_call
 
+_LEAST_SAVING = 0.10
+# On a CPU, caches and other processes move a time by more than the least saving.
+_LEAST_SPEED_UP_ON_A_CPU = 1.4
+_MOST_NAMED = 3
+
 _PRODUCTS = ("aten.mm", "aten.addmm", "aten.bmm", "aten.baddbmm")
 _CONVOLUTIONS = ("aten.convolution", "aten.convolution_backward")
 # cuDNN's search takes up to a second for each call, so only calls with this share of the step get one.
@@ -29,11 +34,6 @@ _ALIGNED, _PADDED, _SMALLEST_PADDED = 8, 64, 256
 _BACKEND_NAMES = {"flash": "FLASH_ATTENTION", "mem_efficient": "EFFICIENT_ATTENTION", "cudnn": "CUDNN_ATTENTION"}
 # Attention is replayed through torch's public function, so any fused kernel's name stands for all.
 _FUSED_ATTENTION = "aten._scaled_dot_product_flash_attention_for_cpu"
-
-_LEAST_SAVING = 0.10
-# On a CPU, caches and other processes move a time by more than the least saving.
-_LEAST_SPEED_UP_ON_A_CPU = 1.4
-_MOST_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,102 @@ class Alternative:
     costs_precision: bool = False
 
 
-def alternatives_for(calls: Sequence[TimedCall], on_gpu: bool, defaults: Settings) -> Iterator[Alternative]:
-    """`defaults` are the settings in force where a call has none of its own."""
+@dataclass(frozen=True)
+class MeasuredAdvice:
+    """An alternative that was measured. All times are for one step."""
+
+    alternative: Alternative
+    before: float
+    after: float
+    step: float
+
+    def __str__(self) -> str:
+        count = len(self.alternative.removed)
+        calls = "this call" if count == 1 else f"these {count} calls"
+        times = f"from {self.before * 1e3:.3g} to {self.after * 1e3:.3g} ms"
+        saving = (self.before - self.after) / self.step
+        return f"{self.alternative.change} takes {calls} {times}, which saves {saving:.0%} of the step"
+
+    def note(self) -> str:
+        return f"note: {self}, but it costs precision. {self.alternative.fix}"
+
+    def warning(self) -> Finding:
+        costliest = sorted(self.alternative.removed, key=lambda call: -call.step_seconds)[:_MOST_NAMED]
+        evidence = [str(self)]
+        for call in costliest:
+            module = f" in {call.record.site.module}" if call.record.site.module else ""
+            evidence.append(f"{call.record.signature}{module}: {call.step_seconds * 1e3:.3g} ms")
+        evidence.append("the faster way was compared with float64 too")
+        found = finding("slow-operator", costliest[0].record.name, evidence, self.alternative.fix, Severity.WARNING)
+        found.blame, found.fix_verified = Blame.PROJECT, True
+        return found
+
+
+def measured_advice(
+    calls: Sequence[TimedCall], device: torch.device, timer: CallTimer, keep_alive: Callable[[], None]
+) -> list[MeasuredAdvice]:
+    """Return the best alternative of each topic, if it saves enough. The largest saving comes first."""
+    step = sum(call.step_seconds for call in calls)
+    best: dict[str, MeasuredAdvice] = {}
+    for alternative in _alternatives_for(calls, device.type == "cuda", portable_settings()):
+        if not step or sum(call.step_seconds for call in alternative.removed) <= _LEAST_SAVING * step:
+            continue
+        if alternative.topic == "benchmark":
+            # torch keeps cuDNN's plans for each thread, and would not search for a call that already has one.
+            with ThreadPoolExecutor(1) as thread:
+                advice = thread.submit(_measure, alternative, step, device, timer, keep_alive).result()
+        else:
+            advice = _measure(alternative, step, device, timer, keep_alive)
+        if advice and (alternative.topic not in best or advice.after < best[alternative.topic].after):
+            best[alternative.topic] = advice
+    return sorted(best.values(), key=lambda advice: advice.after - advice.before)
+
+
+def _measure(
+    alternative: Alternative, step: float, device: torch.device, timer: CallTimer, keep_alive: Callable[[], None]
+) -> MeasuredAdvice | None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    before = sum(call.step_seconds for call in alternative.removed)
+    try:
+        after = _step_seconds(alternative.added, timer)
+        if after is None or not _saves_enough(before, after, step, device):
+            return None
+        if device.type == "cpu":  # The first timing may have met a busy moment.
+            before = min(before, _step_seconds([call.record for call in alternative.removed], timer) or before)
+            if not _saves_enough(before, after, step, device):
+                return None
+        for record in alternative.added:
+            keep_alive()
+            with prepared(record, device) as call:
+                comparison = compare_call(call)
+            if comparison.wrong or not comparison.is_covered:
+                return None
+    except Exception:  # The user's model does not make these calls, so their errors are no failure.
+        return None
+    return MeasuredAdvice(alternative, before, after, step)
+
+
+def _saves_enough(before: float, after: float, step: float, device: torch.device) -> bool:
+    if device.type == "cpu" and before < _LEAST_SPEED_UP_ON_A_CPU * after:
+        return False
+    return before - after >= _LEAST_SAVING * step
+
+
+def _step_seconds(records: Sequence[CallRecord], timer: CallTimer) -> float | None:
+    total = 0.0
+    for record, time in zip(records, timer.times(records)):
+        if time is None:
+            return None
+        total += record.count * time.seconds
+    return total
+
+
+def _alternatives_for(calls: Sequence[TimedCall], on_gpu: bool, defaults: Settings) -> Iterator[Alternative]:
+    """Propose other ways to make these calls. Each is only a guess until it has been measured.
+
+    `defaults` are the settings in force where a call has none of its own.
+    """
     yield from _attention_backends(calls, on_gpu)
     yield from _fused_attention(calls)
     yield from _padded_sizes(calls)
@@ -76,7 +170,7 @@ def _named(calls: Sequence[TimedCall], names: Sequence[str]) -> list[TimedCall]:
     return [call for call in calls if call.record.name in names]
 
 
-def _under(settings: Settings, calls: Sequence[TimedCall]) -> list[CallRecord]:
+def _under_settings(settings: Settings, calls: Sequence[TimedCall]) -> list[CallRecord]:
     return [replace(call.record, settings={**call.record.settings, **settings}) for call in calls]
 
 
@@ -86,7 +180,7 @@ def _attention_backends(calls: Sequence[TimedCall], on_gpu: bool) -> Iterator[Al
         if on_gpu or backend == "flash":
             settings: Settings = {f"attention.{other}": other == backend for other in ATTENTION_BACKENDS}
             fix = f"Run attention within torch.nn.attention.sdpa_kernel(SDPBackend.{name})."
-            yield Alternative("attention", f"the {name} backend", fix, attention, _under(settings, attention))
+            yield Alternative("attention", f"the {name} backend", fix, attention, _under_settings(settings, attention))
 
 
 def _fused_attention(calls: Sequence[TimedCall]) -> Iterator[Alternative]:
@@ -95,8 +189,8 @@ def _fused_attention(calls: Sequence[TimedCall]) -> Iterator[Alternative]:
     added = []
     for softmax in _named(calls, ["aten._safe_softmax"]):
         scores = tensors_of(softmax.record)[0]
-        parts = [call for call in calls if any(_holds(tensor, scores) for tensor in tensors_of(call.record))]
-        products = [call for call in _named(calls, ["aten.bmm"]) if _gives(call.record, scores)]
+        parts = [call for call in calls if any(_holds_scores(tensor, scores) for tensor in tensors_of(call.record))]
+        products = [call for call in _named(calls, ["aten.bmm"]) if _gives_scores(call.record, scores)]
         if len(scores.shape) == 4 and products:
             removed.update({id(call): call for call in (*parts, *products)})
             added += _attention_records(softmax.record, tensors_of(products[0].record)[0].shape[-1], parts, calls)
@@ -107,12 +201,12 @@ def _fused_attention(calls: Sequence[TimedCall]) -> Iterator[Alternative]:
     yield Alternative("math attention", "a fused attention kernel in place of math", fix, [*removed.values()], added)
 
 
-def _holds(tensor: TensorRecord, scores: TensorRecord) -> bool:
+def _holds_scores(tensor: TensorRecord, scores: TensorRecord) -> bool:
     same_matrices = sorted(tensor.shape[-2:]) == sorted(scores.shape[-2:])
     return same_matrices and len(tensor.shape) > 2 and math.prod(tensor.shape) == math.prod(scores.shape)
 
 
-def _gives(product: CallRecord, scores: TensorRecord) -> bool:
+def _gives_scores(product: CallRecord, scores: TensorRecord) -> bool:
     left, right = tensors_of(product)[:2]
     return (*left.shape[:2], right.shape[2]) == (math.prod(scores.shape[:-2]), *scores.shape[-2:])
 
@@ -211,105 +305,18 @@ def _library_settings(calls: Sequence[TimedCall], defaults: Settings) -> Iterato
     least = _LEAST_SHARE_TO_SEARCH * sum(call.step_seconds for call in calls)
     costly = [call for call in with_setting(_CONVOLUTIONS, "cudnn.benchmark", False) if call.step_seconds >= least]
     fix = "Set torch.backends.cudnn.benchmark = True, unless the shapes of the inputs keep changing."
-    yield Alternative("benchmark", "cudnn.benchmark", fix, costly, _under({"cudnn.benchmark": True}, costly))
+    yield Alternative("benchmark", "cudnn.benchmark", fix, costly, _under_settings({"cudnn.benchmark": True}, costly))
 
     for library, other in (("cublas", "cublaslt"), ("cublaslt", "cublas")):
         products = with_setting(_PRODUCTS, "blas", library)
         fix = f"Call torch.backends.cuda.preferred_blas_library({other!r})."
-        yield Alternative("blas", f"{other} in place of {library}", fix, products, _under({"blas": other}, products))
+        yield Alternative(
+            "blas", f"{other} in place of {library}", fix, products, _under_settings({"blas": other}, products)
+        )
 
     exact = with_setting(_PRODUCTS, "cuda.matmul.allow_tf32", False)
     exact = [call for call in exact if tensors_of(call.record)[0].dtype == "float32"]
     fix = 'torch.set_float32_matmul_precision("high") turns it on.'
-    yield Alternative("tf32", "TF32", fix, exact, _under({"cuda.matmul.allow_tf32": True}, exact), costs_precision=True)
-
-
-@dataclass(frozen=True)
-class MeasuredAdvice:
-    """An alternative that was measured. All times are for one step."""
-
-    alternative: Alternative
-    before: float
-    after: float
-    step: float
-
-    def __str__(self) -> str:
-        count = len(self.alternative.removed)
-        calls = "this call" if count == 1 else f"these {count} calls"
-        times = f"from {self.before * 1e3:.3g} to {self.after * 1e3:.3g} ms"
-        saving = (self.before - self.after) / self.step
-        return f"{self.alternative.change} takes {calls} {times}, which saves {saving:.0%} of the step"
-
-    def note(self) -> str:
-        return f"note: {self}, but it costs precision. {self.alternative.fix}"
-
-    def warning(self) -> Finding:
-        costliest = sorted(self.alternative.removed, key=lambda call: -call.step_seconds)[:_MOST_NAMED]
-        evidence = [str(self)]
-        for call in costliest:
-            module = f" in {call.record.site.module}" if call.record.site.module else ""
-            evidence.append(f"{call.record.signature}{module}: {call.step_seconds * 1e3:.3g} ms")
-        evidence.append("the faster way was compared with float64 too")
-        found = finding("slow-operator", costliest[0].record.name, evidence, self.alternative.fix, Severity.WARNING)
-        found.blame, found.fix_verified = Blame.PROJECT, True
-        return found
-
-
-def measured_advice(
-    calls: Sequence[TimedCall], device: torch.device, timer: CallTimer, keep_alive: Callable[[], None]
-) -> list[MeasuredAdvice]:
-    """Return the best alternative of each topic, if it saves enough. The largest saving comes first."""
-    step = sum(call.step_seconds for call in calls)
-    best: dict[str, MeasuredAdvice] = {}
-    for alternative in alternatives_for(calls, device.type == "cuda", portable_settings()):
-        if not step or sum(call.step_seconds for call in alternative.removed) <= _LEAST_SAVING * step:
-            continue
-        if alternative.topic == "benchmark":
-            # torch keeps cuDNN's plans for each thread, and would not search for a call that already has one.
-            with ThreadPoolExecutor(1) as thread:
-                advice = thread.submit(_try, alternative, step, device, timer, keep_alive).result()
-        else:
-            advice = _try(alternative, step, device, timer, keep_alive)
-        if advice and (alternative.topic not in best or advice.after < best[alternative.topic].after):
-            best[alternative.topic] = advice
-    return sorted(best.values(), key=lambda advice: advice.after - advice.before)
-
-
-def _try(
-    alternative: Alternative, step: float, device: torch.device, timer: CallTimer, keep_alive: Callable[[], None]
-) -> MeasuredAdvice | None:
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    before = sum(call.step_seconds for call in alternative.removed)
-    try:
-        after = _step_seconds(alternative.added, timer)
-        if after is None or not _saves_enough(before, after, step, device):
-            return None
-        if device.type == "cpu":  # The first timing may have met a busy moment.
-            before = min(before, _step_seconds([call.record for call in alternative.removed], timer) or before)
-            if not _saves_enough(before, after, step, device):
-                return None
-        for record in alternative.added:
-            keep_alive()
-            with prepared(record, device) as call:
-                comparison = compare_call(call)
-            if comparison.wrong or not comparison.is_covered:
-                return None
-    except Exception:  # The user's model does not make these calls, so their errors are no failure.
-        return None
-    return MeasuredAdvice(alternative, before, after, step)
-
-
-def _saves_enough(before: float, after: float, step: float, device: torch.device) -> bool:
-    if device.type == "cpu" and before < _LEAST_SPEED_UP_ON_A_CPU * after:
-        return False
-    return before - after >= _LEAST_SAVING * step
-
-
-def _step_seconds(records: Sequence[CallRecord], timer: CallTimer) -> float | None:
-    total = 0.0
-    for record, time in zip(records, timer.times(records)):
-        if time is None:
-            return None
-        total += record.count * time.seconds
-    return total
+    yield Alternative(
+        "tf32", "TF32", fix, exact, _under_settings({"cuda.matmul.allow_tf32": True}, exact), costs_precision=True
+    )

@@ -35,7 +35,10 @@ class NotReplayed(Exception):
 
 
 def replayable_operator(call: CallRecord) -> Any:
-    """Return the overload that a record names. Raise NotReplayed if it is absent, or may do more than compute."""
+    """Return the overload that a record names. Raise NotReplayed if it is absent, or may do more than compute.
+
+    Of the operators that a file names, only those that compute on tensors may run.
+    """
     if call.kind != OPERATOR:
         raise NotReplayed(f"it is a {call.kind} call, whose code a workload does not hold")
     namespace, _, name = call.name.partition(".")
@@ -58,20 +61,8 @@ def replayable_operator(call: CallRecord) -> Any:
     return overload
 
 
-def _only_computes(overload: Any, call: CallRecord) -> bool:
-    if computes_nothing(overload):
-        return False
-    schema = overload._schema
-    given = by_name(overload, call.args, call.kwargs)
-    texts = {argument.name for argument in schema.arguments if "str" in str(argument.type)}
-    if overload.namespace == "aten":
-        return texts <= _TEXT_OPTIONS
-    gives_tensors = written_names(overload) or any("Tensor" in str(result.type) for result in schema.returns)
-    return bool(gives_tensors and tensors_of(call)) and not any(given.get(name) for name in texts)
-
-
 def portable_settings() -> Settings:
-    """Return the present value of each setting, by the names that a workload file uses."""
+    """Return the present value of each setting, by the names that a workload file uses on any version of torch."""
     now = current_settings()
     settings = {name: now[name] if now.get(name) in values else values[0] for name, values in SETTINGS.items()}
     if "cuda.matmul.fp32_precision" in now:  # From torch 2.9 on
@@ -112,14 +103,26 @@ def applied(settings: Settings) -> Iterator[None]:
     changes = {name: value for name, value in settings.items() if value != before[name]}
     try:
         for name, value in changes.items():
-            _set(name, value)
+            _set_switch(name, value)
         yield
     finally:
         for name in changes:
-            _set(name, before[name])
+            _set_switch(name, before[name])
 
 
-def _set(name: str, value: bool | str) -> None:
+def _only_computes(overload: Any, call: CallRecord) -> bool:
+    if computes_nothing(overload):
+        return False
+    schema = overload._schema
+    given = by_name(overload, call.args, call.kwargs)
+    texts = {argument.name for argument in schema.arguments if "str" in str(argument.type)}
+    if overload.namespace == "aten":
+        return texts <= _TEXT_OPTIONS
+    gives_tensors = written_names(overload) or any("Tensor" in str(result.type) for result in schema.returns)
+    return bool(gives_tensors and tensors_of(call)) and not any(given.get(name) for name in texts)
+
+
+def _set_switch(name: str, value: bool | str) -> None:
     *path, switch = name.split(".")
     if name == "blas":
         if torch.version.cuda:

@@ -1,9 +1,4 @@
-"""Turn a recorded call into one that can run on this device, or say why it cannot.
-
-A recording names the kernel that its own stack chose, such as cuDNN's batch norm or flash attention. On another stack
-the user's model would get whatever torch chooses there, so the replay lets torch choose too. That also gives a backward
-kernel the opaque state of its forward kernel.
-"""
+"""Turn a recorded call into one that can run on this device, or say why it cannot."""
 
 from __future__ import annotations
 
@@ -28,6 +23,8 @@ from .allowed import NotReplayed, applied, replayable_operator
 from .valid_inputs import make_valid, refuse_unknown_indices
 from .values import TensorMaker, add_saved_inputs, made_up_number, overwrite, torch_constant
 
+Work = Callable[[], object]
+
 _GIB = 1 << 30
 # Beside its inputs, a call needs room for its result and for the copies that the comparison keeps.
 _ROOM_FACTOR = 2
@@ -39,8 +36,6 @@ _FAULT_OF_THE_STACK = re.compile(
     r"CUDA (driver )?error|CU[A-Z]+_STATUS|cuDNN error|find an engine|cuDNN algorithm|nvrtc"
 )
 
-Work = Callable[[], object]
-
 # By the number that cuDNN and oneDNN both use
 _RECURRENT_MODES = ("RNN_RELU", "RNN_TANH", "LSTM", "GRU")
 _EPSILON = 1e-5
@@ -51,7 +46,7 @@ class PreparedCall:
     """A call with its inputs. Calling it does the work."""
 
     call: OperatorCall
-    # If it is set, it runs in the place of the operator. See layers.py.
+    # If it is set, it runs in the place of the operator. See `_layer_work`.
     layer: Work | None = None
 
     def __call__(self) -> object:
@@ -99,7 +94,7 @@ def _prepare(record: CallRecord, operator: Any, device: torch.device) -> Prepare
     if record.device != device.type:
         _adapt_to_the_device(call)
     call.arguments = {name: _argument(call, name, value, maker) for name, value in call.arguments.items()}
-    layer = layer_work(call)
+    layer = _layer_work(call)
     if layer is None:
         filled = make_valid(call)
         refuse_unknown_indices(call, filled + add_saved_inputs(call))
@@ -195,17 +190,22 @@ def _first_line(error: Exception) -> str:
     return (str(error).strip().partition("\n")[0] or type(error).__name__)[:150]
 
 
-def layer_work(call: OperatorCall) -> Work | None:
-    """Return a function that does this call's work on any device, or None if the operator itself will do."""
+def _layer_work(call: OperatorCall) -> Work | None:
+    """Return work that replays a library's kernel through its public function, or None if the operator will do.
+
+    A recording names the kernel that its own stack chose, such as cuDNN's batch norm or flash attention. On another
+    stack the user's model would get whatever torch chooses there, so the replay lets torch choose too. That also gives
+    a backward kernel the opaque state of its forward kernel.
+    """
     name = call.name.replace("_backward", "")
     if name.startswith("_scaled_dot_product") and "math" not in name:
-        return _attention(call)
+        return _attention_layer(call)
     if name == "cudnn_batch_norm":
-        return _batch_norm(call)
+        return _batch_norm_layer(call)
     if name == "_fused_rms_norm":
-        return _rms_norm(call)
+        return _rms_norm_layer(call)
     if name in ("_cudnn_rnn", "mkldnn_rnn_layer"):
-        return _recurrent(call)
+        return _recurrent_layer(call)
     return None
 
 
@@ -225,7 +225,7 @@ def _forward_or_backward(call: OperatorCall, forward: Callable[[], Tensor], inpu
     )
 
 
-def _attention(call: OperatorCall) -> Work:
+def _attention_layer(call: OperatorCall) -> Work:
     query, key, value = call["query"], call["key"], call["value"]
     mask = call["attn_mask"] if call["attn_bias"] is None else call["attn_bias"]
     options: dict[str, Any] = {"is_causal": bool(call["is_causal"]), "scale": call["scale"]}
@@ -243,7 +243,7 @@ def _attention(call: OperatorCall) -> Work:
     return _forward_or_backward(call, forward, [query, key, value, mask if has_learned_mask else None])
 
 
-def _batch_norm(call: OperatorCall) -> Work:
+def _batch_norm_layer(call: OperatorCall) -> Work:
     values, weight = call["input"], call["weight"]
     bias = weight.flip(0) if call["bias"] is None else call["bias"]
     statistics = call["running_mean"], call["running_var"]
@@ -255,7 +255,7 @@ def _batch_norm(call: OperatorCall) -> Work:
     return _forward_or_backward(call, forward, [values, weight, bias])
 
 
-def _rms_norm(call: OperatorCall) -> Work:
+def _rms_norm_layer(call: OperatorCall) -> Work:
     values, weight = call["input"], call["weight"]
 
     def forward() -> Tensor:
@@ -264,7 +264,7 @@ def _rms_norm(call: OperatorCall) -> Work:
     return _forward_or_backward(call, forward, [values, weight])
 
 
-def _recurrent(call: OperatorCall) -> Work:
+def _recurrent_layer(call: OperatorCall) -> Work:
     values = call["input"]
     if call.name.startswith("mkldnn"):  # oneDNN takes one layer and one direction at a time, with the time first.
         options = {"bias": call["has_biases"]}

@@ -25,6 +25,9 @@ _NUMBERS = {"float": (-0.7, 0.7, 1.3), "int": (0, 3, 5), "complex": (0.7 + 0.3j,
 _LOWER_LIMITS = ("min", "min_val", "from", "start", "lower")
 _UPPER_LIMITS = ("max", "max_val", "to", "end", "upper")
 
+# These take only their forward kernel's result, so the made-up one is put through that kernel.
+_OF_THEIR_OUTPUT = {"_softmax_backward_data": "softmax", "_log_softmax_backward_data": "log_softmax"}
+# For the forward call of a norm whose backward call does not hold it
 _EPSILON = 1e-5
 
 
@@ -88,11 +91,27 @@ class TensorMaker:
         return values.to(layout.dtype)
 
 
-@functools.lru_cache(maxsize=None)
-def _pool(seed: int, domain: Domain, device: torch.device) -> Tensor:
-    """Return the pool twice in a row, so that a slice may start anywhere."""
-    layout = TensorLayout((_POOL_LENGTH,), (1,), 0, torch.float32, torch.device("cpu"))
-    return ValueMaker(seed).numbers(layout, domain).repeat(2).to(device)
+def add_saved_inputs(call: OperatorCall) -> list[str]:
+    """Give a backward call what its forward kernel would have saved, and return the names of those arguments.
+
+    Made-up statistics or indices would not agree with the other inputs. Other calls are left as they are.
+    """
+    if call.name in _OF_THEIR_OUTPUT:
+        overwrite(call["output"], getattr(torch, _OF_THEIR_OUTPUT[call.name])(call["output"], call["dim"]))
+        return ["output"]
+    forward = _FORWARDS.get(call.name)
+    if forward is None or call["train"] is False:
+        return []
+    operator = getattr(getattr(torch.ops.aten, forward.operator), call.op._overloadname, None)
+    operator = operator or getattr(torch.ops.aten, forward.operator).default
+    known = {**call.arguments, **forward.others(call)}
+    arguments = {
+        argument.name: known[argument.name] for argument in operator._schema.arguments if argument.name in known
+    }
+    saved = dict(zip(forward.results.split(), invoke(operator, arguments)))
+    saved.pop("-", None)
+    call.arguments.update(saved)
+    return list(saved)
 
 
 def overwrite(tensor: Tensor, values: Tensor) -> None:
@@ -102,6 +121,13 @@ def overwrite(tensor: Tensor, values: Tensor) -> None:
         if stride == 0 and tensor.shape[dim] > 1:
             tensor, values = tensor.narrow(dim, 0, 1), values.narrow(dim, 0, 1)
     tensor.copy_(values)
+
+
+@functools.lru_cache(maxsize=None)
+def _pool(seed: int, domain: Domain, device: torch.device) -> Tensor:
+    """Return the pool twice in a row, so that a slice may start anywhere."""
+    layout = TensorLayout((_POOL_LENGTH,), (1,), 0, torch.float32, torch.device("cpu"))
+    return ValueMaker(seed).numbers(layout, domain).repeat(2).to(device)
 
 
 @dataclass(frozen=True)
@@ -151,25 +177,3 @@ _FORWARDS = {
     "_ctc_loss_backward": _Forward("_ctc_loss", "neg_log_likelihood log_alpha"),
     "_embedding_bag_backward": _Forward("_embedding_bag", "- offset2bag bag_size maximum_indices", _bag_table),
 }
-# These take only their forward kernel's result, so the made-up one is put through that kernel.
-_OF_THEIR_OUTPUT = {"_softmax_backward_data": "softmax", "_log_softmax_backward_data": "log_softmax"}
-
-
-def add_saved_inputs(call: OperatorCall) -> list[str]:
-    """Replace the saved arguments of a backward call, and return their names. Other calls are left as they are."""
-    if call.name in _OF_THEIR_OUTPUT:
-        overwrite(call["output"], getattr(torch, _OF_THEIR_OUTPUT[call.name])(call["output"], call["dim"]))
-        return ["output"]
-    forward = _FORWARDS.get(call.name)
-    if forward is None or call["train"] is False:
-        return []
-    operator = getattr(getattr(torch.ops.aten, forward.operator), call.op._overloadname, None)
-    operator = operator or getattr(torch.ops.aten, forward.operator).default
-    known = {**call.arguments, **forward.others(call)}
-    arguments = {
-        argument.name: known[argument.name] for argument in operator._schema.arguments if argument.name in known
-    }
-    saved = dict(zip(forward.results.split(), invoke(operator, arguments)))
-    saved.pop("-", None)
-    call.arguments.update(saved)
-    return list(saved)
