@@ -6,7 +6,7 @@ import runpy
 import pytest
 from support.stack import MATRIX
 
-from pytest_gpucompat.verify.child.instruments.compiled.checks import RegionSchedule
+from pytest_gpucompat.verify.compiled.schedule import RegionSchedule
 
 pytestmark = pytest.mark.slow
 

@@ -8,9 +8,9 @@ import pytest
 from pytest_gpucompat.api.run import Run
 from pytest_gpucompat.checks.distributed import _all_reduce_a_bucket
 from pytest_gpucompat.model.findings import CheckFailed
-from pytest_gpucompat.verify.child.instruments.collectives import membership
 from pytest_gpucompat.verify.child.stream_order import ByteRange, StreamOrder, Use
 from pytest_gpucompat.verify.directory import RunDirectory
+from pytest_gpucompat.verify.ranks import mailbox
 from pytest_gpucompat.verify.ranks.divergence import AVERAGED, BYPASSED, NO_SYNC, Divergence, ReplicaState
 from pytest_gpucompat.verify.ranks.journal import (
     Entry,
@@ -101,15 +101,15 @@ def test_local_sgd_may_have_been_cut_short(gradients, was_cut_short, severity):
 
 
 def test_files_stay_bounded_when_no_rank_answers(tmp_path, monkeypatch):
-    monkeypatch.setattr(membership, "_MOST_POSTS", 5)
+    monkeypatch.setattr(mailbox, "_MOST_POSTS", 5)
     directory, group = RunDirectory(tmp_path), Group("world", (0, 1), "gloo", 600)
     journal, other = Journal(directory, "here", 0), Journal(directory, "here", 1)
-    box = membership.Mailbox(directory, journal, 2)
+    box = mailbox.Mailbox(directory, journal, 2)
     for _ in range(600):
         assert box.post(str(journal.enter(group, *SUM, "train.py:9")), group.ranks, "first") == {}
     assert len(os.listdir(journal.folder / "posts")) == 5
     assert [entry.number for entry in read_entries(journal.folder, group, 0)] == list(range(89, 601))
-    assert membership.Mailbox(directory, other, 2).post("600", group.ranks, "last") == {0: "first", 1: "last"}
+    assert mailbox.Mailbox(directory, other, 2).post("600", group.ranks, "last") == {0: "first", 1: "last"}
     assert Journal(directory, "here", 0).folder != journal.folder  # That is the next job at the same address.
 
 

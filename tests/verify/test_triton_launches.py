@@ -18,7 +18,7 @@ def kernels(torch):
 @pytest.fixture
 def launch_as(torch, kernels, monkeypatch):
     """Have every launch call `device(arguments)`, with the arguments by name."""
-    from pytest_gpucompat.verify.child.patches import compilers, hooking, unseen_work
+    from pytest_gpucompat.verify.child.patches import hooking, triton_launch, unseen_work
 
     def launch_as(device):
         def run(kernel, *args, grid, warmup, **kwargs):
@@ -28,8 +28,8 @@ def launch_as(torch, kernels, monkeypatch):
         def timed(*args, **kwargs):
             return unseen_work.run_unseen(unseen_work._triton_launch(args), run, args, kwargs)
 
-        compilers.watch_launches()
-        hooked = hooking.with_hook(compilers.observed_launch, timed)
+        triton_launch.watch_launches()
+        hooked = hooking.with_hook(triton_launch.observed_launch, timed)
         monkeypatch.setattr(type(kernels.softmax_kernel), "run", hooked)
 
     return launch_as

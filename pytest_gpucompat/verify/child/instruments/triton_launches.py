@@ -19,7 +19,7 @@ from ...records.live import record_call
 from .. import pace
 from ..cuda_state import is_capturing
 from ..distinct import RepeatedWork, WorkTable, count_call, holds_plain_values, kind_of_tensor
-from ..patches import compilers
+from ..patches import triton_launch
 from ..recorder import Instrument, Recorder
 from .workload_calls import recorded_as
 
@@ -46,10 +46,10 @@ class TritonInstrument(Instrument):
         self.after_fork()
 
     def start(self, undo: contextlib.ExitStack) -> None:
-        compilers.watch_launches()
+        triton_launch.watch_launches()
         observe = self.observe
-        compilers.launch_observers.append(observe)
-        undo.callback(compilers.launch_observers.remove, observe)
+        triton_launch.observers.append(observe)
+        undo.callback(triton_launch.observers.remove, observe)
 
     def after_fork(self) -> None:
         self._table = WorkTable(self.recorder)
@@ -64,7 +64,7 @@ class TritonInstrument(Instrument):
         run = functools.partial(launch, *args, **kwargs)
         if recorder.times.thread.is_in_own_work or not pace.is_watching():
             return run()
-        if compilers.is_autotuning():
+        if triton_launch.is_autotuning():
             with recorder.times.own_work():  # Its results are thrown away, so it is no part of what is to be verified.
                 return run()
         named = dict(zip(kernel.arg_names, args))

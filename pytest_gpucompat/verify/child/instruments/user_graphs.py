@@ -24,7 +24,7 @@ from .. import pace
 from ..distinct import RepeatedWork, WorkTable, count_call
 from ..kept_gradients import GradientWatch
 from ..operator_info import OperatorInfo
-from ..patches import compilers, dispatch_mode
+from ..patches import dispatch_mode, triton_launch
 from ..patches.streams import hook_graphs
 from ..recorder import Instrument, Recorder
 
@@ -72,13 +72,13 @@ class UserGraphInstrument(Instrument):
         self._stop_taping()
         self._capturing = tape
         dispatch_mode.observers.append(self._observe_operator)
-        compilers.launch_observers.append(self._observe_launch)
+        triton_launch.observers.append(self._observe_launch)
 
     def _stop_taping(self) -> Tape | None:
         tape, self._capturing = self._capturing, None
         if tape:
             dispatch_mode.observers.remove(self._observe_operator)
-            compilers.launch_observers.remove(self._observe_launch)
+            triton_launch.observers.remove(self._observe_launch)
         return tape
 
     def _observe_operator(self, operator: OperatorInfo, args: Any, kwargs: Any, run: Callable[[], object]) -> object:

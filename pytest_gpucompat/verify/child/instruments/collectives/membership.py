@@ -5,29 +5,26 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-import pickle
 import re
 import sys
 import threading
 import time
-from collections import Counter, deque
-from typing import Any, Iterator, Sequence
+from collections import Counter
+from typing import Any, Iterator
 
 import torch
 import torch.distributed as dist
 
 from .....model.masking import masked
-from .....processes.channel import encode
 from .....processes.stacks import dump_stacks
 from ....directory import RunDirectory
-from ....ranks.journal import Group, Journal, local_ranks, read_states
+from ....ranks.journal import Group, Journal, read_states
+from ....ranks.mailbox import Mailbox
 
 _WATCHED_BACKENDS = ("nccl", "gloo")
 _USUAL_TIMEOUT = 600.0
 _LONGEST_ERROR = 140
 _SECONDS_TO_DUMP = 0.5
-# A rank takes back what no other has answered after this many later posts, so that the folder stays small.
-_MOST_POSTS = 2048
 
 
 class Membership:
@@ -100,58 +97,6 @@ class Membership:
             self.journal.save_state()
 
 
-class Mailbox:
-    """How the ranks of a job compare values without waiting for each other.
-
-    Each rank leaves a file, and the last to come takes them all. A mailbox is one rank's access to those posts. It
-    lives as long as the rank's journal, and raises no OSError.
-    """
-
-    def __init__(self, directory: RunDirectory, journal: Journal, world_size: int) -> None:
-        self._directory = directory
-        self._rank = journal.rank
-        self._job = journal.folder
-        self._folder = journal.folder / "posts"
-        self._world_size = world_size
-        self._local: set[int] = set()
-        self._posted: deque[str] = deque()
-        directory.attempt(lambda: self._folder.mkdir(exist_ok=True))
-
-    def on_this_host(self, ranks: Sequence[int]) -> list[int]:
-        """Return those of the ranks that can be compared, since they run under the same verification."""
-        if len(self._local) < self._world_size:
-            self._local = local_ranks(self._job)
-        return [rank for rank in ranks if rank in self._local]
-
-    def post(self, topic: str, ranks: Sequence[int], value: object) -> dict[int, Any]:
-        """Leave a value. The last of the ranks on this host to do so gets all values by rank, and the others none."""
-        paths = {rank: f"{self._folder}/{topic}.{rank}" for rank in self.on_this_host(ranks)}
-        if self._rank not in paths or not self._directory.attempt(lambda: _write_post(paths[self._rank], value)):
-            return {}
-        if not all(map(os.path.exists, paths.values())):
-            self._remember(paths[self._rank])
-            return {}
-        first = min(paths)
-        values = {}
-        try:
-            # Two ranks may both find the set complete. Only one of them can rename the file.
-            os.rename(paths[first], paths[first] + ".taken")
-            paths[first] += ".taken"
-            for rank, path in paths.items():
-                with open(path, "rb") as stream:
-                    values[rank] = pickle.load(stream)
-                os.unlink(path)
-        except OSError:
-            return {}
-        return values
-
-    def _remember(self, path: str) -> None:
-        self._posted.append(path)
-        if len(self._posted) > _MOST_POSTS:
-            with contextlib.suppress(OSError):
-                os.unlink(self._posted.popleft())
-
-
 def short_name(*parts: object) -> str:
     """Return a name for a file, which is the same on every rank that gives the same parts."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
@@ -192,9 +137,3 @@ def _first_line(text: str) -> str:
     line = masked(text).strip().partition("\n")[0]
     # gloo begins with a place in its own source.
     return re.sub(r"^\[\S+\] ", "", line).encode("ascii", "replace").decode()[:_LONGEST_ERROR]
-
-
-def _write_post(path: str, value: object) -> None:
-    with open(path + ".draft", "wb") as stream:
-        stream.write(encode(value))
-    os.rename(path + ".draft", path)

@@ -18,7 +18,7 @@ from ....records.calls import CallRecord
 from ....records.live import current_settings
 from ... import pace
 from ...kept_gradients import GradientWatch
-from ...patches import compilers, dispatch_mode
+from ...patches import compiler, dispatch_mode
 from ...recorder import Instrument, Recorder
 from . import checks, faults
 from .checks import RegionCheck, Work, WorkByRecorder, this_thread
@@ -35,7 +35,7 @@ class CompiledCodeInstrument(Instrument):
     """Installs the patches. Regions outlive a verification, so they keep their own state for each recorder."""
 
     def start(self, undo: contextlib.ExitStack) -> None:
-        compilers.watch_torch_compile(compile_region, _run_graph)
+        compiler.install(compile_region, _run_graph)
 
 
 def _run_graph(compiled: Any, inputs: Any, run: Callable[[], Any]) -> Any:

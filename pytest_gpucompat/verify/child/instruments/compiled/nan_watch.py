@@ -24,7 +24,7 @@ from ....operators.rounding import inexact
 from ....records.calls import Settings
 from ...later.blame import RegionNode
 from ...later.instrument import hold_region
-from ...patches.compilers import hidden_from_dynamo
+from ...patches.compiler import hidden_from_dynamo
 from ...recorder import active_recorders
 from . import checks
 

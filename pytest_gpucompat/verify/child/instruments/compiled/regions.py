@@ -25,7 +25,7 @@ from ....records.calls import Site
 from ....user_files import is_users
 from ...cuda_state import pending_error
 from ...errors import raised_event
-from ...patches.compilers import hidden_from_dynamo
+from ...patches.compiler import hidden_from_dynamo
 from ...recorder import Recorder, active_recorders
 from . import checks, faults
 from .checks import RegionCheck, Work, WorkByRecorder, this_thread
