@@ -8,13 +8,15 @@ from __future__ import annotations
 import functools
 import os
 import shlex
-from typing import TYPE_CHECKING, Callable, Generator
+from typing import TYPE_CHECKING
 
 import pytest
 
 from .options import OPTIONS, PYTEST_PREFIX
 
 if TYPE_CHECKING:
+    from typing import Callable, Generator
+
     from execnet import XSpec
     from pluggy import Result
 
@@ -44,15 +46,16 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
     group = parser.getgroup("gpucompat", "checks of the PyTorch GPU stack")
     group.addoption("--gpucompat", action="store_true", help="run the GPU stack checks, ahead of the project's tests")
     for option in OPTIONS:
-        name = PYTEST_PREFIX + option.name
+        # Without `dest`, pytest compares each option with all others, which adds a twentieth to our share of its start.
+        name, key = PYTEST_PREFIX + option.name, option.ini_key
         if option.metavar is None:
-            group.addoption(name, action="store_true", help=option.help)
+            group.addoption(name, dest=key, action="store_true", help=option.help)
         elif option.repeatable:
-            group.addoption(name, action="append", metavar=option.metavar, help=option.help)
-            parser.addini(option.ini_key, option.help, type="linelist")
+            group.addoption(name, dest=key, action="append", metavar=option.metavar, help=option.help)
+            parser.addini(key, option.help, type="linelist")
         else:
-            group.addoption(name, metavar=option.metavar, help=option.help)
-            parser.addini(option.ini_key, option.help, type="string")
+            group.addoption(name, dest=key, metavar=option.metavar, help=option.help)
+            parser.addini(key, option.help, type="string")
     parser.addini("gpucompat_leaks", "fail a test that keeps GPU memory after its teardown", type="bool", default=False)
     parser.addini(
         "gpucompat_xfail", "accepted failures of checks: ID-PATTERN | CONDITION | ... | REASON", type="linelist"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from dataclasses import dataclass, replace
-from importlib import import_module
 from typing import Iterable, Mapping, SupportsIndex, cast
 
 from ..api.declaring import Check, Variant
@@ -62,8 +61,10 @@ class KernelResult:
 
 
 def founding_check(family: str) -> Check:
-    check: Check = getattr(import_module(f"..checks.{family}", __package__), family)
-    return check
+    """Return the built-in check that a kernel fixture runs. It is named after its family."""
+    from .registry import built_in_checks  # Late, since importing `KernelResult` needs no check.
+
+    return next(check for check in built_in_checks() if check.function.__name__ == family)
 
 
 def variant_for(family: str, requested: object, matrix: Matrix) -> tuple[Variant, int | None]:

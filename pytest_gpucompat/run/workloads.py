@@ -1,4 +1,4 @@
-"""Plan the checks that replay the user's workload files."""
+"""The checks that replay the user's workload files, and their cases."""
 
 from __future__ import annotations
 
@@ -8,17 +8,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Sequence
 
+from ..api import Run, check
 from ..api.declaring import Check, Params, Variant
 from ..model.words import DeviceKind
 from ..options import OptionError, spelled
 from ..report.text_safety import printable
-from ..verify.workloads.checks import replay_calls, replay_collectives
 from ..verify.workloads.reading import read_workload
 from ..verify.workloads.workload import Workload, WorkloadError, collectives_of, input_bytes
 from .plan import Case
 
 # The GPU memory of a replay, as a multiple of the inputs of its largest call
 _MEMORY_FACTOR = 4
+
+# The parameters of a declaration only have to fit its function.
+_ANY_WORKLOAD = {"path": "", "min_coverage": 0}
 
 
 def workload_cases(paths: Sequence[Path], device: DeviceKind, min_coverage: float) -> list[Case]:
@@ -62,3 +65,30 @@ def without_advice(case: Case) -> Case:
     if not (case.variant and case.variant.params.get("wants_advice")):
         return case
     return replace(case, variant=replace(case.variant, params={**case.variant.params, "wants_advice": False}))
+
+
+@check("workload", params=[{**_ANY_WORKLOAD, "wants_advice": True}], own_process=True)
+def replay_calls(run: Run, path: str, min_coverage: float, wants_advice: bool) -> None:
+    """Verify and time every call of a workload that is no collective."""
+    _require_torch(run, min_coverage)
+    with run.long_deadline():
+        from ..verify.workloads.child.replay import replay
+
+    replay(run, read_workload(Path(path)), min_coverage, wants_advice)
+
+
+@check("workload", params=[_ANY_WORKLOAD], distributed=True, group="ranks")
+def replay_collectives(run: Run, path: str, min_coverage: float) -> None:
+    """Verify a workload's collectives on every rank."""
+    _require_torch(run, min_coverage)
+    with run.long_deadline():
+        from ..verify.workloads.child.collectives import verify_collectives
+
+    verify_collectives(run, read_workload(Path(path)), min_coverage)
+
+
+def _require_torch(run: Run, min_coverage: float) -> None:
+    if run.torch_version < (2, 4):
+        nothing = dict.fromkeys(("calls", "distinct", "compared", "sampled", "mismatched", "coverage"), 0)
+        run.record(operators={**nothing, "unverified": {}, "min_coverage": min_coverage / 100})
+        run.skip(f"replaying a workload needs torch>=2.4, found {'.'.join(map(str, run.torch_version))}")

@@ -115,7 +115,7 @@ def test_the_checks_for_several_gpus_run_on_one(project):
 
 
 def test_a_gpu_with_few_multiprocessors_gets_smaller_work(project):
-    project.write("small.py", "from pytest_gpucompat.checks import _products\n_products.is_big_gpu = lambda run: False")
+    project.write("small.py", "from pytest_gpucompat.checks import _shared\n_shared.is_big_gpu = lambda run: False")
     result = project.checks("gpucompat::large", "gpucompat::speed", "--gpucompat-preload=small")
     assert result.code == 0 and result.rows["speed-cuda-gemm"]["details"]["shape"] == [4096] * 3
     assert result.rows["large-cuda-convolution-float16"]["details"]["shape"][0] == 64

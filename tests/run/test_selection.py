@@ -17,7 +17,7 @@ from pytest_gpucompat.run.libraries import WantedLibraries
 from pytest_gpucompat.run.placement import place
 from pytest_gpucompat.run.plan import cases_of
 from pytest_gpucompat.run.registry import built_in_checks
-from pytest_gpucompat.run.rows import CheckRowMaker
+from pytest_gpucompat.run.runner import CheckRowMaker
 from pytest_gpucompat.run.selection import CheckChoice, select
 from pytest_gpucompat.run.settings import GivenValue, read_settings
 

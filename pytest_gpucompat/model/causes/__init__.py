@@ -1,7 +1,8 @@
 """The catalogue of causes, and findings that take their blame and fix from it.
 
-Each cause is one file in this folder, ID.toml. Its keys are the fields of `KnownCause`, and those of its [[errors]]
-and [[advice]] tables are the fields of `ErrorTexts` and `AdviceRule`. docs/causes.md is generated from these files.
+A cause with error texts is one file in this folder, ID.toml. Any other is a table [ID] in _without_texts.toml.
+Its keys are the fields of `KnownCause`, and those of its [[errors]] and [[advice]] tables are the fields of
+`ErrorTexts` and `AdviceRule`. docs/causes.md is generated from these files.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ else:
     import tomli as tomllib
 
 _FOLDER = Path(__file__).parent
+_WITHOUT_TEXTS = _FOLDER / "_without_texts.toml"
 
 
 @dataclass(frozen=True)
@@ -61,9 +63,9 @@ class AdviceRule:
 
 @dataclass(frozen=True)
 class KnownCause:
-    """One file of the catalogue."""
+    """One cause of the catalogue."""
 
-    # The file's name.
+    # The name of its file or its table
     id: str
     meaning: str
     fix: str
@@ -86,16 +88,17 @@ class KnownCause:
 
 @functools.lru_cache(maxsize=None)
 def cause_ids() -> tuple[str, ...]:
-    """Return the ids of all causes, without reading their files."""
-    return tuple(sorted(path.stem for path in _FOLDER.glob("*.toml")))
+    """Return the ids of all causes, without reading the files of their error texts."""
+    with_texts = [path.stem for path in _FOLDER.glob("*.toml") if path != _WITHOUT_TEXTS]
+    return tuple(sorted([*with_texts, *_causes_without_texts()]))
 
 
 @functools.lru_cache(maxsize=None)
 def cause_named(cause_id: str) -> KnownCause:
-    """Return one cause, reading only its file. Raise KeyError if there is none."""
+    """Return one cause, reading only its own error texts. Raise KeyError if there is none."""
     if cause_id not in cause_ids():
         raise KeyError(cause_id)
-    return read_cause(_FOLDER / f"{cause_id}.toml")
+    return _causes_without_texts().get(cause_id) or read_cause(_FOLDER / f"{cause_id}.toml")
 
 
 @functools.lru_cache(maxsize=None)
@@ -123,6 +126,12 @@ def read_cause(path: Path) -> KnownCause:
         return _cause(path.stem, _Table(tomllib.loads(path.read_text("utf-8"))))
     except ValueError as error:
         raise ValueError(f"{path.name}: {error}") from None
+
+
+@functools.lru_cache(maxsize=None)
+def _causes_without_texts() -> dict[str, KnownCause]:
+    tables = tomllib.loads(_WITHOUT_TEXTS.read_text("utf-8"))
+    return {cause_id: _cause(cause_id, _Table(table)) for cause_id, table in tables.items()}
 
 
 def _cause(cause_id: str, table: _Table) -> KnownCause:

@@ -90,7 +90,7 @@ def note_unwritten(call: OperatorCall) -> None:
 
 def read_of_unwritten(call: OperatorCall) -> Mismatched | None:
     """Tell whether all of a product's or a sum's result depends on memory that was left unwritten."""
-    is_a_sum = call.name in products.RULES or call.name in reductions.RULES
+    is_a_sum = call.name in products.RULES or call.name in reductions.ARITHMETIC_RULES
     if not _left_unwritten or not is_a_sum or call.written or not isinstance(call.result, Tensor):
         return None
     if not call.result.numel() or not any(map(_holds_unwritten, tensors_in(call.arguments))):

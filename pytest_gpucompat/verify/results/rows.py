@@ -23,6 +23,7 @@ from ..event_log import EventLog
 from ..events import DetailNoted, Repro, WorkNotSeen
 from ..records.calls import CallRecord, record_to_json
 from ..supervising.policy import ProgramEnding
+from .coverage import time_shares
 from .problems import (
     CUT_SHORT,
     ProgramProblem,
@@ -35,7 +36,7 @@ from .problems import (
     whereabouts,
     why_unfinished,
 )
-from .tallies import VERIFY_PREFIX, Tally, WorkTally, coverage_of, shortfall_of, time_shares
+from .tallies import VERIFY_PREFIX, Tally, WorkTally, coverage_of, shortfall_of
 
 # Returns the findings of each problem. The second argument is the kind of device that the program was meant to use.
 Diagnose = Callable[[Sequence[ProgramProblem], str], List[List[Finding]]]

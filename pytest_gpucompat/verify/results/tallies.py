@@ -1,30 +1,13 @@
-"""Count how much was verified, and say so: the calls that were compared, and their share of a device's time.
-
-Every pytest session with checks loads this, so it imports little.
-"""
+"""Count how much was verified, and say so. Every pytest session with checks loads this, so it imports little."""
 
 from __future__ import annotations
 
-from typing import Collection, Iterable, Iterator, NamedTuple, Sequence, TypedDict
+from typing import Iterable, Sequence, TypedDict
 
 from ...model.reports import ID_PREFIX, Row
 from ...model.words import percent
-from ..event_log import EventLog
-from ..events import CAPTURED, CallJudged, TimeSpent, WorkTime
-from ..operators.judgements import COLLECTIVE, NO_VALUES, RANDOM, SAME_KERNEL
-from ..records.calls import OPERATOR
 
 VERIFY_PREFIX = ID_PREFIX + "verify-"
-
-# These move data or wait for it, so their time says little about how much was computed.
-_COPY_OPERATORS = frozenset(["aten._to_copy", "aten.copy_", "aten._local_scalar_dense", "aten.lift_fresh_copy"])
-# Parts of the names of random operators that compute more than their random numbers
-_RANDOM_LAYERS = ("attention", "rnn", "lstm", "gru")
-_NOT_WATCHED = "it was never compared"
-# Up to this much of a call on the CPU is dispatch. Counting a few labels or flags is no unverified computation.
-_DISPATCH_SECONDS = 1e-4
-# For the calls of a process that ended before it could tell its times
-_UNTIMED_SECONDS = 2e-6
 
 # Less unverified time than this is within the noise of timing, and decides no verdict.
 _NOISE_SECONDS = 1e-3
@@ -66,32 +49,6 @@ class Tally(TypedDict):
     by_name: dict[str, WorkTally]
 
 
-class TimeShare(NamedTuple):
-    """The device time of one distinct piece of work, without that of other work inside it."""
-
-    name: str
-    seconds: float
-    verified_seconds: float
-    # Why the rest was not verified. None if all of it was.
-    reason: str | None
-
-
-def time_shares(log: EventLog, devices: Collection[str]) -> Iterator[TimeShare]:
-    """Yield the time of each piece of work on these devices. Random fills, copies and collectives take none."""
-    judged: dict[int, dict[int, CallJudged]] = {}
-    for event in log.judged:
-        judged.setdefault(event.pid, {})[event.number] = event
-    spent = log.latest(TimeSpent)
-    for pid in {*judged, *spent}:
-        calls = judged.get(pid, {})
-        work = list(spent[pid].work) if pid in spent else []
-        timed = {entry.number for entry in work}
-        for number, event in calls.items():
-            if number not in timed and event.unverified != CAPTURED:  # It runs only as part of a replay.
-                work.append(WorkTime(event.call.name, event.call.device, number, None, 1, _UNTIMED_SECONDS, 1e-4))
-        yield from _ProcessTime(work, calls).shares(devices)
-
-
 def coverage_of(by_name: dict[str, WorkTally]) -> float:
     seconds = sum(work["seconds"] for work in by_name.values())
     if not seconds:  # It only copied or drew numbers.
@@ -128,8 +85,18 @@ def shortfall_of(tally: Tally, device: str, least_percent: float, option: str) -
         names.append(f"{name} ({percent(missing[name] / seconds)}: {tally['unverified'].get(name, 'in part')})")
     way = _way_to_cover(largest[0], tally["unverified"].get(largest[0], ""))
     advice = f"and {option} asks for {least_percent:g}%. Not verified: {', '.join(names)}. {way}"
-    headline = f"only {_share_words(tally, device)}".replace("only under", "under")
+    headline = f"only {share_words(tally, device)}".replace("only under", "under")
     return f"{headline}, {advice} Or lower {option}."
+
+
+def _way_to_cover(name: str, reason: str) -> str:
+    if name.startswith("aten.") and "its own reference" in reason:
+        return _ON_A_GPU
+    return next((way for words, way in _WAYS_TO_COVER.items() if words in reason), _GIVE_A_REFERENCE)
+
+
+def share_words(tally: Tally, device: str) -> str:
+    return f"{percent(tally['coverage'])} of the {'CPU' if device == 'cpu' else 'GPU'}'s time was verified"
 
 
 def tally_lines(rows: Sequence[Row]) -> list[str]:
@@ -143,7 +110,7 @@ def tally_lines(rows: Sequence[Row]) -> list[str]:
     names_by_reason: dict[str, dict[str, None]] = {}
     for device, of_device in tallies.items():
         total = total_of(of_device)
-        lines.append(f"{device}: {_share_words(total, device)}")
+        lines.append(f"{device}: {share_words(total, device)}")
         lines.append(f"{device}: {tally_words(total)}")
         for name, reason in total["unverified"].items():
             names_by_reason.setdefault(reason, {})[name] = None
@@ -160,70 +127,3 @@ def tally_words(tally: Tally) -> str:
     if tally["mismatched"]:
         notes.append(f"{tally['mismatched']} wrong")
     return f"{counts} ({', '.join(notes)})" if notes else counts
-
-
-class _ProcessTime:
-    """The timed work of one process. Work that runs inside other work is counted once, and is verified with it."""
-
-    def __init__(self, work: list[WorkTime], calls: dict[int, CallJudged]) -> None:
-        self._work = work
-        self._calls = calls
-
-    def shares(self, devices: Collection[str]) -> Iterator[TimeShare]:
-        inner_seconds = [0.0] * len(self._work)
-        for entry in self._work:
-            for outer, runs in entry.runs_inside.items():
-                inner_seconds[outer] += runs * entry.seconds
-        for place, entry in enumerate(self._work):
-            if _device_name(entry.device) not in devices:
-                continue
-            seconds = max(entry.runs * entry.seconds - inner_seconds[place], entry.runs * _UNTIMED_SECONDS)
-            verified = self._verified_share(place)
-            if verified == 1:
-                seconds += entry.start_up_seconds
-            elif self._reason(entry) == SAME_KERNEL and entry.name.startswith("aten."):
-                seconds = max(seconds - entry.runs * _DISPATCH_SECONDS, entry.runs * _UNTIMED_SECONDS / 10)
-            if not self._counts(entry):
-                seconds = 0.0
-            yield TimeShare(entry.name, seconds, seconds * verified, None if verified == 1 else self._reason(entry))
-
-    def _call(self, entry: WorkTime) -> CallJudged | None:
-        return None if entry.number is None else self._calls.get(entry.number)
-
-    def _reason(self, entry: WorkTime) -> str | None:
-        event = self._call(entry)
-        return event.unverified if event else entry.reason or _NOT_WATCHED
-
-    def _verified_share(self, place: int, inner: frozenset[int] = frozenset()) -> float:
-        """Return the share of a piece's runs that were compared, by themselves or as part of other work."""
-        entry = self._work[place]
-        if self._reason(entry) is None:
-            return 1.0
-        runs = 0.0
-        for outer, count in entry.runs_inside.items():
-            if outer != place and outer not in inner:
-                runs += count * self._verified_share(outer, inner | {place})
-        return runs / entry.runs
-
-    def _counts(self, entry: WorkTime) -> bool:
-        event, reason = self._call(entry), self._reason(entry) or ""
-        if entry.name in _COPY_OPERATORS or "c10d" in entry.name or (event and event.call.kind == "collective"):
-            return False
-        if reason in (COLLECTIVE, NO_VALUES) or reason.startswith("it raised"):
-            return False
-        is_a_fill = event and event.call.kind == OPERATOR and entry.name.startswith("aten.") and reason == RANDOM
-        return not is_a_fill or any(word in entry.name for word in _RANDOM_LAYERS)
-
-
-def _device_name(device: str) -> str:
-    return "cuda:0" if device == "cuda" else device
-
-
-def _way_to_cover(name: str, reason: str) -> str:
-    if name.startswith("aten.") and "its own reference" in reason:
-        return _ON_A_GPU
-    return next((way for words, way in _WAYS_TO_COVER.items() if words in reason), _GIVE_A_REFERENCE)
-
-
-def _share_words(tally: Tally, device: str) -> str:
-    return f"{percent(tally['coverage'])} of the {'CPU' if device == 'cpu' else 'GPU'}'s time was verified"

@@ -25,7 +25,7 @@ from ..records.calls import (
     dense_strides,
     record_to_json,
 )
-from ..results.tallies import time_shares
+from ..results.coverage import time_shares
 from .reading import parse_workload
 from .workload import (
     FORMAT,
