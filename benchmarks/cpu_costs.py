@@ -39,9 +39,13 @@ def alternate(one, other, rounds):
 
 
 def instructions(*arguments, python, **environ):
-    command = ["valgrind", "--tool=callgrind", "--callgrind-out-file=counted", python, *arguments]
-    subprocess.run(command, env={**os.environ, "PYTHONHASHSEED": "0", **environ}, capture_output=True, check=True)
-    return int(re.search(r"^summary: (\d+)", Path("counted").read_text(), re.MULTILINE)[1])
+    """The mean for several seeds of Python's hashes, which move the count by about 0.1%."""
+    command = ["valgrind", "--tool=cachegrind", "--cache-sim=no", "--cachegrind-out-file=counted", python, *arguments]
+    counts = []
+    for seed in "012345":
+        subprocess.run(command, env={**os.environ, "PYTHONHASHSEED": seed, **environ}, capture_output=True, check=True)
+        counts.append(int(re.search(r"^summary: (\d+)", Path("counted").read_text(), re.MULTILINE)[1]))
+    return sum(counts) / len(counts)
 
 
 def startup():
@@ -50,6 +54,7 @@ def startup():
     pip = ["env/bin/pip", "install", "-q"]
     subprocess.run([*pip, "pytest", "pytest-xdist", "nvidia-ml-py"], check=True)
     subprocess.run([*pip, "--no-deps", "--target=plugin", ROOT], check=True)
+    Path("counted").touch()  # pytest lists this folder, so it must be the same in every run.
     Path("suite").mkdir()
     Path("suite/test_one.py").write_text("def test_one(): pass")
     for forbidden in ("1", ""):  # pytest keeps its own bytecode of plugins, if it may.
@@ -58,7 +63,7 @@ def startup():
         best = min(measure(*PYTEST, "suite", PYTHONPATH="suite", **how)[0] for _ in range(50)) * 1000
         installed, absent = (instructions(*PYTEST, "suite", PYTHONPATH=path, **how) for path in ("plugin", "suite"))
         more = installed / absent - 1
-        print(f"unused, PYTHONDONTWRITEBYTECODE={forbidden}: {more:+.1%}, or {more * best:.0f} ms of {best:.0f} ms")
+        print(f"unused, PYTHONDONTWRITEBYTECODE={forbidden}: {more:+.2%}, or {more * best:.0f} ms of {best:.0f} ms")
 
 
 STOPWATCH = """

@@ -8,15 +8,13 @@ from __future__ import annotations
 import functools
 import os
 import shlex
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Callable, Generator
 
 import pytest
 
 from .options import OPTIONS, PYTEST_PREFIX
 
 if TYPE_CHECKING:
-    from typing import Callable, Generator
-
     from execnet import XSpec
     from pluggy import Result
 
@@ -40,6 +38,11 @@ _MARKERS = {
 }
 _KERNEL_FIXTURES = ("gpucompat_conv3d_ddp", "gpucompat_inverse", "gpucompat_sparse_conv", "gpucompat_dali_reader")
 _ISOLATED_CHILD = "gpucompat-isolated-child"
+
+
+def __dir__() -> list[str]:
+    """List only the hooks and the fixtures, since pytest examines every listed name at each start."""
+    return [name for name in globals() if name.startswith(("pytest_", "gpucompat_"))]
 
 
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:

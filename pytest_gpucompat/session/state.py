@@ -1,4 +1,4 @@
-"""What one pytest process shares between checks, markers and fixtures: its settings, its host and its baseline."""
+"""What checks, markers and fixtures share in one pytest process, such as its settings, its host and its baseline."""
 
 from __future__ import annotations
 
@@ -210,3 +210,11 @@ def _is_true_in_ini(config: pytest.Config, key: str) -> bool:
 
 def _ini_folder(config: pytest.Config) -> Path:
     return config.inipath.parent if config.inipath else config.rootpath
+
+
+def skip_at_the_test(reason: str) -> BaseException:
+    """Return a skip that pytest's summary shows at the test, and not in the plugin."""
+    skip = pytest.skip.Exception(reason)
+    # pytest has no public way. Should it drop this one, the summary points into the plugin and nothing else changes.
+    skip._use_item_location = True
+    return skip

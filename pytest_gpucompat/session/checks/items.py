@@ -26,8 +26,7 @@ from ...run.plan import Case
 from ...run.runner import Finished
 from ...run.running import CheckFinished, run_selection
 from ...run.selection import Selection
-from ..skipping import skip_at_the_test
-from ..state import SessionState, expectations_of
+from ..state import SessionState, expectations_of, skip_at_the_test
 
 NODE = "gpucompat"
 # How often an xdist worker looks for rows while another runs the checks.

@@ -15,8 +15,7 @@ from ...model.words import DeviceKind, Outcome
 from ...report.terminal import failure_text
 from ...run.fixture_kernels import KernelResult, founding_check, variant_for
 from ...run.plan import Case, case_for
-from ..skipping import skip_at_the_test
-from ..state import UNSUPPORTED, SessionState, once_per_session, state_of
+from ..state import UNSUPPORTED, SessionState, once_per_session, skip_at_the_test, state_of
 
 _NEEDS_A_GPU = "gpus>=1"
 

@@ -17,8 +17,7 @@ from ...model.words import DeviceKind, Outcome
 from ...report.terminal import failure_text
 from ...report.wording import RAN, marked_test_lines
 from ...run.plan import Case, id_matches
-from ..skipping import skip_at_the_test
-from ..state import UNSUPPORTED, SessionState, once_per_session, state_of
+from ..state import UNSUPPORTED, SessionState, once_per_session, skip_at_the_test, state_of
 
 
 def apply_marks(item: pytest.Item, marks: Sequence[pytest.Mark]) -> None:

@@ -15,8 +15,7 @@ from ....processes.capacity import GPU_MEMORY_PER_PROCESS, available_ram, free_g
 from ....processes.deadline import Deadline
 from ....processes.jobs import IMPORT_ALLOWANCE, Backend
 from ...messages import RankSetup, TearDownCollectors
-from ...skipping import skip_at_the_test
-from ...state import once_per_session, state_of
+from ...state import once_per_session, skip_at_the_test, state_of
 from .marker import DISTRIBUTED, MarkerOptions, parameters_of
 from .rank_group import GroupResult, RankGroup
 
