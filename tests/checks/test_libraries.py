@@ -32,14 +32,15 @@ def test_the_runtimes_notice_wrong_numbers(project):
 @needs("faiss", "jax", "numba", "onnxruntime")
 def test_a_cpu_build_warns_on_a_gpu_and_does_not_pass(project):
     script = """
-        import contextlib, importlib, pathlib
+        import contextlib, pathlib
         from pytest_gpucompat import Run
         from pytest_gpucompat.api.run import Skipped
+        from pytest_gpucompat.run.registry import built_in_checks
 
         for name in ("faiss", "jax", "numba", "onnxruntime"):
             run = Run("cuda:0", 0, 1, pathlib.Path("scratch"), contextlib.nullcontext)
             try:
-                getattr(importlib.import_module(f"pytest_gpucompat.checks.{name}"), name)(run)
+                next(check for check in built_in_checks() if check.family == name)(run)
             except Skipped:
                 print("skipped:", *(f"{each.cause} {each.culprit}" for each in run.warnings))
     """

@@ -3,6 +3,5 @@
 - `recording`: turn the events of a verified program into a workload, without anything private, and write it
 - `workload`: a workload as a value, with its collectives and each call's share of the step
 - `reading` and `schema.json`: the file. Every later release must read what an earlier one wrote.
-- `checks`: the two checks that replay a workload.
-- `child/`: what those checks do in their own process. Only this part imports torch.
+- `child/`: what the checks of run/workloads.py do in their own process. Only this part imports torch.
 """
