@@ -226,3 +226,30 @@ def test_float8_product(fast):
         torch._scaled_mm(left, right.T, scale, scale, out_dtype=torch.float32, use_fast_accum=fast)
 
     assert_tells_apart("_scaled_mm", program, 1.05)
+
+
+@pytest.mark.parametrize("count", [60, 700, 20000])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("AdamW", {"fused": True}),
+        ("AdamW", {"fused": True, "betas": (0.99, 0.9999)}),
+        ("Adam", {"fused": True, "amsgrad": True, "weight_decay": 0.1}),
+        ("AdamW", {"foreach": True}),
+        ("AdamW", {"capturable": True}),
+        ("AdamW", {"capturable": True, "foreach": False}),
+        ("NAdam", {"capturable": True}),
+        ("RAdam", {"capturable": True}),
+        ("Adamax", {"capturable": True}),
+    ],
+)
+def test_a_late_step_of_weights_near_zero_is_no_alarm(name, options, count):
+    torch.manual_seed(0)
+    weights = nn.Parameter(torch.zeros(64, 64, device="cuda"))
+    optimizer = getattr(torch.optim, name)([weights], lr=1e-5, **options)
+    for _ in range(20):
+        weights.grad = torch.randn_like(weights)
+        optimizer.step()
+    optimizer.state[weights]["step"].fill_(count)
+    with verify_operators("cuda"):
+        optimizer.step()

@@ -1,5 +1,7 @@
 """The fused optimizers, with each option, each piece of state and the gradient scaler's arguments."""
 
+import math
+
 import pytest
 
 torch = pytest.importorskip("torch", minversion="2.5")
@@ -83,3 +85,20 @@ def test_a_small_step_that_is_not_taken_is_caught(name):
 
     assert_matches(f"_fused_{name.lower()}", program)
     assert_mismatches(f"_fused_{name.lower()}", program, lambda parameter: parameter.fill_(1))
+
+
+@pytest.mark.parametrize("count", [2, 100, 1000, 20000])
+@pytest.mark.parametrize("betas", [(0.9, 0.999), (0.99, 0.9999), (0.9, 0.95)])
+def test_adam_may_raise_rounded_betas_to_the_step_count_as_on_a_gpu(betas, count):
+    """That shows in weights that are no larger than their update, such as a bias that began at zero."""
+    first, second = torch.tensor(betas).tolist()
+    update = -1e-5 / (1 - first**count) * math.sqrt(1 - second**count)
+
+    def program():
+        weights, ones = [torch.zeros(5)], [[torch.ones(5)] for _ in range(3)]
+        options = {"weight_decay": 0.0, "eps": 0.0, "amsgrad": False, "maximize": False}
+        steps = [torch.tensor(float(count))]
+        torch._fused_adamw_(weights, *ones, [], steps, lr=1e-5, beta1=betas[0], beta2=betas[1], **options)
+
+    assert_matches("_fused_adamw", program, lambda weights: weights.fill_(update))
+    assert_mismatches("_fused_adamw", program, lambda weights: weights.fill_(1.003 * update))

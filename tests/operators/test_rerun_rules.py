@@ -109,3 +109,11 @@ def test_an_extension_may_take_a_list_and_return_a_number(extension):
 )
 def test_refusals(operator, program, reason):
     assert_refused(operator, program, reason)
+
+
+def test_a_number_as_the_first_argument_is_rounded_as_the_kernel_rounds_it():
+    def program():
+        0.9999 ** torch.tensor([20000.0, 30000.0])
+
+    assert_matches("pow", program)
+    assert_mismatches("pow", program, scaled(1.05))  # At this power, each rounding of the base is worth 0.2%.

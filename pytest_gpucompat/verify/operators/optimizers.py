@@ -55,6 +55,9 @@ def _adam(call: OperatorCall) -> Iterator[Part]:
         corrections = (1 - first**count) or math.nan, (1 - second**count) or math.nan
         # The betas are rounded before they are taken from 1.
         step = 4 * working_unit(dtype)
+        # A GPU also rounds them before it raises them to the count, which multiplies that error by the count.
+        powers = count * first**count / corrections[0] + count * second**count / corrections[1]
+        of_corrections = step / min(corrections) + powers * working_unit(dtype)
 
         def update(weights: Tensor, gradient: Tensor, size: Tensor, *state: Tensor) -> list[Expected]:
             mean = Expected(
@@ -70,9 +73,7 @@ def _adam(call: OperatorCall) -> Iterator[Part]:
             root_error = ((used.value + used.slack) / corrections[1]).sqrt_().sub_(root)
             gain = root.add_(epsilon).reciprocal_().mul_(rate / corrections[0])
             change = mean.value * gain
-            relative = (
-                root_error.mul_(root).mul_(2 * corrections[0] / (rate or 1)).add_(share + step / min(corrections))
-            )
+            relative = root_error.mul_(root).mul_(2 * corrections[0] / (rate or 1)).add_(share + of_corrections)
             decay = rate * call["weight_decay"] if call.name == "_fused_adamw" else 0
             slack = relative.mul_(change.abs()).addcmul_(gain, mean.slack)
             slack.add_(weights.abs(), alpha=narrow_unit(dtype))

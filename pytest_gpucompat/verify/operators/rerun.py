@@ -67,7 +67,8 @@ class Rerun:
         if call.on_cpu and unit(self.dtype) <= unit(torch.float64) and self.outputs:
             raise CannotVerify(SAME_KERNEL)
 
-    def __call__(self, tensors: Sequence[Tensor], **changes: Any) -> list[Tensor]:
+    def __call__(self, tensors: Sequence[Tensor], /, **changes: Any) -> list[Tensor]:
+        """`changes` gives other values to arguments, by name. An operator's first one is named "self"."""
         try:
             return self._run(tensors, wide, changes)
         except CannotVerify:
