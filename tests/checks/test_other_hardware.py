@@ -132,7 +132,7 @@ def test_eight_ranks_do_not_start_in_one_cpus_share_of_the_memory(monkeypatch):
     from pytest_gpucompat.run import placement, plan
 
     matrix = Matrix(lambda: Hardware(tuple(Gpu(index, "H100", "", "9.0") for index in range(8))))
-    case = plan.cases_of(checks_in([distributed]), DeviceKind.CUDA, matrix)[0]
+    case = plan.cases_of(checks_in([distributed.nccl]), DeviceKind.CUDA, matrix)[0]
     for ram, skip in ((4, "needs 12 GiB of RAM for 8 ranks, found 4.0; ask the scheduler for more"), (64, None)):
         monkeypatch.setattr(placement, "available_ram", lambda ram=ram: ram)
         assert placement.place(case, matrix, Startup((), (), ""))[0].skip == skip
